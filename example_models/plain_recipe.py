@@ -1,0 +1,32 @@
+"""The upstream recipe as an export script has it, with no part of the plugin."""
+
+import torch
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+
+def quantize(model, example, spec, calibration=None):
+    quantizer = EthosUQuantizer(spec)
+    quantizer.set_global(get_symmetric_quantization_config())
+    exported = torch.export.export(model, (example,), strict=True)
+    prepared = prepare_pt2e(exported.module(check_guards=False), quantizer)
+    for sample in [example] if calibration is None else calibration:
+        prepared(sample)
+    return convert_pt2e(prepared)
+
+
+def lower(model, example, target, *, calibration=None, quantized_io=False, **board):
+    """Return the `EdgeProgramManager`. `board` holds the other arguments of the compile spec."""
+    spec = EthosUCompileSpec(target, **board)
+    quantized = quantize(model, example, spec, calibration)
+    edge = to_edge_transform_and_lower(
+        torch.export.export(quantized, (example,), strict=True),
+        partitioner=[EthosUPartitioner(spec)],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    if quantized_io:
+        edge = edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [0])])
+    return edge

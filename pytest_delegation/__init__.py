@@ -1,0 +1,35 @@
+"""Fail a test when a PyTorch model does not run wholly and correctly on its accelerator."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import DelegationError, DelegationSetupError
+    from .fixture import Delegation
+    from .own_program import assert_fully_delegated
+    from .result import Result
+    from .targets.board import EthosU
+
+__all__ = [
+    "Delegation",
+    "DelegationError",
+    "DelegationSetupError",
+    "EthosU",
+    "Result",
+    "assert_fully_delegated",
+]
+
+_HOMES = {
+    "Delegation": ".fixture",
+    "DelegationError": ".errors",
+    "DelegationSetupError": ".errors",
+    "EthosU": ".targets.board",
+    "Result": ".result",
+    "assert_fully_delegated": ".own_program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

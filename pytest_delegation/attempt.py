@@ -1,0 +1,162 @@
+"""One run of one marked test: its case, its random state and the results of its checks."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .errors import DelegationError, DelegationSetupError
+from .lowering.recipe import Recipe
+from .policy import MARKER, Case, Policy, build_policy
+from .report.failure import describe_failure
+from .result import Result, StageError
+from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .isolation.random_state import RandomState
+
+CASE_PARAMETER = "_delegation_case"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The value of `CASE_PARAMETER`: this item's case, and the ids of all cases of its test."""
+
+    case: Case
+    all_ids: frozenset[str]
+
+
+class Attempt:
+    def __init__(self, item: pytest.Item, workspace: Workspace) -> None:
+        self.results: list[Result] = []
+        self.uses_fixture = False
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        self.plan: Plan | None = parameters.get(CASE_PARAMETER)
+        self._item = item
+        self._workspace = workspace
+        self._policy: Policy | None = None
+        self._misuse: str | None = None
+        self._seeded = False
+        self._after_setup: RandomState | None = None
+        try:
+            # Read again from the item, because marks in `pytest.param` show only there.
+            self._policy = build_policy(item.iter_markers(MARKER), workspace.settings)
+        except DelegationSetupError as error:
+            self._misuse = str(error)
+        self.is_marked = bool(self._policy or self._misuse)
+
+    @property
+    def case(self) -> Case:
+        return self.require_case()[0]
+
+    def require_case(self) -> tuple[Case, Policy]:
+        if self._policy is None:
+            raise DelegationSetupError(self._misuse)
+        if issubclass(getattr(self._item, "cls", None) or object, unittest.TestCase):
+            raise DelegationSetupError(
+                f"{MARKER} cannot check a unittest.TestCase method, because pytest cannot "
+                "parametrize it. Use a test function, or a class that is no TestCase."
+            )
+        cases = {case.id: case for case in self._policy.cases}
+        if self.plan is None or self.plan.all_ids != cases.keys():
+            raise DelegationSetupError(
+                f"A {MARKER} marker inside pytest.param, or added by a hook, comes too late to "
+                "choose targets and layouts. Put those on the test function, its class or module."
+            )
+        return cases[self.plan.case.id], self._policy
+
+    def seed(self) -> None:
+        """Once, after wider-scoped fixtures and before the test's own."""
+        from .isolation.random_state import RandomState, seed_all
+
+        if not self._seeded:
+            self._seeded = True
+            self._item.addfinalizer(RandomState().restore)
+            seed_all()
+
+    def finish_setup(self) -> None:
+        from .isolation.random_state import RandomState
+
+        self.seed()
+        self._after_setup = RandomState()
+
+    @contextmanager
+    def running_body(self) -> Iterator[None]:
+        """Around the test function. Without the fixture, check the model that it called."""
+        __tracebackhide__ = True
+        from .watch import Watcher
+
+        # pytest-randomly seeds again between the fixtures and the body.
+        if self._after_setup:
+            self._after_setup.restore()
+        if self.uses_fixture:
+            yield
+            return
+        watcher = Watcher()
+        with watcher.watching():
+            yield
+        # The body can still ask for the fixture by name.
+        if not self.uses_fixture:
+            model, args, kwargs = watcher.the_call()
+            self.check(model, args, kwargs, None, Recipe())
+
+    def require_checked(self) -> None:
+        for result in self.results:
+            if result.error and result.error.stage == "setup":
+                raise DelegationSetupError(f"The test hid a setup error: {result.error.message}")
+        if not self.results:
+            raise DelegationSetupError(
+                f"Nothing was checked in this {MARKER} test. Call delegation.check(model, inputs)."
+            )
+
+    def check(
+        self,
+        model: Any,
+        inputs: object,
+        kwargs: Mapping[str, Any] | None,
+        calibration: object,
+        recipe: Recipe,
+    ) -> Result:
+        __tracebackhide__ = True
+        from .check import check
+
+        case, policy = self.require_case()
+        try:
+            result = check(
+                model,
+                inputs,
+                kwargs=kwargs,
+                calibration=calibration,
+                recipe=recipe,
+                case=case,
+                policy=policy,
+                workspace=self._workspace,
+                artifacts=self._artifacts_folder(),
+            )
+        except DelegationSetupError as error:
+            self.results.append(
+                Result(
+                    target=case.target.id,
+                    layout=case.layout,
+                    status="error",
+                    model=type(model).__name__,
+                    error=StageError(stage="setup", message=str(error)),
+                )
+            )
+            raise
+        self.results.append(result)
+        if result.status != "delegated":
+            raise DelegationError(describe_failure(result), result)
+        return result
+
+    def _artifacts_folder(self) -> Path | None:
+        from .artifacts import folder_name
+
+        root = self._workspace.settings.artifacts
+        return root / folder_name(self._item.nodeid, len(self.results)) if root else None

@@ -1,0 +1,216 @@
+"""Read calibration data in the forms that people have it, as samples shaped like the example."""
+
+import inspect
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle, islice
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import upstream
+from .errors import DelegationSetupError
+from .inputs import Inputs, as_tensor, dtype_name, value_problem
+
+
+class Spool:
+    """Samples in a nameless temporary file. Any number of readers can iterate over it."""
+
+    def __init__(self, file: IO[bytes], example: Inputs, samples: Iterable[list[Tensor]]) -> None:
+        self._file = file
+        self._example = example
+        for tensors in samples:
+            # A clone keeps the dim order, and leaves behind the dataset that a row is a view of.
+            pickle.dump([tensor.clone() for tensor in tensors], file)
+        self._end = file.tell()
+
+    def __iter__(self) -> Iterator[Inputs]:
+        position = 0
+        while position < self._end:
+            self._file.seek(position)
+            tensors = pickle.load(self._file)
+            position = self._file.tell()
+            yield self._example.with_tensors(tensors)
+
+
+@contextmanager
+def spooled(data: object, model: nn.Module, example: Inputs) -> Iterator[Iterable[Inputs]]:
+    """Read `data` once. Without any, the example input is the only sample."""
+    if data is None:
+        yield [example]
+        return
+    with tempfile.TemporaryFile() as file:
+        spool = Spool(file, example, _Reader(model, example).samples(data))
+        if not file.tell():
+            raise DelegationSetupError(
+                "The calibration data is empty: there is no sample 0. A generator or iterator is "
+                "used up by the first case that reads it, so create it inside the test."
+            )
+        yield spool
+
+
+def _items(data: Any) -> Iterable[Any]:
+    if isinstance(data, np.ndarray) and data.ndim and data.dtype == object:
+        return data
+    if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
+        return [data]
+    try:
+        if not isinstance(data, str | bytes):
+            return iter(data)
+    except TypeError:
+        pass
+    raise DelegationSetupError(
+        "calibration must be a list or generator of samples, a DataLoader, or one stacked tensor "
+        f"or NumPy array, not {type(data).__name__}."
+    )
+
+
+def _arrays(tree: object) -> list[Any]:
+    return [leaf for leaf in upstream.flatten(tree)[0] if isinstance(leaf, Tensor | np.ndarray)]
+
+
+class _Unfit(Exception):
+    """The rest of a sentence that begins with the sample's name."""
+
+
+class _Reader:
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        self._example = example
+        self._args, self._kwargs = example.arguments()
+        self._names = list(inspect.signature(model.forward).parameters)
+        self._rows: list[list[Tensor | None]] = []
+
+    def samples(self, data: object) -> Iterator[list[Tensor]]:
+        stacked = isinstance(data, Tensor | np.ndarray | tuple | Mapping)
+        for number, item in enumerate(_items(data)):
+            name = f"Calibration sample {number}"
+            try:
+                pieces, are_rows = self._split(self._match(item))
+                for row, piece in enumerate(pieces):
+                    if stacked:
+                        name = f"Calibration sample {row}"
+                    yield from self._collect(self._converted(piece), are_rows)
+            except _Unfit as problem:
+                raise DelegationSetupError(f"{name} {problem}") from None
+        if self._rows:
+            # Repeating rows fills the last batch and leaves the observed range as it is.
+            yield self._batch(list(islice(cycle(self._rows), self._example.batch_size)))
+
+    def _match(self, item: Any) -> list[Any]:
+        """One array per tensor of the example, or None where the example's own value stays."""
+        slots = [*self._args, *self._kwargs.values()]
+        names = [*self._names, *[""] * len(slots)][: len(self._args)] + list(self._kwargs)
+        first = self._args[0] if self._args else None
+        if isinstance(item, Mapping) and not isinstance(first, Mapping):
+            given = {slot: item[name] for slot, name in enumerate(names) if name in item}
+        elif isinstance(item, tuple) or (isinstance(item, list) and not _is_like(item, first)):
+            given = dict(enumerate(item[: len(self._args) or len(slots)]))
+        else:
+            given = {0: item}
+        arrays: list[Any] = []
+        for slot, wanted in enumerate(slots):
+            count = len(_arrays(wanted))
+            if slot not in given and slot >= len(self._args) and given:
+                arrays += [None] * count
+            elif count:
+                found = _arrays(_in_key_order(given.get(slot), wanted))
+                if len(found) != count:
+                    raise _Unfit(
+                        f"has {len(found)} tensors for argument {names[slot] or slot}, and the "
+                        f"example has {count}. A sample is a tensor, a tuple of the model's "
+                        "arguments, or a dict of them by name."
+                    )
+                arrays += found
+        return arrays
+
+    def _split(self, arrays: list[Any]) -> tuple[Iterable[list[Any]], bool]:
+        """Cut an item into whole samples, or else (True) into rows to be batched anew."""
+        pairs = [
+            (tuple(array.shape), tuple(tensor.shape))
+            for array, tensor in zip(arrays, self._example.tensors, strict=True)
+            if array is not None
+        ]
+        if all(shape == wanted for shape, wanted in pairs):
+            return [arrays], False
+        batch = self._example.batch_size
+        batched = all(wanted[:1] == (batch,) for _, wanted in pairs)
+        if batched and all(shape == wanted[1:] for shape, wanted in pairs):
+            return [[None if array is None else array[None] for array in arrays]], True
+        lengths = {shape[:1] for shape, _ in pairs}
+        if len(lengths) == 1 and () not in lengths:
+            rows = range(pairs[0][0][0])
+            if all(shape[1:] == wanted for shape, wanted in pairs):
+                return ([a if a is None else a[row, ...] for a in arrays] for row in rows), False
+            if batched and all(shape[1:] == wanted[1:] for shape, wanted in pairs):
+                return (
+                    [a if a is None else a[row : row + 1] for a in arrays] for row in rows
+                ), True
+        raise _Unfit(_shape_problem(pairs))
+
+    def _converted(self, arrays: list[Any]) -> list[Tensor | None]:
+        return [
+            None if array is None else _convert(array, wanted.dtype)
+            for array, wanted in zip(arrays, self._example.tensors, strict=True)
+        ]
+
+    def _collect(self, tensors: list[Tensor | None], is_row: bool) -> Iterator[list[Tensor]]:
+        if not is_row or self._example.batch_size == 1:
+            yield self._batch([tensors])
+            return
+        # A generator may fill the same buffer again for its next sample.
+        self._rows.append([None if tensor is None else tensor.clone() for tensor in tensors])
+        if len(self._rows) == self._example.batch_size:
+            yield self._batch(self._rows)
+            self._rows = []
+
+    def _batch(self, rows: list[list[Any]]) -> list[Tensor]:
+        return [
+            own if column[0] is None else column[0] if len(column) == 1 else torch.cat(column)
+            for own, *column in zip(self._example.tensors, *rows, strict=True)
+        ]
+
+
+def _is_like(item: list[Any], first_argument: object) -> bool:
+    """Whether a list is the model's first argument, and not a DataLoader's list of arguments."""
+    return isinstance(first_argument, list | tuple) and (
+        len(item) == len(first_argument) and len(_arrays(item)) == len(_arrays(first_argument))
+    )
+
+
+def _in_key_order(value: Any, wanted: Any) -> Any:
+    if isinstance(value, Mapping) and isinstance(wanted, Mapping):
+        return [_in_key_order(value.get(key), part) for key, part in wanted.items()]
+    if isinstance(value, list | tuple) and isinstance(wanted, list | tuple):
+        return [*map(_in_key_order, value, wanted), *value[len(wanted) :]]
+    return value
+
+
+def _convert(array: Any, dtype: torch.dtype) -> Tensor:
+    tensor = as_tensor(array)
+    if not isinstance(tensor, Tensor) or tensor.is_floating_point() != dtype.is_floating_point:
+        found = str(array.dtype).removeprefix("torch.")
+        raise _Unfit(
+            f"is {found}, and the example input is {dtype_name(dtype)}. "
+            "Convert and scale it as you do the model's real input."
+        )
+    tensor = tensor.to(dtype)
+    if problem := value_problem(tensor):
+        raise _Unfit(problem)
+    return tensor
+
+
+def _shape_problem(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> str:
+    wrong = [pair for pair in pairs if pair[0][1:] != pair[1][1:]]
+    shape, wanted = (wrong or [pair for pair in pairs if pair[0] != pair[1]])[0]
+    problem = f"has shape {shape}, and the example input has {wanted}."
+    channels_last = (*wanted[2:], *wanted[1:2])
+    if len(wanted) > 2 and shape[-len(channels_last) :] == channels_last:
+        return (
+            f"{problem} It looks like NHWC given for NCHW: "
+            f"move the channels with x.movedim(-1, {1 - len(wanted)}) or np.moveaxis."
+        )
+    return f"{problem} Only the batch size may differ, and it must be the same for all arguments."

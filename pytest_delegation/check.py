@@ -1,0 +1,88 @@
+"""One check from the user's objects to a verdict. It knows nothing of pytest."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .artifacts import write_artifacts
+from .calibration import spooled
+from .errors import DelegationSetupError
+from .inputs import Inputs
+from .isolation.shield import shielded
+from .lowering.eager import require_callable
+from .lowering.job import Evidence, Job
+from .lowering.pipeline import Outcome, examine
+from .lowering.recipe import Recipe
+from .policy import Case, Policy
+from .result import Result
+from .verdict import judge
+from .workspace import Workspace
+
+
+def check(
+    model: Any,
+    inputs: object,
+    *,
+    kwargs: Mapping[str, Any] | None,
+    calibration: object,
+    recipe: Recipe,
+    case: Case,
+    policy: Policy,
+    workspace: Workspace,
+    artifacts: Path | None,
+) -> Result:
+    with shielded():
+        recipe.require_valid()
+        example = Inputs.of(inputs, kwargs)
+        require_callable(model, example)
+        example.require_usable()
+        case.target.require_ready(workspace.child)
+        with spooled(calibration, model, example) as samples:
+            job = Job(
+                model=model,
+                given_example=example,
+                given_calibration=samples,
+                recipe=recipe,
+                target=case.target,
+                layout=case.layout,
+                numerics=policy.numerics_for(case.target),
+                tolerance=policy.tolerance,
+            )
+            evidence = Evidence() if artifacts else None
+            outcome = examine(job, workspace, evidence)
+            result = _judged(outcome, job, policy)
+            # After a crash or a time-out, a second lowering that passes would prove nothing.
+            if result.status != "delegated" and not outcome.transient:
+                result = _with_causes(result, job, policy, workspace)
+            if artifacts and evidence:
+                write_artifacts(artifacts, evidence, job, result)
+                result = replace(result, artifacts=artifacts.name)
+            return result
+
+
+def _judged(outcome: Outcome, job: Job, policy: Policy) -> Result:
+    result = judge(outcome.findings, job.target, job.layout, policy.allow, policy.budgets)
+    model = type(job.model).__name__
+    return replace(result, model=model, inputs=job.example().describe(), reused=outcome.reused)
+
+
+def _with_causes(result: Result, job: Job, policy: Policy, workspace: Workspace) -> Result:
+    """Blame the layout or the batch size only after a lowering without it has passed."""
+
+    def passes(variant: Job) -> bool | None:
+        try:
+            outcome = examine(variant, workspace)
+        except DelegationSetupError:
+            return None
+        return (
+            None if outcome.transient else _judged(outcome, variant, policy).status == "delegated"
+        )
+
+    canonical = all(tensor.is_canonical for tensor in result.inputs)
+    batch = job.given_example.batch_size or 1
+    return replace(
+        result,
+        layout_is_cause=False if canonical else passes(replace(job, layout="contiguous")),
+        batch_one_passes=passes(replace(job, first_row_only=True)) if batch > 1 else None,
+    )

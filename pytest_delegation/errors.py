@@ -1,0 +1,49 @@
+"""The exceptions, and the wording that all misuse errors share."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from .result import Result, StageError
+
+
+class DelegationError(AssertionError):
+    """The model was checked and did not pass. `result` holds the findings."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DelegationSetupError(Exception):
+    """The check could not be made: misuse or a missing tool. `xfail` does not excuse it."""
+
+
+class StageFailure(Exception):
+    """A stage failed. It is `transient` when a second try might end otherwise."""
+
+    def __init__(self, error: StageError, *, transient: bool) -> None:
+        super().__init__(error.message)
+        self.error = error
+        self.transient = transient
+
+
+class ToolError(Exception):
+    """A native tool or the simulator failed; the message is ready for the user."""
+
+    def __init__(self, message: str, *, transient: bool = True) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+def require_known(kind: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`, else name the nearest spelling."""
+    if isinstance(value, str) and value in choices:
+        return value
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(str(value).lower(), by_lower_case, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    listed = ", ".join(choices) or "none"
+    raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")

@@ -1,0 +1,54 @@
+"""The `delegation` fixture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .lowering.recipe import Recipe
+from .result import Result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .attempt import Attempt
+
+
+class Delegation:
+    """Checks models for the current case of a test marked `fully_delegated`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def target(self) -> str:
+        """The target, as in the test's id."""
+        return self._attempt.case.target.id
+
+    @property
+    def layout(self) -> str:
+        return self._attempt.case.layout
+
+    def check(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        calibration: Any = None,
+        quantizer: Callable[[Any], Any] | None = None,
+        quantize: bool = True,
+        quantized_io: bool = False,
+        transform_passes: Sequence[Any] | None = None,
+        strict: bool = True,
+    ) -> Result:
+        """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes."""
+        __tracebackhide__ = True
+        recipe = Recipe(
+            quantizer=quantizer,
+            quantize=quantize,
+            quantized_io=quantized_io,
+            transform_passes=transform_passes,
+            strict=strict,
+        )
+        return self._attempt.check(model, inputs, kwargs, calibration, recipe)

@@ -1,0 +1,112 @@
+"""A reusable child process that hosts the native tools, so that their crashes stay there."""
+
+import contextlib
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import ToolError
+
+T = TypeVar("T")
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:];"
+    "from pytest_delegation.isolation.worker import serve; serve(int(sys.argv[1]))"
+)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, 'a signal')} (signal {-status})"
+
+
+def with_last_output(message: str, output: str) -> str:
+    lines = [line.strip()[:200] for line in output.splitlines() if line.strip()][-6:]
+    if not lines:
+        return f"{message}\nIt printed nothing."
+    return "\n    ".join([f"{message}\nIts last output:", *lines])
+
+
+class Child:
+    """Starts on first use and again after a crash. `output` is what the last call printed."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.output = ""
+        self._process: _Process | None = None
+
+    def call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
+        """Run a module-level function in the child. Any failure is a `ToolError`."""
+        if self._process is None or self._process.popen.poll() is not None:
+            self.close()
+            self._process = _Process(self.timeout)
+        process = self._process
+        try:
+            outcome, value = process.exchange((self.timeout, pickle.dumps((function, args))))
+        except TimeoutError:
+            outcome = "lost"
+            value = f"timed out after {self.timeout:g} s; the ini key delegation_timeout sets this"
+        except (EOFError, OSError, pickle.UnpicklingError):
+            outcome, value = "lost", describe_exit(process.wait_for_exit())
+        except BaseException:
+            # Ctrl-C or pytest-timeout: the child is still at work, and nobody will read its reply.
+            self.close()
+            raise
+        self.output = process.take_output()
+        if outcome == "returned":
+            return value  # type: ignore[no-any-return]
+        self.close()
+        message = f"{tool} {value}." if outcome == "lost" else f"{tool} failed: {value}"
+        raise ToolError(with_last_output(message, self.output), transient=outcome != "raised")
+
+    def close(self) -> None:
+        if self._process:
+            self._process.stop()
+            self._process = None
+
+
+class _Process:
+    def __init__(self, timeout: float) -> None:
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(timeout)
+        with theirs:
+            # -u also unbuffers C's stdio, so that a tool's last words survive its crash.
+            self.popen = subprocess.Popen(
+                [sys.executable, "-uWignore", "-c", _START, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+            )
+
+    def exchange(self, request: object) -> Any:
+        self._socket.sendall(pickle.dumps(request))
+        with self._socket.makefile("rb") as replies:
+            return pickle.load(replies)
+
+    def wait_for_exit(self) -> int:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(timeout=5)
+        self.popen.kill()
+        return self.popen.wait()
+
+    def take_output(self) -> str:
+        self._log.seek(0)
+        output = self._log.read().decode(errors="replace")
+        self._log.seek(0)
+        self._log.truncate()
+        return output
+
+    def stop(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+        self._socket.close()
+        self._log.close()

@@ -1,0 +1,83 @@
+"""Copies of a tensor with the same shape, dtype and values, and other strides."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def apply_layout(name: str, tensor: Tensor) -> Tensor:
+    """Return a copy in the layout, or a contiguous copy if the layout does not fit its rank."""
+    build, lowest_rank = _LAYOUTS[name]
+    return build(tensor) if tensor.ndim >= lowest_rank else _contiguous(tensor)
+
+
+def exact_copy(tensor: Tensor) -> Tensor:
+    """Copy with the strides and storage offset, which `.clone()` drops for slices."""
+    if not tensor.numel():
+        return tensor.detach().clone()
+    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    # What lies before the offset stays untouched, so a row of a large dataset is cheap to copy.
+    storage = tensor.new_empty(offset + span)
+    storage[offset:] = tensor.detach().as_strided((span,), (1,))
+    return storage.as_strided(shape, strides, offset)
+
+
+def canonical_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _storage(like: Tensor, shape: Sequence[int]) -> Tensor:
+    # NaN in the gaps makes any code that ignores the strides show itself.
+    return like.new_full(shape, math.nan if like.is_floating_point() else 0)
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def _permute(tensor: Tensor) -> Tensor:
+    return _contiguous(tensor.movedim(1, -1)).movedim(-1, 1)
+
+
+def _repacked(tensor: Tensor) -> Tensor:
+    return _permute(tensor).contiguous()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return _contiguous(tensor).to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
+
+
+def _transpose(tensor: Tensor) -> Tensor:
+    return _contiguous(tensor.mT).mT
+
+
+def _batch_slice(tensor: Tensor) -> Tensor:
+    batch, *rest = tensor.shape
+    return _storage(tensor, (batch + 2, *rest))[1:-1].copy_(tensor)
+
+
+def _crop_slice(tensor: Tensor) -> Tensor:
+    *rest, height, width = tensor.shape
+    return _storage(tensor, (*rest, height + 2, width + 2))[..., 1:-1, 1:-1].copy_(tensor)
+
+
+def _step_slice(tensor: Tensor) -> Tensor:
+    *rest, width = tensor.shape
+    return _storage(tensor, (*rest, 2 * width))[..., ::2].copy_(tensor)
+
+
+_LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
+    "given": (exact_copy, 0),
+    "contiguous": (_contiguous, 0),
+    "permute": (_permute, 3),
+    "repacked": (_repacked, 3),
+    "channels_last": (_channels_last, 4),
+    "transpose": (_transpose, 2),
+    "batch_slice": (_batch_slice, 1),
+    "crop_slice": (_crop_slice, 2),
+    "step_slice": (_step_slice, 1),
+}

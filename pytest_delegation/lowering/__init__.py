@@ -1,0 +1,1 @@
+"""Export, quantize and lower a model, and read the result."""

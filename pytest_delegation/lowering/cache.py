@@ -1,0 +1,99 @@
+"""Findings on disk, by the digest of what they were made from."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import cattrs
+from filelock import FileLock
+
+from ..result import Findings
+
+SIZE_LIMIT = 64 * 2**20
+
+# For each node of the exported graph, its source location and the text of that line.
+Sites = Sequence[tuple[str | None, str | None]]
+
+
+class Cache:
+    """An entry is a checksum line and JSON. Trouble with the disk only ever costs time."""
+
+    def __init__(self, folder: Path, size_limit: int = SIZE_LIMIT) -> None:
+        self._folder = folder
+        self._size_limit = size_limit
+
+    def get(self, key: str, sites: Sites) -> Findings | None:
+        file = self._folder / f"{key}.json"
+        try:
+            checksum, _, body = file.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(key, body):
+            return None
+        with suppress(OSError):
+            os.utime(file)
+        entry = json.loads(body)
+        return _relocated(cattrs.structure(entry["findings"], Findings), entry["sites"], sites)
+
+    def put(self, key: str, sites: Sites, findings: Findings) -> None:
+        has_sources = findings.cpu_ops or findings.error
+        body = json.dumps({"findings": asdict(findings), "sites": sites if has_sources else []})
+        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
+        with suppress(OSError):
+            try:
+                draft.write_bytes(_checksum(key, body.encode()) + b"\n" + body.encode())
+                draft.replace(self._folder / f"{key}.json")
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def claim(self, key: str, patience: float) -> Iterator[None]:
+        """Wait for another worker that is lowering the same thing."""
+        lock = self._folder / f"{key}.lock"
+        with ExitStack() as held:
+            with suppress(OSError, NotImplementedError):
+                held.enter_context(FileLock(lock, timeout=patience))
+                held.callback(lock.unlink, missing_ok=True)
+            yield
+
+    def trim(self) -> None:
+        """Remove the least recently used files until the rest fit the size limit."""
+        files = []
+        for file in self._folder.glob("*"):
+            with suppress(OSError):
+                files.append((file.stat(), file))
+        room = self._size_limit
+        for stat, file in sorted(files, key=lambda pair: -pair[0].st_mtime):
+            room -= stat.st_size
+            if room < 0:
+                with suppress(OSError):
+                    file.unlink()
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()
+
+
+def _relocated(findings: Findings, then: Sites, now: Sites) -> Findings | None:
+    """Move source lines to where they are today, or return None if that is in doubt."""
+    moved: dict[str | None, set[tuple[str | None, str | None]]] = {}
+    for (source, _), site in zip(then, now, strict=False):
+        moved.setdefault(source, set()).add(site)
+
+    def relocate(record: Any) -> Any:
+        if record is None or record.source is None:
+            return record
+        ((source, line),) = moved.get(record.source, ())
+        return replace(record, source=source, source_line=line)
+
+    try:
+        cpu_ops = tuple(map(relocate, findings.cpu_ops))
+        return replace(findings, cpu_ops=cpu_ops, error=relocate(findings.error))
+    except ValueError:
+        return None

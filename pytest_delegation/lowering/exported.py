@@ -1,0 +1,120 @@
+"""Export, and questions to an exported program."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from .. import upstream
+from ..errors import DelegationSetupError
+from ..inputs import Inputs
+
+TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."
+
+
+def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram:
+    args, kwargs = inputs.copy().arguments()
+    return torch.export.export(model, args, kwargs, strict=strict)
+
+
+def all_nodes(program: ExportedProgram) -> Iterator[Node]:
+    """The nodes of the graph and of its submodules, such as the branches of `torch.cond`."""
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            yield from module.graph.nodes
+
+
+def called_op(node: object) -> str:
+    """The name of the op that a node calls, or "" for anything else."""
+    is_call = isinstance(node, Node) and node.op == "call_function"
+    return upstream.op_name(node) if is_call else ""  # type: ignore[arg-type]
+
+
+def is_quantize(node: object) -> bool:
+    return called_op(node).startswith("quantized_decomposed.quantize_")
+
+
+def is_dequantize(node: object) -> bool:
+    return called_op(node).startswith("quantized_decomposed.dequantize_")
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    return any(is_quantize(node) or is_dequantize(node) for node in all_nodes(program))
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+
+
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    """Nodes, and plain values where the model returns a constant."""
+    outputs: Any = program.graph.output_node().args[0]
+    specs = zip(outputs, program.graph_signature.output_specs, strict=True)
+    return [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def module_of(node: Node) -> tuple[str | None, str | None]:
+    """Path and class name of the innermost module that made the node. The root has no path."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    if not stack:
+        return None, None
+    path, kind = stack[-1]
+    return path or None, getattr(kind, "__name__", str(kind)).rpartition(".")[2]
+
+
+def require_eval_mode(program: ExportedProgram) -> None:
+    """Judge by the graph, because a converted model always has `.training == True`."""
+    for node in all_nodes(program):
+        op = called_op(node)
+        if "dropout" not in op and "batch_norm" not in op:
+            continue
+        arguments = _named_arguments(node)
+        # Without running statistics, batch norm has training=True in eval mode too.
+        if "running_mean" in arguments and arguments["running_mean"] is None:
+            continue
+        if arguments.get("train") or arguments.get("training"):
+            advice = (
+                " For a converted model, call torchao's move_exported_model_to_eval."
+                if is_quantized(program)
+                else " Functional calls need training=self.training."
+            )
+            place = module_of(node)[0] or "forward"
+            raise DelegationSetupError(f"{op} in {place} {TRAINING_MODE}{advice}")
+
+
+def updated_buffers(program: ExportedProgram) -> set[str]:
+    signature = program.graph_signature
+    updated = set(signature.buffers_to_mutate.values())
+    # Before functionalization an update is an in-place op, maybe on a view of the buffer.
+    for node in program.graph.nodes:
+        arguments = _named_arguments(node)
+        for argument in upstream.schema_of(node).arguments if arguments else ():
+            if argument.alias_info and argument.alias_info.is_write:
+                name = getattr(_base_of(arguments.get(argument.name)), "name", None)
+                if name in signature.inputs_to_buffers:
+                    updated.add(signature.inputs_to_buffers[name])
+    return updated
+
+
+def _base_of(value: Any) -> Any:
+    while isinstance(value, Node):
+        schema = upstream.schema_of(value)
+        is_view = schema and schema.arguments and schema.arguments[0].alias_info
+        if not is_view and value.target is not operator.getitem:
+            break
+        value = value.args[0]
+    return value
+
+
+def _named_arguments(node: Node) -> dict[str, Any]:
+    schema = upstream.schema_of(node)
+    if schema is None:
+        return {}
+    return dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs

@@ -1,0 +1,137 @@
+"""Read the steps of a lowered graph, with where each op came from."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from .. import upstream
+from ..result import CpuOp
+from ..targets.base import Target
+from .exported import called_op, is_dequantize, is_quantize, module_of, user_inputs, user_outputs
+from .sources import site_of
+from .steps import Step, op_step
+
+CALL_DELEGATE = "higher_order.executorch_call_delegate"
+_MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
+
+
+def delegate_of(call: Node) -> Any:
+    """The `LoweredBackendModule` that a delegate call runs."""
+    return getattr(call.graph.owning_module, call.args[0].target)  # type: ignore[union-attr,arg-type]
+
+
+def delegate_calls(module: GraphModule) -> Iterator[Node]:
+    for node in module.graph.nodes:
+        if called_op(node) == CALL_DELEGATE:
+            yield node
+        elif branch := _submodule(node):
+            yield from delegate_calls(branch)
+
+
+def read_graph(program: ExportedProgram, target: Target, root: Path) -> list[Step]:
+    reader = _Reader(target, root)
+    for node in user_inputs(program):
+        reader.add(node, Step("input", detail=_shape(node)))
+    reader.read(program.graph_module)
+    returned = [node for node in user_outputs(program) if isinstance(node, Node)]
+    state = [n for n in program.graph.output_node().all_input_nodes if n not in returned]
+    return [
+        *reader.steps,
+        Step("inner", [reader.step_of[node] for node in state]),
+        *(Step("output", [reader.step_of[node]], detail=_shape(node)) for node in returned),
+    ]
+
+
+class _Reader:
+    def __init__(self, target: Target, root: Path) -> None:
+        self.steps: list[Step] = []
+        self.step_of: dict[Node, Step] = {}
+        self._target = target
+        self._root = root
+
+    def add(self, node: Node, step: Step) -> None:
+        self.steps.append(step)
+        self.step_of[node] = step
+
+    def read(self, module: GraphModule, *, is_branch: bool = False) -> None:
+        for node in module.graph.nodes:
+            if node in self.step_of or (node.op == "output" and not is_branch):
+                continue
+            inputs = [self.step_of[source] for source in node.all_input_nodes]
+            if node.target is operator.getitem:
+                self.step_of[node] = inputs[0]
+            elif branch := _submodule(node):
+                self.read(branch, is_branch=True)
+                self.step_of[node] = self.step_of[branch.graph.output_node()]
+            else:
+                self.add(node, self._step(node, inputs))
+
+    def _step(self, node: Node, inputs: list[Step]) -> Step:
+        if node.op not in ("call_function", "call_module", "call_method"):
+            return Step("inner", inputs)
+        op = called_op(node) or f"{node.op}.{node.target}"
+        if op in _MEMORY_PLANNING:
+            return Step("inner")
+        if op == CALL_DELEGATE:
+            delegate = delegate_of(node)
+            if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
+                return Step(
+                    "op", inputs, CpuOp(op=f"delegate.{delegate.backend_id}", reason=reason)
+                )
+            return Step("delegate", inputs, detail=_contents(delegate.original_module))
+        described = self._describe(node, op)
+        if op == "executorch.exir.memory.view":
+            described = replace(described, op="aten.view_copy.default")
+        return op_step(described, inputs)
+
+    def _describe(self, node: Node, op: str) -> CpuOp:
+        module, module_class = module_of(node)
+        site = site_of(node, self._root)
+        reason = " ".join(node.meta.get(upstream.REJECTION, "").split())
+        if "Not included in BaseTOSASupportList" in reason:
+            reason = f"the backend does not support it ({reason})"
+        return CpuOp(
+            op=op,
+            module=module,
+            module_class=module_class,
+            source=site.source,
+            source_line=site.line,
+            decomposed_from=_origin(node, op),
+            reason=reason or None,
+        )
+
+
+def _submodule(node: Node) -> GraphModule | None:
+    if node.op != "get_attr":
+        return None
+    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return value if isinstance(value, GraphModule) else None
+
+
+def _origin(node: Node, op: str) -> str | None:
+    """The function that the user's code called, if the op goes by another name."""
+    call, _ = node.meta.get("torch_fn") or ("", "")
+    name = re.sub(r"(\.\w+)?_\d+$", "", call).strip("_")
+    own = op.split(".")[1].strip("_")
+    return name if name and name not in (own, own.removesuffix("_copy")) else None
+
+
+def _shape(node: Node) -> str:
+    shape = getattr(node.meta.get("val"), "shape", None)
+    return "" if shape is None else str(tuple(shape))
+
+
+def _contents(partition: ExportedProgram) -> str:
+    ops = Counter(
+        called_op(node).split(".")[1]
+        for node in partition.graph.nodes
+        if upstream.schema_of(node) and not is_quantize(node) and not is_dequantize(node)
+    )
+    return ", ".join(f"{count} {op}" for op, count in ops.most_common())

@@ -1,0 +1,207 @@
+"""One job from the eager model to findings: export, quantize, lower, serialize, compare."""
+
+import io
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import upstream
+from ..errors import DelegationSetupError, StageFailure
+from ..numerics.compare import compare
+from ..numerics.fvp import FvpRunner
+from ..numerics.reference import Reference, build_reference
+from ..result import Findings
+from ..targets.base import Lowering, Serialized
+from ..workspace import Workspace
+from .eager import private_copy, run_eagerly
+from .exported import export, is_quantized, require_eval_mode, updated_buffers
+from .graph import read_graph
+from .job import Evidence, Job
+from .reuse import Reuse
+from .stages import stage
+from .steps import survey
+
+_NO_REASON = "the partitioner did not take it, and gave no reason"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: Findings
+    reused: bool
+    transient: bool
+
+
+def examine(job: Job, workspace: Workspace, evidence: Evidence | None = None) -> Outcome:
+    """With `evidence` to fill, every stage runs: the cache holds no files."""
+    return _Pipeline(job, workspace, evidence).run()
+
+
+class _Pipeline:
+    def __init__(self, job: Job, workspace: Workspace, evidence: Evidence | None) -> None:
+        self._job = job
+        self._workspace = workspace
+        self._evidence = evidence
+        self._stage = partial(stage, root=workspace.root)
+        self._findings = Findings()
+        self._lowering = Lowering()
+        self._fvp = None
+        if job.numerics == "fvp" and job.target.simulator:
+            self._fvp = FvpRunner.locate(job.target, job.target.simulator, workspace.settings)
+
+    def run(self) -> Outcome:
+        reuse = None
+        reused = transient = False
+        with ExitStack() as until_stored:
+            try:
+                exported = self._export()
+                workspace = self._workspace
+                cache = None if self._evidence else workspace.cache()
+                reuse = Reuse(cache, workspace.run_id, self._job, exported, workspace.root)
+                if known := self._reuse_or_lower(exported, reuse, until_stored):
+                    self._findings, reused = known, True
+            except StageFailure as failure:
+                self._note(error=failure.error)
+                transient = failure.transient
+            if reuse and not transient:
+                reuse.keep(self._findings)
+        if self._evidence:
+            self._evidence.files |= self._lowering.files
+            if self._fvp:
+                self._evidence.files["fvp.log"] = self._fvp.log.encode()
+        return Outcome(self._findings, reused, transient)
+
+    def _reuse_or_lower(
+        self, exported: ExportedProgram, reuse: Reuse, until_stored: ExitStack
+    ) -> Findings | None:
+        """Return findings that are known already, or else note new ones."""
+        if known := reuse.find(reuse.key_after_export(exported)):
+            return known
+        with self._stage("lower"):
+            spec = self._job.target.compile_spec()
+        program = self._quantize(exported, spec)
+        reference = self._reference(exported, program)
+        key = reuse.key_after_quantize(program, spec, reference)
+        until_stored.enter_context(reuse.claim(key, self._workspace.settings.timeout))
+        if known := reuse.find(key):
+            return known
+        self._lower(program, spec, updated_buffers(exported))
+        serialized = self._serialize()
+        if reference and self._findings.delegates:
+            self._compare(reference, serialized)
+        return None
+
+    def _export(self) -> ExportedProgram:
+        job = self._job
+        run_eagerly(job.model, job.example(), self._workspace.root)
+        model = private_copy(job.model)
+        with self._stage("export"):
+            exported = export(model, job.example(), strict=job.recipe.strict)
+        require_eval_mode(exported)
+        if is_quantized(exported) and job.recipe.quantizer:
+            raise DelegationSetupError(
+                "The model is already quantized, so quantizer would go unused. Drop it, "
+                "or pass the float model."
+            )
+        if job.recipe.quantized_io and not job.recipe.quantize and not is_quantized(exported):
+            raise DelegationSetupError(
+                "quantized_io=True needs a quantized model: drop quantize=False."
+            )
+        self._keep("exported", exported, save=True)
+        return exported
+
+    def _quantize(self, exported: ExportedProgram, spec: Any) -> ExportedProgram:
+        job = self._job
+        if not job.recipe.quantize or is_quantized(exported):
+            return exported
+        with self._stage("quantize"):
+            from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+        with self._stage("quantize", mute=job.recipe.quantizer is None):
+            quantizer = (job.recipe.quantizer or job.target.default_quantizer)(spec)
+        if not hasattr(quantizer, "annotate"):
+            raise DelegationSetupError(
+                f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
+            )
+        with self._stage("quantize"):
+            prepared = prepare_pt2e(upstream.without_guards(exported), quantizer)
+            with torch.no_grad():
+                for sample in job.calibration():
+                    sample.pass_to(prepared)
+            program = export(convert_pt2e(prepared), job.example(), strict=job.recipe.strict)
+        self._keep("quantized", program, save=True)
+        return program
+
+    def _reference(self, exported: ExportedProgram, program: ExportedProgram) -> Reference | None:
+        """Made before lowering, which may change the program in place."""
+        if self._job.numerics == "off":
+            return None
+        with self._stage("numerics"):
+            float_program = None if program is exported else exported
+            return build_reference(float_program, program, self._job.compared_samples())
+
+    def _lower(self, program: ExportedProgram, spec: Any, updates: set[str]) -> None:
+        job, lowering = self._job, self._lowering
+        with self._stage("lower"), upstream.rejections_noted(), upstream.flatc_found():
+            try:
+                job.target.lower(program, spec, job.recipe, self._workspace.child, lowering)
+            finally:
+                # A program that cannot take integer inputs still shows which op is in the way.
+                if lowering.edge:
+                    self._inspect(lowering.edge.exported_program(), updates)
+
+    def _inspect(self, lowered: ExportedProgram, updates: set[str]) -> None:
+        self._keep("lowered", lowered)
+        steps = read_graph(lowered, self._job.target, self._workspace.root)
+        self._findings = survey({"forward": steps}, quantized_io=self._job.recipe.quantized_io)
+        self._note(
+            cpu_ops=tuple(
+                replace(op, reason=op.reason or _NO_REASON) for op in self._findings.cpu_ops
+            ),
+            estimates=self._lowering.estimates,
+            lost_buffer_updates=tuple(sorted(updates - updated_buffers(lowered))),
+        )
+
+    def _serialize(self) -> Serialized:
+        with self._stage("serialize"), upstream.flatc_found():
+            from . import pte
+
+            manager = self._lowering.edge.to_executorch()
+            program = manager.executorch_program
+            (plan,) = pte.computing_plans(program)
+            inputs, outputs = pte.tensors(plan, plan.inputs), pte.tensors(plan, plan.outputs)
+            serialized = Serialized(manager.buffer, inputs, outputs)
+        self._note(program_inputs=inputs, program_outputs=outputs, kernels=pte.kernels(program))
+        self._keep("serialized", manager.exported_program())
+        self._lowering.files["model.pte"] = serialized.pte
+        return serialized
+
+    def _compare(self, reference: Reference, serialized: Serialized) -> None:
+        job = self._job
+        run = self._fvp or self._lowering.run_on_host
+        assert run is not None
+        with self._stage("numerics"):
+            numerics, warnings = compare(
+                reference,
+                partial(run, serialized),
+                runner="fvp" if self._fvp else job.target.host_runner,
+                tolerance=job.tolerance,
+                quantized_io=job.recipe.quantized_io,
+            )
+        self._note(numerics=numerics, warnings=warnings)
+
+    def _note(self, **found: Any) -> None:
+        self._findings = replace(self._findings, **found)
+
+    def _keep(self, name: str, program: ExportedProgram, *, save: bool = False) -> None:
+        if self._evidence is None:
+            return
+        graph = program.graph_module.print_readable(print_output=False, include_stride=True)
+        self._evidence.files[f"graph_{name}.txt"] = graph.encode(errors="replace")
+        if save:
+            # Not every program can be saved, and that must not change the verdict.
+            with suppress(StageFailure), self._stage("export"):
+                torch.export.save(program, saved := io.BytesIO())
+                self._evidence.programs[name] = saved.getvalue()

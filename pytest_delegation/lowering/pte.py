@@ -1,0 +1,119 @@
+"""Read a serialized program: its steps, kernels, inputs and outputs."""
+
+from typing import Any
+
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+
+from ..inputs import dtype_name
+from ..result import CpuOp, ProgramTensor
+from ..targets.base import Target
+from .steps import Step, op_step
+
+
+def kernels(program: Any) -> tuple[str, ...]:
+    """The CPU kernels that the firmware must link, named as its build wants them."""
+    names = {_kernel(op) for plan in program.execution_plan for op in plan.operators}
+    return tuple(sorted(names))
+
+
+def tensors(plan: Any, indices: list[int]) -> tuple[ProgramTensor | None, ...]:
+    values = [plan.values[index].val for index in indices]
+    return tuple(
+        ProgramTensor(
+            shape=tuple(value.sizes),
+            dtype=dtype_name(get_scalar_type(value.scalar_type)),
+            dim_order=tuple(map(int, value.dim_order)),
+        )
+        if isinstance(value, schema.Tensor)
+        else None
+        for value in values
+    )
+
+
+def computing_plans(program: Any) -> list[Any]:
+    """All methods but those that return a constant, such as an input's scale."""
+    return [
+        plan
+        for plan in program.execution_plan
+        if plan.inputs or any(chain.instructions for chain in plan.chains)
+    ]
+
+
+def read_plan(plan: Any, target: Target) -> list[Step]:
+    reader = _Reader(plan, target)
+    for index in plan.inputs:
+        reader.add(Step("input"), [index])
+    for chain in plan.chains:
+        for instruction in chain.instructions:
+            reader.read(instruction.instr_args)
+    return [*reader.steps, *(Step("output", reader.writers([index])) for index in plan.outputs)]
+
+
+def _kernel(operator: Any) -> str:
+    return f"{operator.name}.{operator.overload}".rstrip(".")
+
+
+class _Reader:
+    def __init__(self, plan: Any, target: Target) -> None:
+        self.steps: list[Step] = []
+        self._plan = plan
+        self._target = target
+        self._writer: dict[object, Step] = {}
+
+    def add(self, step: Step, written: list[int]) -> None:
+        self.steps.append(step)
+        for index in written:
+            self._writer[index] = self._writer[self._address(index)] = step
+
+    def writers(self, indices: list[int]) -> list[Step]:
+        # A view is no instruction, only another value at the same address.
+        return [
+            self._writer.get(index) or self._writer.get(self._address(index)) or Step("inner")
+            for index in indices
+        ]
+
+    def read(self, call: Any) -> None:
+        if isinstance(call, schema.KernelCall):
+            self._read_kernel(call)
+        elif isinstance(call, schema.DelegateCall):
+            self._read_delegate(call)
+        elif isinstance(call, schema.MoveCall):
+            self.add(Step("inner", self.writers([call.move_from])), [call.move_to])
+        elif isinstance(call, schema.JumpFalseCall) and self._is_a_test(call.cond_value_index):
+            branch = CpuOp(op="higher_order.cond")
+            self.add(Step("op", self.writers([call.cond_value_index]), branch), [])
+
+    def _read_kernel(self, call: Any) -> None:
+        name = _kernel(self._plan.operators[call.op_index]).replace("::", ".")
+        if name.startswith("executorch_prim.et_view"):
+            name = "aten.view_copy.default"
+        written = self._expanded(call.args[-1:])
+        read = [index for index in self._expanded(call.args) if index not in written]
+        self.add(op_step(CpuOp(op=name), self.writers(read)), written)
+
+    def _read_delegate(self, call: Any) -> None:
+        delegate = self._plan.delegates[call.delegate_index]
+        # Inputs come first, and nothing marks where the outputs begin.
+        written = [index for index in call.args[1:] if index not in self._writer]
+        inputs = self.writers([index for index in call.args if index not in written])
+        step = Step("delegate", inputs)
+        if reason := self._target.why_foreign(delegate.id, delegate.compile_specs):
+            step = Step("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
+        self.add(step, written)
+
+    def _is_a_test(self, index: int) -> bool:
+        """The jump over a `cond`'s other branch tests a constant, and is no op of its own."""
+        return index in self._writer or not isinstance(self._plan.values[index].val, schema.Bool)
+
+    def _expanded(self, indices: list[int]) -> list[int]:
+        expanded = []
+        for index in indices:
+            value = self._plan.values[index].val
+            is_list = isinstance(value, schema.TensorList | schema.OptionalTensorList)
+            expanded += [item for item in value.items if item >= 0] if is_list else [index]
+        return expanded
+
+    def _address(self, index: int) -> object:
+        place = getattr(self._plan.values[index].val, "allocation_info", None)
+        return (place.memory_id, place.memory_offset) if place else index

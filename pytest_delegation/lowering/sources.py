@@ -1,0 +1,40 @@
+"""Find the line of the user's code behind a graph node or an exception."""
+
+import linecache
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_NOT_THE_USERS = re.compile(
+    r"^<|/(site|dist)-packages/(torch|torchao|executorch|sympy|numpy)/|/executorch/(backends|exir)/"
+    r"|/pytest_delegation/|/lib/python3[\d.]*/(?!site-packages|dist-packages)"
+)
+
+
+class Site(NamedTuple):
+    source: str | None = None
+    line: str | None = None
+
+
+def frames_in(text: str) -> list[tuple[str, int]]:
+    return [(file, int(number)) for file, number in _FRAME.findall(text)]
+
+
+def users_site(frames: Iterable[tuple[str, int]], root: Path) -> Site:
+    """The innermost frame that is neither upstream's nor the plugin's."""
+    own = [frame for frame in frames if not _NOT_THE_USERS.search(frame[0])]
+    if not own:
+        return Site()
+    file, number = own[-1]
+    shown = file.rpartition("/site-packages/")[2]
+    if shown == file and Path(file).is_relative_to(root):
+        shown = str(Path(file).relative_to(root))
+    return Site(f"{shown}:{number}", linecache.getline(file, number).strip() or None)
+
+
+def site_of(node: Node, root: Path) -> Site:
+    return users_site(frames_in(node.meta.get("stack_trace") or ""), root)

@@ -1,0 +1,65 @@
+"""Turn whatever a stage raises into its root cause."""
+
+import re
+import subprocess
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from types import FrameType
+
+from ..errors import DelegationSetupError, StageFailure, ToolError
+from ..isolation.shield import muted
+from ..result import Stage, StageError
+from .sources import frames_in, users_site
+
+_MAX_LINES = 10
+_MAX_CHARACTERS = 900
+_BOILERPLATE = re.compile(
+    r"\n\s*(While executing|from user code|Developer debug context|For more (details|information)"
+    r"|Set TORCH|Caused by:)"
+)
+_FAILED_PASS = re.compile(r"An error occurred when running the '(\w+)' pass")
+
+
+@contextmanager
+def stage(name: Stage, root: Path, *, mute: bool = True) -> Iterator[None]:
+    """Run a stage. The user's own code runs unmuted, so that `breakpoint()` works in it."""
+    try:
+        with muted() if mute else nullcontext():
+            yield
+    except (DelegationSetupError, StageFailure):
+        raise
+    except (Exception, SystemExit) as error:
+        raise _failure(name, error, root) from error
+
+
+def _failure(name: Stage, error: BaseException, root: Path) -> StageFailure:
+    chain = [error]
+    while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    if tool := next((link for link in chain if isinstance(link, ToolError)), None):
+        return StageFailure(StageError(stage=name, message=str(tool)), transient=tool.transient)
+    cause = chain[-1]
+    message = f"{type(cause).__name__}: {_shortened(str(cause))}"
+    if passes := _FAILED_PASS.findall("\n".join(map(str, chain))):
+        message += f"\n(raised in {passes[-1]})"
+    frames = [(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
+    site = users_site(frames + frames_in(str(cause)), root)
+    environmental = OSError | MemoryError | ImportError | SystemExit | subprocess.SubprocessError
+    return StageFailure(
+        StageError(stage=name, message=message, source=site.source, source_line=site.line),
+        transient=isinstance(cause, environmental | RecursionError) or "allocate" in message,
+    )
+
+
+def _walk(chain: list[BaseException]) -> Iterator[tuple[FrameType, int]]:
+    for link in chain:
+        yield from traceback.walk_tb(link.__traceback__)
+
+
+def _shortened(text: str) -> str:
+    text = _BOILERPLATE.split(text)[0].strip()
+    lines = [line for line in text.splitlines() if line.strip()]
+    short = "\n".join(lines[:_MAX_LINES])[:_MAX_CHARACTERS]
+    return short if short == "\n".join(lines) else f"{short} ..."

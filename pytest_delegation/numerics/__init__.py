@@ -1,0 +1,1 @@
+"""Run a lowered program and compare it with the quantized model."""

@@ -1,0 +1,16 @@
+"""Between tensors and the dense memory that a device reads and writes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def to_memory(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
+    """The elements in the order in which they lie in memory, as one flat tensor."""
+    return tensor.permute(tuple(dim_order)).clone(memory_format=torch.contiguous_format).view(-1)
+
+
+def from_memory(elements: Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> Tensor:
+    stored = elements.reshape([shape[dim] for dim in dim_order])
+    return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])

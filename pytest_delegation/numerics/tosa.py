@@ -1,0 +1,72 @@
+"""Run an Ethos-U program on the host: delegates on the TOSA reference model, the rest in torch."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+
+from .. import upstream
+from ..isolation.child import Child
+from ..lowering.exported import called_op, user_outputs
+from ..lowering.graph import CALL_DELEGATE, delegate_of
+from ..targets.base import Serialized
+from .dim_order import from_memory, to_memory
+from .programs import graph_arguments
+from .tosa_model import run_tosa
+
+
+class TosaRunner:
+    def __init__(self, program: ExportedProgram, graphs: dict[bytes, bytes], child: Child) -> None:
+        """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
+        # Serializing rewrites the program in place, into ops that torch cannot run.
+        self._program = copy.deepcopy(program)
+        self._graphs = graphs
+        self._child = child
+
+    def __call__(self, serialized: Serialized, inputs: list[Any]) -> list[Any]:
+        interpreter = _Device(self._program.graph_module, self._graphs, self._child)
+        with torch.no_grad():
+            outputs = interpreter.run(*graph_arguments(self._program, inputs))
+        return list(outputs[len(outputs) - len(user_outputs(self._program)) :])
+
+
+class _Device(Interpreter):
+    def __init__(self, module: GraphModule, graphs: dict[bytes, bytes], child: Child) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._graphs = graphs
+        self._child = child
+
+    def run_node(self, node: Node) -> Any:
+        if called_op(node) == CALL_DELEGATE:
+            return self._run_delegate(node)
+        value = super().run_node(node)
+        if isinstance(value, GraphModule):
+            # Left to torch, a delegate inside a branch would run as its original PyTorch ops.
+            return lambda *args: _Device(value, self._graphs, self._child).run(*args)
+        traced = node.meta.get("val")
+        if "as_strided" in "".join(map(called_op, node.users)) and isinstance(traced, Tensor):
+            # as_strided reads memory, so its argument must lie as it did when traced.
+            order = upstream.dim_order(traced.stride())
+            return from_memory(to_memory(value, order), value.shape, order)
+        return value
+
+    def _run_delegate(self, call: Node) -> list[Tensor]:
+        arguments: Any = call.args[1:]
+        memories = [
+            to_memory(self.env[node], upstream.dim_order(node.meta["val"].stride())).numpy()
+            for node in arguments
+        ]
+        graph = self._graphs[delegate_of(call).processed_bytes]
+        results = self._child.call("The TOSA reference model", run_tosa, graph, memories)
+        return [
+            from_memory(
+                torch.from_numpy(result).to(traced.dtype),
+                traced.shape,
+                upstream.dim_order(traced.stride()),
+            )
+            for result, traced in zip(results, call.meta["val"], strict=True)
+        ]

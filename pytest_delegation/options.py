@@ -1,0 +1,135 @@
+"""Declare the flags and ini keys, and read them into `Settings`."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from . import upstream
+from .errors import DelegationSetupError, require_known
+from .policy import NUMERICS, parse_keys
+from .settings import DEFAULT_TIMEOUT, Settings
+from .targets import TARGET_NAMES
+
+REPORT_FORMATS = ("json", "markdown", "html")
+
+# pytest has had the type "float" since 8.4.
+_NUMBER = "float" if pytest.version_tuple >= (8, 4) else "string"
+_INI_KEYS: dict[str, tuple[Any, str]] = {
+    "delegation_target": ("args", "default targets of the fully_delegated marker"),
+    "delegation_layouts": ("args", "default input layouts"),
+    "delegation_numerics": ("string", "default way to compare numbers: host, fvp or off"),
+    "delegation_tolerance": (_NUMBER, "default largest difference, in quantization steps"),
+    "delegation_timeout": (_NUMBER, "seconds that one call of Vela or a runner may take"),
+    "delegation_fvp": ("string", "the Corstone FVP executable, or the folder that holds it"),
+    "delegation_fvp_runner": ("linelist", "runner ELFs, as lines of target=path"),
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("delegation", "ExecuTorch delegation checks").addoption
+    add("--delegation-report", action="store_true", help="print a matrix and each failure once")
+    for name in REPORT_FORMATS:
+        add(f"--delegation-{name}", metavar="PATH", help=f"write the {name} report")
+    add("--delegation-numerics", choices=NUMERICS, help="override the marker's numerics")
+    add("--delegation-fvp", metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
+    add("--delegation-fvp-runner", metavar="PATH", help="the semihosting runner ELF")
+    add("--delegation-artifacts", metavar="DIR", help="keep each case's .pte, graphs and logs")
+    add("--delegation-no-cache", action="store_true", help="lower every case in full")
+    for key, (kind, description) in _INI_KEYS.items():
+        parser.addini(key, description, type=kind, default=None)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    for key in upstream.unknown_ini_keys(config):
+        if key.startswith(("delegation_", "delegation-")):
+            require_known("ini key", key, _INI_KEYS)
+    ini = {key.removeprefix("delegation_"): _read_ini(config, key) for key in _INI_KEYS}
+    home = config.inipath.parent if config.inipath else config.invocation_params.dir
+
+    def flag_path(name: str) -> Path | None:
+        value = config.getoption(f"--delegation-{name}")
+        if value == "":
+            raise DelegationSetupError(f"--delegation-{name} needs a path.")
+        return None if value is None else _path(config.invocation_params.dir, value)
+
+    return Settings(
+        defaults=_marker_defaults(ini),
+        numerics_override=config.getoption("--delegation-numerics"),
+        timeout=_timeout(ini["timeout"]),
+        fvp=flag_path("fvp") or (_path(home, ini["fvp"]) if ini["fvp"] else None),
+        fvp_runners=dict(_runner(home, line) for line in ini["fvp_runner"] or ()),
+        fvp_runner_override=flag_path("fvp-runner"),
+        use_cache=not config.getoption("--delegation-no-cache"),
+        artifacts=flag_path("artifacts"),
+        terminal_report=config.getoption("--delegation-report"),
+        report_files={name: path for name in REPORT_FORMATS if (path := flag_path(name))},
+    )
+
+
+def require_writable(settings: Settings) -> None:
+    """Create the parent folders now, so that no run is wasted on a path that cannot be written."""
+    files = settings.report_files
+    if len(set(files.values())) < len(files):
+        raise DelegationSetupError("Two reports have the same path. Give each its own file.")
+    places = {name: file.parent for name, file in files.items()}
+    if settings.artifacts:
+        places["artifacts"] = settings.artifacts
+    for name, folder in places.items():
+        try:
+            if name in files and files[name].exists():
+                files[name].open("a").close()
+            else:
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise DelegationSetupError(
+                f"--delegation-{name}: cannot write {files.get(name, folder)} ({error.strerror}). "
+                "Choose another path."
+            ) from None
+
+
+def _read_ini(config: pytest.Config, key: str) -> Any:
+    try:
+        value = config.getini(key)
+        return float(value) if value and key.endswith(("_tolerance", "_timeout")) else value
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise DelegationSetupError(f"Bad value for the ini key {key}: {error}") from None
+
+
+def _marker_defaults(ini: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for key in ("target", "layouts", "numerics", "tolerance"):
+        value = ini[key]
+        if isinstance(value, list):
+            value = " ".join(value).replace(",", " ").split()
+        if value not in (None, "", []):
+            try:
+                defaults |= parse_keys({key: value})
+            except DelegationSetupError as error:
+                raise DelegationSetupError(f"In the ini key delegation_{key}: {error}") from None
+    return defaults
+
+
+def _timeout(seconds: Any) -> float:
+    if seconds in (None, ""):
+        return DEFAULT_TIMEOUT
+    if not 0 < seconds < math.inf:
+        raise DelegationSetupError(f"delegation_timeout must be above 0 seconds, not {seconds}.")
+    return float(seconds)
+
+
+def _runner(home: Path, line: str) -> tuple[str, Path]:
+    target, _, path = (part.strip() for part in line.partition("="))
+    if not path:
+        raise DelegationSetupError(f"delegation_fvp_runner needs lines of target=path: {line!r}.")
+    if not target.startswith(tuple(f"{name}-" for name in TARGET_NAMES)):
+        require_known("target in delegation_fvp_runner", target, TARGET_NAMES)
+    return target, _path(home, path)
+
+
+def _path(base: Path, text: str) -> Path:
+    return base / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on "~x")

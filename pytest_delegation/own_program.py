@@ -1,0 +1,101 @@
+"""Judge a program that the user's own export script made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import upstream
+from .errors import DelegationError, DelegationSetupError
+from .report.failure import describe_failure
+from .result import Findings, Result
+from .targets import resolve_target
+from .verdict import judge, parse_allow
+
+if TYPE_CHECKING:
+    from .targets.base import Target
+    from .targets.board import EthosU
+
+
+def assert_fully_delegated(
+    program: Any,
+    *,
+    target: str | EthosU,
+    allow: Mapping[str, int] | None = None,
+    quantized_io: bool = False,
+) -> Result:
+    """Judge every method of an `EdgeProgramManager`, `ExecutorchProgramManager` or `.pte` path.
+
+    Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates.
+    """
+    __tracebackhide__ = True
+    from .isolation.shield import muted, shielded
+
+    backend = resolve_target(target)
+    allowed = parse_allow({} if allow is None else allow)
+    is_file = isinstance(program, str | os.PathLike)
+    with shielded(), muted():
+        findings = (_read_file if is_file else _read_manager)(program, backend, quantized_io)
+    name = Path(program).name if is_file else type(program).__name__
+    result = replace(judge(findings, backend, None, allowed, {}), model=name)
+    if result.status != "delegated":
+        raise DelegationError(describe_failure(result), result)
+    return result
+
+
+def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
+    from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+
+    from .lowering.graph import read_graph
+    from .lowering.steps import survey
+
+    if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
+        raise DelegationSetupError(
+            "assert_fully_delegated takes an EdgeProgramManager, an ExecutorchProgramManager or "
+            f"the path of a .pte, not {type(manager).__name__}. For a model, use delegation.check."
+        )
+    programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
+    methods = {name: read_graph(program, target, Path.cwd()) for name, program in programs.items()}
+    findings = survey(methods, quantized_io=quantized_io)
+    if isinstance(manager, ExecutorchProgramManager):
+        return _with_interface(findings, manager.executorch_program)
+    return findings
+
+
+def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
+    from .lowering import pte
+    from .lowering.steps import survey
+
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise DelegationSetupError(f"Cannot read the .pte file {path}: {error.strerror}.") from None
+    if data[4:6] != b"ET":
+        raise DelegationSetupError(
+            f"{path} is not an ExecuTorch .pte file: it lacks the format's identifier. "
+            "Write it from to_executorch().buffer; if Git LFS holds it, run git lfs pull."
+        )
+    try:
+        with upstream.flatc_found():
+            program = upstream.deserialize_pte(data)
+        methods = {plan.name: pte.read_plan(plan, target) for plan in pte.computing_plans(program)}
+        return _with_interface(survey(methods, quantized_io=quantized_io), program)
+    except Exception as error:
+        raise DelegationSetupError(
+            f"{path} is a truncated or damaged .pte file, or one from a newer ExecuTorch "
+            f"({type(error).__name__}). Export it again."
+        ) from error
+
+
+def _with_interface(findings: Findings, program: Any) -> Findings:
+    from .lowering import pte
+
+    findings = replace(findings, kernels=pte.kernels(program))
+    plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
+    for plan in plans[:1]:
+        inputs, outputs = pte.tensors(plan, plan.inputs), pte.tensors(plan, plan.outputs)
+        findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
+    return findings

@@ -1,0 +1,139 @@
+"""The pytest hooks. Loading them and collecting tests imports neither torch nor ExecuTorch."""
+
+import uuid
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+import pytest
+
+from .attempt import CASE_PARAMETER, Attempt, Plan
+from .errors import DelegationError, DelegationSetupError
+from .fixture import Delegation
+from .options import add_options, read_settings, require_writable
+from .policy import MARKER, build_policy
+from .report.collector import Collector
+from .report.payload import attach
+from .workspace import Workspace
+
+_WORKSPACE = pytest.StashKey[Workspace]()
+_ATTEMPT = pytest.StashKey[Attempt | None]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{MARKER}(target, layouts=, allow=, numerics=, tolerance=, max_delegates=, max_sram=, "
+        "max_flash=, max_cycles=, enabled=): fail unless the model runs wholly on the target",
+    )
+    worker = getattr(config, "workerinput", None)
+    try:
+        settings = read_settings(config)
+        if worker is None:
+            require_writable(settings)
+            config.pluginmanager.register(Collector(settings), "delegation-collector")
+    except DelegationSetupError as error:
+        raise pytest.UsageError(str(error)) from None
+    cache = getattr(config, "cache", None)
+    workspace = config.stash[_WORKSPACE] = Workspace(
+        settings,
+        config.rootpath,
+        run_id=worker["testrunuid"] if worker else uuid.uuid4().hex,
+        cache_folder=partial(cache.mkdir, "delegation") if cache else None,
+    )
+    config.add_cleanup(workspace.close)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    test = metafunc.definition
+    try:
+        policy = build_policy(test.iter_markers(MARKER), test.config.stash[_WORKSPACE].settings)
+    except DelegationSetupError as error:
+        raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
+    if policy:
+        ids = [case.id for case in policy.cases]
+        plans = [Plan(case, frozenset(ids)) for case in policy.cases]
+        metafunc.fixturenames.append(CASE_PARAMETER)
+        metafunc.parametrize(CASE_PARAMETER, plans, ids=ids)
+
+
+@pytest.fixture
+def delegation(request: pytest.FixtureRequest) -> Delegation:
+    """Checks a model for the target and layout of the current `fully_delegated` case."""
+    attempt = request.node.stash.get(_ATTEMPT, None)
+    if attempt is None:
+        raise DelegationSetupError(
+            f'The delegation fixture needs the marker: add @pytest.mark.{MARKER}(target="...") '
+            "to the test, without enabled=False."
+        )
+    attempt.uses_fixture = True
+    return Delegation(attempt)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    if item.get_closest_marker(MARKER) is None:
+        return (yield)
+    attempt = Attempt(item, item.config.stash[_WORKSPACE])
+    item.stash[_ATTEMPT] = attempt if attempt.is_marked else None
+    yield
+    if attempt.is_marked:
+        attempt.finish_setup()
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
+    if request.scope == "function" and (attempt := request.node.stash.get(_ATTEMPT, None)):
+        attempt.seed()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    attempt = item.stash.get(_ATTEMPT, None)
+    if attempt is None:
+        return (yield)
+    attempt.require_case()
+    yield
+    attempt.require_checked()
+    return None
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    attempt = pyfuncitem.stash.get(_ATTEMPT, None)
+    if attempt is None:
+        return (yield)
+    with attempt.running_body():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[Any]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    attempt = item.stash.get(_ATTEMPT, None)
+    if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
+        if not item.config.getoption("fulltrace", False):
+            # The message says it all, and has to fit on one screen.
+            report.longrepr = bare = call.excinfo.getrepr(style="value", chain=False)
+            if bare.reprcrash and isinstance(call.excinfo.value, DelegationError):
+                bare.reprcrash.message = str(call.excinfo.value)
+        if isinstance(call.excinfo.value, DelegationSetupError):
+            # xfail expects a verdict, and there is none.
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+    if attempt:
+        attach(report, item, attempt.plan.case if attempt.plan else None, attempt.results)
+    if report.when == "teardown" and attempt:
+        item.stash[_ATTEMPT] = None
+    return report

@@ -1,0 +1,1 @@
+"""Renderers. They read plain records only and import no torch."""

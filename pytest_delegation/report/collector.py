@@ -1,0 +1,138 @@
+"""Gather records from test reports and write the reports. Under xdist, only the controller does."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+import pytest
+
+from ..layout_names import LAYOUT_NAMES
+from ..settings import Settings
+from ..targets import TARGET_NAMES
+from . import terminal
+from .payload import Payload, detach
+from .run import Entry, Outcome, Run, installed_versions
+
+_CASE_ID = re.compile(
+    rf"[\[-]((?:{'|'.join(TARGET_NAMES)})(?:-[\w-]+?)??)-({'|'.join(LAYOUT_NAMES)})\](@.*)?$"
+)
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+@dataclass
+class _Seen:
+    payload: Payload
+    outcome: Outcome | None = None
+    message: str | None = None
+
+
+class Collector:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._collected: Sequence[str] = ()
+        self._ended: set[str] = set()
+        self._seen: dict[str, _Seen] = {}
+        self._collection_failed = False
+        self._run: Run | None = None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._collection_failed |= report.failed
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collected = [item.nodeid for item in session.items]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._collected = ids
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "setup":
+            # A rerun replaces the attempt before it.
+            self._seen.pop(report.nodeid, None)
+        outcome = _outcome(report)
+        if outcome:
+            self._ended.add(report.nodeid)
+        seen = self._seen.get(report.nodeid)
+        payload = detach(report) or (seen.payload if seen else _from_dead_worker(report))
+        if payload is None:
+            return
+        seen = self._seen.setdefault(report.nodeid, _Seen(payload))
+        seen.payload = payload
+        if outcome and seen.outcome != "failed":
+            seen.outcome, seen.message = outcome, _message(report)
+
+    def pytest_sessionstart(self) -> None:
+        # If this run is killed, an earlier run's "passed" must not stand in for it.
+        self._write(Run((), complete=False, versions={}))
+
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        order = {nodeid: position for position, nodeid in enumerate(self._collected)}
+        entries = [
+            Entry(
+                **vars(result),
+                nodeid=nodeid,
+                test=seen.payload.test,
+                index=index,
+                outcome=seen.outcome,
+                message=seen.message,
+            )
+            for nodeid, seen in sorted(self._seen.items(), key=lambda pair: order.get(pair[0], 0))
+            if seen.outcome
+            for index, result in enumerate(seen.payload.entries)
+        ]
+        finished = exitstatus in _FINISHED and self._ended.issuperset(self._collected)
+        self._run = Run(
+            tuple(entries),
+            complete=finished and not self._collection_failed,
+            versions=installed_versions() if self._settings.report_files else {},
+        )
+        self._write(self._run)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._run is None:
+            return
+        full = self._settings.terminal_report
+        lines = terminal.render(self._run) if full else terminal.warnings(self._run)
+        if lines:
+            terminalreporter.write_sep("=", "delegation")
+        for line in lines:
+            terminalreporter.write_line(line)
+        for name, path in self._settings.report_files.items():
+            terminalreporter.write_line(f"delegation {name} report: {path}")
+
+    def _write(self, run: Run) -> None:
+        for name, path in self._settings.report_files.items():
+            text = import_module(f".{name}", __package__).render(run)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _outcome(report: pytest.TestReport) -> Outcome | None:
+    """What a report says of its test, if anything: a setup that passed says nothing."""
+    expected_to_fail = hasattr(report, "wasxfail")
+    if report.failed:
+        return "failed"
+    if report.skipped:
+        return "xfailed" if expected_to_fail else "skipped"
+    if report.passed and report.when == "call":
+        return "xpassed" if expected_to_fail else "passed"
+    return None
+
+
+def _message(report: pytest.TestReport) -> str | None:
+    if hasattr(report, "wasxfail"):
+        return str(report.wasxfail) or None
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    message = crash.message if crash else report.longreprtext
+    return re.sub(r"^(pytest_delegation\.\w+\.)|'gw\d+' ", "", message) or None
+
+
+def _from_dead_worker(report: pytest.TestReport) -> Payload | None:
+    """A worker that dies in a fixture has sent nothing, so the test's id is all there is."""
+    if report.when in ("setup", "call", "teardown") or not (case := _CASE_ID.search(report.nodeid)):
+        return None
+    path, _, name = report.nodeid.partition("::")
+    return Payload(f"{path}::{name.partition('[')[0]}", target=case[1], layout=case[2])

@@ -1,0 +1,189 @@
+"""The text of one failure: what, where, why, and what to do."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from textwrap import indent
+
+from ..result import Comparison, CpuOp, Result
+
+_MAX_GROUPS = 6
+_MAX_PLACES = 3
+_MAX_FLOW_PARTS = 9
+_UNITS = {"max_sram": "bytes", "max_flash": "bytes", "max_cycles": "cycles"}
+
+
+def describe_failure(result: Result) -> str:
+    paragraphs = [*_findings(result), _layout(result), _batch(result), _warnings(result)]
+    body = "\n\n".join(indent("\n".join(lines), "  ") for lines in paragraphs if lines)
+    return f"{headline(result)}\n\n{body}"
+
+
+def headline(result: Result) -> str:
+    layout = f" (layout: {result.layout})" if result.layout else ""
+    if result.error:
+        return f"{result.model} failed in stage {result.error.stage} for {result.target}{layout}"
+    problems = {
+        "fallback": "is not fully delegated to",
+        "mismatch": "computes wrong numbers on",
+        "over_budget": "is over budget on",
+    }
+    return f"{result.model} {problems[result.status]} {result.target}{layout}"
+
+
+def failure_identity(result: Result) -> object:
+    """Equal for failures that need to be read only once, whatever their layouts."""
+    comparisons = result.numerics.comparisons if result.numerics else ()
+    return (
+        (result.model, result.target, result.status, result.error, result.layout_is_cause),
+        tuple(op for op in result.cpu_ops if not op.allowed),
+        frozenset(comparison.output for comparison in comparisons if not comparison.matches),
+        tuple(budget for budget in result.budgets if budget.excess),
+        result.lost_buffer_updates,
+    )
+
+
+def signature(result: Result) -> str:
+    """`KeywordSpotter (1, 1, 49, 10)`: the class and the input shapes that were checked."""
+    shapes = ", ".join(str(tensor.shape) for tensor in result.inputs)
+    return f"{result.model or ''} {shapes}".strip()
+
+
+def _findings(result: Result) -> Iterator[list[str]]:
+    if error := result.error:
+        yield error.message.splitlines()
+        if error.source:
+            yield [f"at {error.source}", *_indented([error.source_line])]
+    unwanted = [op for op in result.cpu_ops if not op.allowed]
+    if result.status == "fallback" or unwanted:
+        yield [_flow(result), *_without_delegate(result)]
+        yield list(_cpu_ops(unwanted))
+        yield _allowances(result)
+    if result.lost_buffer_updates:
+        yield [
+            f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
+            "and the lowered program has lost that update.",
+            "Take the state as an input, and return the new state as an output.",
+        ]
+    if result.status == "mismatch" and result.numerics:
+        wrong = {c.output: c for c in reversed(result.numerics.comparisons) if not c.matches}
+        for output in sorted(wrong)[:_MAX_PLACES]:
+            yield _mismatch(wrong[output], result.numerics.runner)
+        if len(wrong) > _MAX_PLACES:
+            yield [f"Also wrong: outputs {_ranges(sorted(wrong)[_MAX_PLACES:])}."]
+    yield [
+        f"{b.name}: limit {b.limit:,}, needs {b.figure:,} {_UNITS.get(b.name, 'delegates')}, "
+        f"over by {b.excess:,}"
+        for b in result.budgets
+        if b.excess
+    ]
+
+
+def _flow(result: Result) -> str:
+    parts = []
+    for kind, nodes in groupby(n.kind for n in result.graph if n.kind in ("delegate", "cpu")):
+        count = len(list(nodes))
+        if kind == "cpu":
+            parts.append(f"CPU ({count} op{'s' * (count > 1)})")
+        else:
+            parts += [str(result.device)] * count
+    if len(parts) > _MAX_FLOW_PARTS:
+        totals = f"... ({result.delegates} delegates and {len(result.cpu_ops)} CPU ops in all)"
+        parts = [*parts[:4], totals]
+    return " -> ".join(parts) or "CPU"
+
+
+def _without_delegate(result: Result) -> list[str]:
+    if not result.delegates:
+        return [f"The program has no delegate: nothing runs on the {result.device}."]
+    return [f"The method {name} has no delegate." for name in result.methods_without_delegate]
+
+
+def _cpu_ops(ops: Sequence[CpuOp]) -> Iterator[str]:
+    groups: dict[object, list[CpuOp]] = {}
+    for op in ops:
+        groups.setdefault((op.op, op.decomposed_from), []).append(op)
+    for alike in list(groups.values())[:_MAX_GROUPS]:
+        first = alike[0]
+        name = first.op if len(alike) == 1 else f"{first.op} x{len(alike)}"
+        places = list({_place(op): op for op in alike}.items())
+        yield f"{name}  {places[0][0]}".rstrip()
+        yield from _indented([places[0][1].source_line])
+        yield from _indented(f"also {place}" for place, _ in places[1:_MAX_PLACES])
+        if len(places) > _MAX_PLACES:
+            yield f"    and in {len(places) - _MAX_PLACES} more places"
+        if first.decomposed_from:
+            yield f"    decomposed from {first.decomposed_from}"
+        reasons = list(dict.fromkeys(op.reason for op in alike if op.reason))
+        yield from _indented(f"reason: {reason}" for reason in reasons[:2])
+    rest = Counter(op.op for alike in list(groups.values())[_MAX_GROUPS:] for op in alike)
+    if rest:
+        yield "and " + ", ".join(f"{op} x{count}" for op, count in rest.items())
+
+
+def _place(op: CpuOp) -> str:
+    module = f"in {op.module} ({op.module_class})" if op.module else None
+    if op.module_class and not op.module:
+        module = f"in {op.module_class}"
+    method = None if op.method == "forward" else f"method {op.method}"
+    return ", ".join(part for part in (module, op.source, method) if part)
+
+
+def _allowances(result: Result) -> list[str]:
+    allowed = Counter(op.op for op in result.cpu_ops if op.allowed)
+    listed = ", ".join(f"{op} x{count}" for op, count in allowed.items())
+    return [f"Also on the CPU, and covered by allow: {listed}"] if allowed else []
+
+
+def _mismatch(comparison: Comparison, runner: str) -> list[str]:
+    c = comparison
+    lines = [
+        f"output {c.output}, on {c.sample} (runner: {runner})",
+        f"    {c.elements_off} of {c.elements} elements are off by more than {c.limit_steps:g} steps",
+        f"    worst at index {c.worst_index}: expected {c.expected}, actual {c.actual} "
+        f"({c.max_steps:g} steps)",
+    ]
+    if c.channels_off:
+        lines.append(f"    channels affected (dim 1): {_ranges(c.channels_off)}")
+    return lines
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(parts if len(parts) <= 10 else [*parts[:10], f"... ({len(numbers)} in all)"])
+
+
+def _layout(result: Result) -> list[str]:
+    if result.layout_is_cause is None:
+        return []
+    odd = [(n, tensor) for n, tensor in enumerate(result.inputs) if not tensor.is_canonical]
+    if not result.layout_is_cause:
+        why = "it fails with canonical strides too" if odd else "the strides are canonical"
+        return [f"The input's layout is not the cause: {why}."]
+    lines = ["The input's layout causes this: with canonical strides the model passes."]
+    for position, tensor in odd:
+        offset = f", storage offset {tensor.storage_offset}" if tensor.storage_offset else ""
+        lines += [
+            f"    input {position}, shape {tensor.shape}:",
+            f"    strides {tensor.strides}{offset}, canonical {tensor.canonical_strides}",
+        ]
+    if any(tensor.is_contiguous for _, tensor in odd):
+        lines.append("    .contiguous() leaves these strides as they are.")
+    return [*lines, "    Export with x.clone(memory_format=torch.contiguous_format)."]
+
+
+def _batch(result: Result) -> list[str]:
+    if result.batch_one_passes is None:
+        return []
+    if result.batch_one_passes:
+        return ["The batch size causes this: with batch 1 the model passes. Export with x[:1]."]
+    return ["The batch size is not the cause: it fails with batch 1 too."]
+
+
+def _warnings(result: Result) -> list[str]:
+    return [f"Warning: {warning}" for warning in result.warnings]
+
+
+def _indented(lines: Iterable[str | None]) -> list[str]:
+    return [f"    {line}" for line in lines if line]

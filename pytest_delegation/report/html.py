@@ -1,0 +1,15 @@
+"""The HTML report: one file, with no scripts and nothing to fetch."""
+
+from ..templating import template
+from .failure import signature
+from .run import Run, list_places
+
+
+def render(run: Run) -> str:
+    anchors = {(entry.nodeid, entry.index): n for n, entry in enumerate(run.entries)}
+    return template("report.html.jinja").render(
+        run=run,
+        anchor=lambda entry: f"case-{anchors[entry.nodeid, entry.index]}",
+        signature=signature,
+        list_places=list_places,
+    )

@@ -1,0 +1,64 @@
+"""What travels on pytest's test reports, from a worker to the process that writes the reports."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import pytest
+
+from ..policy import Case
+from ..result import Result
+from .failure import signature
+
+_ATTRIBUTE = "delegation"
+
+
+@dataclass(frozen=True)
+class Payload:
+    # The test function's node id, without any parameters.
+    test: str
+    target: str | None
+    layout: str | None
+    results: tuple[Result, ...] = ()
+
+    @property
+    def entries(self) -> tuple[Result, ...]:
+        return self.results or (
+            Result(target=self.target, layout=self.layout, status="not_checked"),
+        )
+
+
+def attach(
+    report: pytest.TestReport, item: pytest.Item, case: Case | None, results: Sequence[Result]
+) -> None:
+    function = getattr(item, "originalname", item.name)
+    payload = Payload(
+        test=f"{item.parent.nodeid}::{function}" if item.parent else function,
+        target=case.target.id if case else None,
+        layout=case.layout if case else None,
+        results=tuple(results),
+    )
+    # One string, because xdist refuses even a subclass of `str` inside a report.
+    setattr(report, _ATTRIBUTE, json.dumps(asdict(payload)))
+    for result in payload.entries:
+        report.user_properties += _junit_properties(result)
+
+
+def detach(report: pytest.TestReport) -> Payload | None:
+    if not hasattr(report, _ATTRIBUTE):
+        return None
+    import cattrs
+
+    return cattrs.structure(json.loads(getattr(report, _ATTRIBUTE)), Payload)
+
+
+def _junit_properties(result: Result) -> list[tuple[str, object]]:
+    return [
+        ("delegation_target", result.target or ""),
+        ("delegation_layout", result.layout or ""),
+        ("delegation_status", result.status),
+        ("delegation_cpu_ops", " ".join(op.op for op in result.cpu_ops)),
+        ("delegation_model", signature(result)),
+        ("delegation_reused", str(result.reused).lower()),
+        *(("delegation_warning", warning) for warning in result.warnings),
+    ]

@@ -1,0 +1,228 @@
+"""The records of a whole run, and the views of them that all formats share."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from typing import Literal, get_args
+
+from ..layout_names import LAYOUT_NAMES
+from ..result import Result, Status
+from ..verdict import op_family
+from .failure import describe_failure, failure_identity, headline, signature
+
+Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
+
+LEGEND = {
+    "ok": "delegated",
+    "CPU": "fallback",
+    "WRONG": "mismatch",
+    "OVER": "over budget",
+    "ERROR": "a stage failed",
+    "FAIL": "the test failed outside the check",
+    "xfail": "expected failure",
+    "skip": "skipped",
+}
+_MARKS = {"fallback": "CPU", "mismatch": "WRONG", "over_budget": "OVER", "error": "ERROR"}
+_DISTRIBUTIONS = (
+    "pytest-delegation",
+    "executorch",
+    "torch",
+    "torchao",
+    "ethos-u-vela",
+    "tosa-tools",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Result):
+    """One check, or one case without any, with what pytest made of its test."""
+
+    nodeid: str
+    test: str
+    index: int
+    outcome: Outcome
+    message: str | None
+
+    @property
+    def check_failed(self) -> bool:
+        return self.status in _MARKS
+
+    @property
+    def mark(self) -> str:
+        if self.outcome == "failed":
+            return _MARKS.get(self.status, "FAIL")
+        if self.outcome == "skipped":
+            return "skip"
+        # A test that passes with a failed check has caught the error on purpose.
+        return "ok" if self.status == "delegated" and self.outcome != "xfailed" else "xfail"
+
+    @property
+    def diagnosis(self) -> str | None:
+        if self.check_failed:
+            return describe_failure(self)
+        if self.outcome == "failed":
+            return f"{self.title}\n\n{self.message}"
+        return None
+
+    @property
+    def title(self) -> str:
+        if self.check_failed:
+            return headline(self)
+        if self.status == "delegated":
+            return f"{self.model} is delegated, but the test failed"
+        return "The test failed, and nothing was checked"
+
+    @property
+    def row_name(self) -> str:
+        """The node id without target and layout."""
+        case = f"{self.target}-{self.layout}"
+        name = self.nodeid.replace(f"[{case}]", "").replace(f"-{case}]", "]")
+        return f"{name} (check {self.index + 1})" if self.index else name
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    target: str
+    cells: dict[str | None, Entry]
+
+    @property
+    def models(self) -> str:
+        return "; ".join(dict.fromkeys(filter(None, map(signature, self.cells.values()))))
+
+    @property
+    def failed(self) -> bool:
+        return any(entry.outcome == "failed" for entry in self.cells.values())
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Entries that fail in the same way. The first one's diagnosis stands for all."""
+
+    entries: list[Entry]
+
+    @property
+    def expected(self) -> bool:
+        return self.entries[0].outcome != "failed"
+
+    @property
+    def title(self) -> str:
+        return f"{'Expected: ' * self.expected}{self.entries[0].title}"
+
+    def places(self, most: int) -> list[str]:
+        return list_places(self.entries, most)
+
+
+@dataclass(frozen=True)
+class Run:
+    entries: tuple[Entry, ...]
+    complete: bool
+    versions: Mapping[str, str]
+
+    @cached_property
+    def statuses(self) -> dict[str, int]:
+        counts = Counter(entry.status for entry in self.entries)
+        return {status: counts[status] for status in get_args(Status)}
+
+    @cached_property
+    def outcomes(self) -> dict[str, int]:
+        counts = Counter(entry.outcome for entry in self.entries)
+        return {outcome: counts[outcome] for outcome in get_args(Outcome)}
+
+    @property
+    def verdict(self) -> str:
+        if self.outcomes["failed"]:
+            return "failed"
+        if not self.complete:
+            return "partial"
+        return "passed" if len(self.entries) > self.statuses["not_checked"] else "nothing checked"
+
+    @property
+    def summary(self) -> list[str]:
+        lines = []
+        if not self.complete:
+            lines.append("This report is partial: the run was interrupted or stopped early.")
+        if not self.entries:
+            return [*lines, "No test marked fully_delegated ran, so nothing was checked."]
+        total = len(self.entries)
+        lines.append(f"{total} case{'s' * (total != 1)}: {_counted(self.statuses)}")
+        lines.append(f"Outcomes: {_counted(self.outcomes)}")
+        if reused := sum(entry.reused for entry in self.entries):
+            lines.append(f"{reused} reused an equal lowering (marked *)")
+        return lines
+
+    @cached_property
+    def layouts(self) -> list[str | None]:
+        """The matrix's columns. None is for marked tests that could not be given a layout."""
+        used = {entry.layout for entry in self.entries}
+        return [layout for layout in (*LAYOUT_NAMES, None) if layout in used]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        rows: dict[tuple[str, str], Row] = {}
+        for entry in self.entries:
+            key = entry.row_name, entry.target or "no target"
+            rows.setdefault(key, Row(*key, {})).cells[entry.layout] = entry
+        return list(rows.values())
+
+    @cached_property
+    def legend(self) -> dict[str, str]:
+        used = {entry.mark for entry in self.entries}
+        return {mark: meaning for mark, meaning in LEGEND.items() if mark in used}
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """Each distinct failure once, the unexpected ones first."""
+        groups: dict[object, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.check_failed or entry.outcome == "failed":
+                identity = failure_identity(entry) if entry.check_failed else entry.diagnosis
+                groups.setdefault((identity, entry.outcome == "failed"), []).append(entry)
+        return sorted(map(Failure, groups.values()), key=lambda failure: failure.expected)
+
+    @cached_property
+    def warnings(self) -> dict[str, list[Entry]]:
+        warned: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            for warning in entry.warnings:
+                warned.setdefault(warning, []).append(entry)
+        return warned
+
+    @cached_property
+    def unused_allow(self) -> dict[str, list[str]]:
+        """By test, the ops that no case needed. A case that was not lowered might have."""
+        tests: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            tests.setdefault(entry.test, []).append(entry)
+        unused = {}
+        for test, entries in tests.items():
+            needed = {op_family(op.op) for entry in entries for op in entry.cpu_ops}
+            spare = sorted({op for entry in entries for op in entry.allow} - needed)
+            if spare and all(entry.delegates is not None for entry in entries):
+                unused[test] = spare
+        return unused
+
+
+def list_places(entries: Iterable[Entry], most: int) -> list[str]:
+    """One line per test and target, with the layouts."""
+    layouts: dict[str, list[str]] = {}
+    for entry in entries:
+        name = f"{entry.row_name} on {entry.target}" if entry.target else entry.row_name
+        layouts.setdefault(name, []).append(entry.layout or "no layout")
+    lines = [f"{name}: {', '.join(names)}" for name, names in layouts.items()]
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most} more"]
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in _DISTRIBUTIONS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

@@ -1,0 +1,156 @@
+"""Frozen records of what a check found. They hold no graphs or tensors."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["delegated", "over_budget", "mismatch", "fallback", "error", "not_checked"]
+Stage = Literal["setup", "eager", "export", "quantize", "lower", "serialize", "numerics"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuOp:
+    """One node outside the delegates."""
+
+    op: str
+    module: str | None = None
+    module_class: str | None = None
+    source: str | None = None
+    source_line: str | None = None
+    decomposed_from: str | None = None
+    reason: str | None = None
+    method: str = "forward"
+    allowed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageError:
+    stage: Stage
+    message: str
+    source: str | None = None
+    source_line: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One output on one sample: the lowered program against the quantized model."""
+
+    output: int
+    sample: str
+    matches: bool
+    max_steps: float
+    limit_steps: float
+    step_size: float
+    elements: int
+    elements_off: int
+    worst_index: tuple[int, ...]
+    # Text, because JSON has no NaN or infinity.
+    expected: str
+    actual: str
+    channels_off: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numerics:
+    """`max_steps` and `limit_steps` are those of the comparison that fared worst."""
+
+    runner: str
+    matches: bool
+    max_steps: float
+    limit_steps: float
+    sqnr_db: float | None
+    comparisons: tuple[Comparison, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    sram_bytes: int
+    flash_bytes: int
+    dram_bytes: int
+    cycles: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimates(Estimate):
+    per_delegate: tuple[Estimate, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    name: str
+    limit: int
+    figure: int
+
+    @property
+    def excess(self) -> int:
+        return max(0, self.figure - self.limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleTensor:
+    """An input as the model was exported with it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...]
+    canonical_strides: tuple[int, ...]
+    storage_offset: int
+    is_contiguous: bool
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.strides == self.canonical_strides and not self.storage_offset
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramTensor:
+    """An input or output as the `.pte` states it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    dim_order: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphNode:
+    """A box in the picture of the lowered graph; `inputs` are positions of earlier boxes."""
+
+    kind: Literal["input", "output", "delegate", "cpu"]
+    label: str
+    detail: str
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What lowering showed, before `allow` and the budgets are applied. This is what is cached."""
+
+    delegates: int | None = None
+    methods_without_delegate: tuple[str, ...] = ()
+    cpu_ops: tuple[CpuOp, ...] = ()
+    error: StageError | None = None
+    numerics: Numerics | None = None
+    estimates: Estimates | None = None
+    lost_buffer_updates: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    program_inputs: tuple[ProgramTensor | None, ...] = ()
+    program_outputs: tuple[ProgramTensor | None, ...] = ()
+    kernels: tuple[str, ...] = ()
+    graph: tuple[GraphNode, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Findings):
+    """The findings and the verdict of one check. The attributes are the JSON report's keys."""
+
+    target: str | None
+    layout: str | None
+    status: Status
+    device: str | None = None
+    model: str | None = None
+    inputs: tuple[ExampleTensor, ...] = ()
+    reused: bool = False
+    allow: dict[str, int] = field(default_factory=dict, hash=False)
+    budgets: tuple[Budget, ...] = ()
+    layout_is_cause: bool | None = None
+    batch_one_passes: bool | None = None
+    artifacts: str | None = None

@@ -1,0 +1,16 @@
+"""The backends. Importing them loads neither torch nor ExecuTorch."""
+
+from ..errors import require_known
+from .base import Target
+from .board import ACCELERATORS, EthosU
+from .ethos_u import EthosUTarget
+from .xnnpack import XnnpackTarget
+
+TARGET_NAMES = (*ACCELERATORS, XnnpackTarget.name)
+
+
+def resolve_target(target: object) -> Target:
+    if isinstance(target, EthosU):
+        return EthosUTarget(target)
+    name = require_known("target", target, TARGET_NAMES)
+    return XnnpackTarget() if name == XnnpackTarget.name else EthosUTarget(EthosU(name))

@@ -1,0 +1,93 @@
+"""What the rest of the plugin needs from a backend. Nothing here is public."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..errors import DelegationSetupError
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from ..isolation.child import Child
+    from ..lowering.recipe import Recipe
+    from ..result import Estimates, ProgramTensor
+
+
+@dataclass(frozen=True)
+class Serialized:
+    pte: bytes
+    inputs: tuple[ProgramTensor | None, ...]
+    outputs: tuple[ProgramTensor | None, ...]
+
+
+# Runs a lowered program on the flat list of its inputs, and returns its flat outputs.
+Runner = Callable[[Serialized, list[Any]], list[Any]]
+
+
+@dataclass
+class Lowering:
+    """Filled in as the work goes, so that a failure still leaves what came before it."""
+
+    edge: Any = None
+    estimates: Estimates | None = None
+    run_on_host: Runner | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """The Corstone FVP that models a target."""
+
+    executable: str
+    macs: int
+    board_prefix: str
+    subsystem_prefix: str = ""
+    parameters: tuple[str, ...] = ()
+
+
+class Target(Protocol):
+    name: str
+    # Tells boards with the same NPU apart.
+    id: str
+    # What a report calls the place where delegates run.
+    device: str
+    host_runner: str
+    default_layouts: tuple[str, ...]
+    has_estimates: bool
+    simulator: Simulator | None
+    # Distribution name to top-level module, for each tool whose version can change a finding.
+    tools: dict[str, str]
+    repro_template: str
+
+    def require_ready(self, child: Child) -> None:
+        """Raise a setup error for a missing tool or a bad setting, without importing ExecuTorch."""
+
+    def fingerprint(self) -> str: ...
+
+    def compile_spec(self) -> Any: ...
+
+    def default_quantizer(self, compile_spec: Any) -> Any: ...
+
+    def lower(
+        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
+    ) -> None: ...
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        """Why a delegate would not run on this target, or None if it would."""
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        """Write what `repro_template` needs beside it, and return the template's variables."""
+
+
+def require_module(module: str, tool: str, install: str) -> None:
+    try:
+        import_module(module)
+    except ImportError as error:
+        raise DelegationSetupError(
+            f"{tool} is missing ({error}). Install it with: pip install {install}"
+        ) from None

@@ -1,0 +1,173 @@
+"""Arm Ethos-U55, U65 and U85."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import upstream
+from ..errors import DelegationSetupError, ToolError
+from ..isolation.child import Child
+from ..layout_names import LAYOUT_NAMES
+from . import vela, vela_config
+from .base import Lowering, Simulator, require_module
+from .board import EthosU
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from ..lowering.recipe import Recipe
+
+
+class EthosUTarget:
+    device = "NPU"
+    host_runner = "tosa"
+    default_layouts: tuple[str, ...] = LAYOUT_NAMES
+    has_estimates = True
+    repro_template = "repro_ethos_u.py.jinja"
+
+    def __init__(self, board: EthosU) -> None:
+        self.name = board.name
+        self.id = _board_id(board)
+        self.simulator: Simulator | None = _corstone(board.name)
+        self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
+        self._board = board
+        self._flags = list(board.extra_flags or ())
+        # Taken at collection, before any test changes it.
+        self._working_folder = Path.cwd()
+
+    @property
+    def _ini(self) -> Path:
+        return vela_config.find_ini(self._board, self._working_folder)
+
+    def require_ready(self, child: Child) -> None:
+        release = tuple(map(int, re.findall(r"\d+", version("executorch"))[:2]))
+        if "u65" in self.name and release < (1, 2):
+            raise DelegationSetupError(
+                f"ExecuTorch {version('executorch')} cannot compile for {self.name}: the Ethos-U65 "
+                'needs 1.2 or later. Upgrade with: pip install -U "executorch[ethos-u]"'
+            )
+        install = f'"executorch[ethos-u]=={version("executorch")}"'
+        if release < (1, 3):
+            install = "ethos-u-vela==5.1.0 tosa-tools==2026.2.1"
+        require_module("ethosu.vela.vela", "Vela (ethos-u-vela)", install)
+        for module in ("tosa_serializer", "tosa_reference_model"):
+            require_module(module, "tosa-tools", install)
+        vela_config.require_sections(self._board, self._ini)
+        if self._flags:
+            self._require_known_flags(child)
+
+    def _require_known_flags(self, child: Child) -> None:
+        try:
+            # Vela parses all its arguments, then lists its files and stops.
+            child.call(
+                "Vela", vela.run_vela, [*" ".join(self._flags).split(), "--list-config-files"]
+            )
+        except ToolError as error:
+            reason = child.output.strip().rpartition("\n")[2] or error
+            raise DelegationSetupError(
+                f"Vela refuses extra_flags={self._flags}: {reason}"
+            ) from None
+
+    def fingerprint(self) -> str:
+        board = self._board
+        settings = (board.name, board.system_config, board.memory_mode, self._flags)
+        return repr((*settings, self._ini.read_bytes()))
+
+    def compile_spec(self) -> Any:
+        from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+        return EthosUCompileSpec(self.name, **self._settings(vela_config.given_ini(self._board)))
+
+    def _settings(self, config_ini: str) -> dict[str, Any]:
+        return {
+            "system_config": self._board.system_config,
+            "memory_mode": self._board.memory_mode,
+            # ExecuTorch 1.1 appends to the list that it is given.
+            "extra_flags": list(self._flags),
+            "config_ini": config_ini,
+        }
+
+    def default_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.arm import quantizer as arm
+
+        quantizer = arm.EthosUQuantizer(compile_spec)
+        quantizer.set_global(arm.get_symmetric_quantization_config())
+        return quantizer
+
+    def lower(
+        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
+    ) -> None:
+        from executorch.backends.arm.ethosu import EthosUPartitioner
+
+        from ..lowering.graph import delegate_calls, delegate_of
+        from ..lowering.quantized_io import strip_lowered
+        from ..numerics.tosa import TosaRunner
+
+        session = vela.VelaSession(child, vela_config.given_ini(self._board), self._ini)
+        try:
+            with (
+                upstream.vela_replaced(session.main),
+                upstream.delegates_reported(session.note_delegate),
+            ):
+                edge = upstream.to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+        except Exception:
+            if session.last_input:
+                into.files["last_given_to_vela.tosa"] = session.last_input
+            raise
+        finally:
+            into.files["vela.log"] = session.log.encode(errors="replace")
+        if session.crash:
+            raise session.crash
+        into.edge = edge
+        calls = delegate_calls(edge.exported_program().graph_module)
+        compiled = [session.by_payload[delegate_of(call).processed_bytes] for call in calls]
+        into.files |= {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
+        if compiled:
+            into.estimates = vela.combine([each.estimate for each in compiled])
+        if recipe.quantized_io:
+            into.edge = strip_lowered(edge)
+        graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
+        into.run_on_host = TosaRunner(into.edge.exported_program(), graphs, child)
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        if backend_id != "EthosUBackend":
+            return f"this delegate belongs to {backend_id}, not to the Ethos-U backend"
+        flags = b" ".join(bytes(spec.value) for spec in compile_specs).decode(errors="replace")
+        compiled_for = re.findall(r"--accelerator-config=(\S+)", flags)[-1:]
+        if compiled_for != [self.name]:
+            other = compiled_for[0] if compiled_for else "an unknown NPU"
+            return f"this delegate was compiled for {other}, not for {self.name}"
+        return None
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        ini = vela_config.given_ini(self._board)
+        if self._board.config_ini is not None:
+            ini = shutil.copyfile(self._ini, folder / "vela.ini").name
+        return {"name": self.name, "settings": {k: v for k, v in self._settings(ini).items() if v}}
+
+
+def _board_id(board: EthosU) -> str:
+    ini = Path(board.config_ini).stem if board.config_ini else None
+    parts = [board.name, ini, board.system_config, board.memory_mode, *(board.extra_flags or ())]
+    # Only characters that `-k` accepts.
+    return "-".join(
+        re.sub(r"[^\w-]+", "_", part, flags=re.ASCII).strip("-") for part in parts if part
+    )
+
+
+def _corstone(name: str) -> Simulator:
+    _, family, macs = name.split("-")
+    if family != "u85":
+        return Simulator(f"FVP_Corstone_SSE-300_Ethos-{family.upper()}", int(macs), "mps3_board.")
+    return Simulator(
+        "FVP_Corstone_SSE-320",
+        int(macs),
+        board_prefix="mps4_board.",
+        subsystem_prefix="mps4_board.subsystem.",
+        parameters=("vis_hdlcd.disable_visualisation=1", "mps4_board.uart0.unbuffered_output=1"),
+    )

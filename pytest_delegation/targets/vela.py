@@ -1,0 +1,107 @@
+"""Run Vela in the child process on the backend's behalf, and keep what it says."""
+
+import csv
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ToolError
+from ..isolation.child import Child
+from ..result import Estimate, Estimates
+from .vela_config import builtin_folder
+
+# ExecuTorch joins Vela's arguments with spaces and splits them again, paths included.
+_COMMAND = re.compile(
+    r"(?P<flags>.*) --output-dir=(?P<folder>.*)/output (?P=folder)/out\.tosa(?P<tail>.*)", re.DOTALL
+)
+
+
+def run_vela(arguments: list[str]) -> None:
+    """Runs in the child."""
+    from ethosu.vela import vela
+
+    if status := vela.main(arguments):
+        raise RuntimeError(f"Vela returned status {status}")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    tosa: bytes
+    estimate: Estimate
+
+
+class VelaSession:
+    """The Vela calls of one lowering: one per delegate, and any that passes make to probe."""
+
+    def __init__(self, child: Child, given_ini: str, ini: Path) -> None:
+        self.by_payload: dict[bytes, Compiled] = {}
+        self.log = ""
+        self.last_input = b""
+        # A probing pass swallows exceptions, and would take a crash for a refusal.
+        self.crash: ToolError | None = None
+        self._child = child
+        self._given_ini = given_ini
+        # The child has another working folder. Vela finds its own files by their short names.
+        self._ini = given_ini if ini.is_relative_to(builtin_folder()) else ini
+        self._estimates: list[Estimate] = []
+
+    def main(self, words: list[str]) -> None:
+        command = _COMMAND.fullmatch(" ".join(words))
+        if command is None:
+            raise ToolError(f"This ExecuTorch calls Vela in an unknown way: {' '.join(words)}")
+        folder = Path(command["folder"]).absolute()
+        before, config, after = command["flags"].partition(f" --config={self._given_ini} ")
+        arguments = [
+            *before.split(),
+            *([f"--config={self._ini}"] if config else []),
+            *after.split(),
+            f"--output-dir={folder / 'output'}",
+            str(folder / "out.tosa"),
+        ]
+        self.last_input = (folder / "out.tosa").read_bytes()
+        try:
+            self._child.call("Vela", run_vela, arguments)
+        except ToolError as error:
+            if error.transient:
+                self.crash = error
+            raise
+        finally:
+            self.log += f"$ vela {' '.join(arguments)}\n{self._child.output}\n"
+        self._estimates.append(_read_estimate(folder / "output"))
+
+    def note_delegate(self, tosa: bytes, payload: bytes) -> None:
+        self.by_payload[payload] = Compiled(tosa, self._estimates[-1])
+
+
+def combine(delegates: list[Estimate]) -> Estimates:
+    """Delegates run one after another: they share working memory, and the rest adds up."""
+    return Estimates(
+        sram_bytes=max(each.sram_bytes for each in delegates),
+        flash_bytes=sum(each.flash_bytes for each in delegates),
+        dram_bytes=max(each.dram_bytes for each in delegates),
+        cycles=sum(each.cycles for each in delegates),
+        per_delegate=tuple(delegates),
+    )
+
+
+def _read_estimate(folder: Path) -> Estimate:
+    import numpy as np
+
+    (summary,) = folder.glob("out_summary_*.csv")
+    (row,) = csv.DictReader(summary.read_text(encoding="utf-8").splitlines())
+
+    def used(memory: str) -> int:
+        return round(float(row[f"{memory}_memory_used"]) * 1024)
+
+    flash, dram = used("on_chip_flash") + used("off_chip_flash"), used("dram")
+    if row["weights_storage_area"] == "DRAM":
+        # The firmware image still holds the weights, and a flash budget must be able to fail.
+        with np.load(folder / "out_vela.npz") as compiled:
+            flash = compiled["weight_data"].nbytes
+        dram = max(0, dram - flash)
+    return Estimate(
+        sram_bytes=used("sram"),
+        flash_bytes=flash,
+        dram_bytes=dram,
+        cycles=round(float(row["cycles_total"])),
+    )

@@ -1,0 +1,70 @@
+"""XNNPACK, ExecuTorch's delegate for application processors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import upstream
+from ..isolation.child import Child
+from ..layout_names import LAYOUT_NAMES
+from .base import Lowering, Simulator
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from ..lowering.recipe import Recipe
+
+
+class XnnpackTarget:
+    name = "xnnpack"
+    device = "XNNPACK"
+    host_runner = "runtime"
+    # Under `transpose`, ordinary models come out wrong or fail to run.
+    default_layouts: tuple[str, ...] = tuple(name for name in LAYOUT_NAMES if name != "transpose")
+    has_estimates = False
+    simulator: Simulator | None = None
+    repro_template = "repro_xnnpack.py.jinja"
+
+    def __init__(self) -> None:
+        self.id = self.name
+        self.tools: dict[str, str] = {}
+
+    def require_ready(self, child: Child) -> None:
+        """The backend and its runtime are part of ExecuTorch itself."""
+
+    def fingerprint(self) -> str:
+        return self.name
+
+    def compile_spec(self) -> None:
+        return None
+
+    def default_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+        return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
+
+    def lower(
+        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
+    ) -> None:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        from ..lowering.quantized_io import strip_exported
+        from ..numerics.runtime import run_on_runtime
+
+        if recipe.quantized_io:
+            program = copy.deepcopy(program)
+            strip_exported(program)
+        into.edge = upstream.to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
+        into.run_on_host = partial(run_on_runtime, child)
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        if backend_id != "XnnpackBackend":
+            return f"this delegate belongs to {backend_id}, not to the XNNPACK backend"
+        return None
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,49 @@
+"""What the checks of one pytest process share: settings, the child process and the cache."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .isolation.child import Child
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .lowering.cache import Cache
+
+
+class Workspace:
+    def __init__(
+        self, settings: Settings, root: Path, run_id: str, cache_folder: Callable[[], Path] | None
+    ) -> None:
+        self.settings = settings
+        self.root = root
+        self.run_id = run_id
+        self.child = Child(settings.timeout)
+        self._cache_folder = cache_folder
+        self._cache: Cache | None = None
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.child.close)
+
+    def cache(self) -> Cache | None:
+        """Opened on first use, so that a run without checks creates nothing."""
+        from .lowering.cache import Cache
+
+        if self._cache is None and self.settings.use_cache:
+            self._cache = Cache(self._writable_folder())
+            self._cleanup.callback(self._cache.trim)
+        return self._cache
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _writable_folder(self) -> Path:
+        with suppress(OSError):
+            if self._cache_folder and os.access(folder := self._cache_folder(), os.W_OK):
+                return folder
+        # Layouts still share their work within this run.
+        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="delegation-")))

@@ -1,0 +1,10 @@
+"""The baseline: the loop that a user would write around the upstream recipe."""
+
+from plain_recipe import lower
+from pytest_delegation.layouts import apply_layout
+from workload import LAYOUTS, MODELS, TARGET, build
+
+for make_model in MODELS:
+    model, example = build(make_model)
+    for layout in LAYOUTS:
+        lower(model, apply_layout(layout, example), TARGET).to_executorch()

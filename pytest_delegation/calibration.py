@@ -55,7 +55,7 @@ def spooled(data: object, model: nn.Module, example: Inputs) -> Iterator[Iterabl
 
 def _items(data: Any) -> Iterable[Any]:
     if isinstance(data, np.ndarray) and data.ndim and data.dtype == object:
-        return data
+        return list(data)
     if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
         return [data]
     try:

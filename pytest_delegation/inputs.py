@@ -97,7 +97,7 @@ class Inputs:
     def require_usable(self) -> None:
         if not self.tensors:
             raise DelegationSetupError(
-                "The example input holds no tensor. Pass a tensor, a NumPy array or a tuple of them."
+                "The example input holds no tensor. Pass a tensor, an array or a tuple of them."
             )
         for position, tensor in enumerate(self.tensors):
             if problem := value_problem(tensor):

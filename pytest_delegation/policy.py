@@ -43,7 +43,7 @@ class Policy:
 
 
 def build_policy(marks: Iterable[pytest.Mark], settings: Settings) -> Policy | None:
-    """`marks` go from the nearest to the outermost. None means that the test is not to be checked."""
+    """`marks` go from the nearest to the outermost. None means: do not check this test."""
     layers = [parse_keys(_keys_of(mark)) for mark in marks]
     marked = {key: value for layer in reversed(layers) for key, value in layer.items()}
     if not layers or not marked.get("enabled", True):

@@ -41,12 +41,12 @@ def is_loss(module: nn.Module) -> bool:
     return isinstance(module, _Loss)
 
 
-def is_tracing() -> bool:
+def _is_tracing() -> bool:
     import torch
     from torch.fx import _symbolic_trace
 
     fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or fx_tracing())  # type: ignore[attr-defined]
+    return bool(torch.jit.is_tracing() or fx_tracing())  # type: ignore[attr-defined,no-untyped-call]
 
 
 @contextmanager
@@ -58,10 +58,11 @@ def module_calls_through(around: Callable[..., Any]) -> Iterator[None]:
     import torch._dynamo
     from torch.export import _trace
 
-    call, export = torch.nn.Module._call_impl, _trace._export
+    call: Callable[..., Any] = torch.nn.Module._call_impl
+    export = _trace._export
 
     def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_tracing():
+        if torch.compiler.is_compiling() or _is_tracing():
             return call(module, *args, **kwargs)
         return around(call, module, args, kwargs)
 
@@ -128,6 +129,14 @@ def rejections_noted() -> Iterator[None]:
         patch.object(WhyNoPartition, "__call__", noting(WhyNoPartition.__call__)),
     ):
         yield
+
+
+def default_vela_section(target: str, kind: str) -> str:
+    """The `System_Config` or `Memory_Mode` that this ExecuTorch asks Vela for by default."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+    flags = dict(flag.partition("=")[::2] for flag in EthosUCompileSpec(target).compiler_flags)
+    return str(flags[f"--{kind.lower().replace('_', '-')}"])
 
 
 def vela_replaced(main: Callable[[list[str]], None]) -> AbstractContextManager[Any]:

@@ -89,7 +89,7 @@ def _relocated(findings: Findings, then: Sites, now: Sites) -> Findings | None:
     def relocate(record: Any) -> Any:
         if record is None or record.source is None:
             return record
-        ((source, line),) = moved.get(record.source, ())
+        ((source, line),) = moved.get(record.source, set())
         return replace(record, source=source, source_line=line)
 
     try:

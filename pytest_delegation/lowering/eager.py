@@ -99,7 +99,7 @@ def _blame_dtypes(model: nn.Module, inputs: Inputs) -> None:
         if wrong and _runs(model, cast):
             raise DelegationSetupError(
                 f"Example input {wrong[0]} has dtype {dtype_name(tensors[wrong[0]].dtype)}, and "
-                f"the model needs {dtype_name(dtype)}. Convert it with torch.as_tensor(x).to({dtype})."
+                f"the model needs {dtype_name(dtype)}. Pass torch.as_tensor(x).to({dtype})."
             ) from None
 
 

@@ -11,7 +11,8 @@ from executorch.exir.passes.quantize_io_pass import (
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
-from .exported import user_inputs, user_outputs
+from ..errors import ToolError
+from .exported import is_dequantize, is_quantize, user_inputs, user_outputs
 
 
 def strip_lowered(edge: Any) -> Any:
@@ -35,10 +36,19 @@ def strip_exported(program: ExportedProgram) -> None:
 def _float_boundary(program: ExportedProgram) -> tuple[list[int], list[int]]:
     returned: Any = program.graph.output_node().args[0]
     first_output = len(returned) - len(user_outputs(program))
-    return (
-        [index for index, node in enumerate(user_inputs(program)) if _is_float(node)],
-        [index for index, node in enumerate(returned) if index >= first_output and _is_float(node)],
-    )
+    inputs = {n: node for n, node in enumerate(user_inputs(program)) if _is_float(node)}
+    outputs = {n: node for n, node in enumerate(returned) if n >= first_output and _is_float(node)}
+    for index, node in inputs.items():
+        if len(node.users) != 1 or not all(map(is_quantize, node.users)):
+            raise _stays_float(f"input {index}", "it does not go to a single quantize op")
+    for index, node in outputs.items():
+        if not is_dequantize(node):
+            raise _stays_float(f"output {index - first_output}", "a float op computes it")
+    return list(inputs), list(outputs)
+
+
+def _stays_float(place: str, why: str) -> ToolError:
+    return ToolError(f"quantized_io=True, but {place} stays float: {why}.", transient=False)
 
 
 def _is_float(node: Any) -> bool:

@@ -139,7 +139,7 @@ def _mismatch(comparison: Comparison, runner: str) -> list[str]:
     c = comparison
     lines = [
         f"output {c.output}, on {c.sample} (runner: {runner})",
-        f"    {c.elements_off} of {c.elements} elements are off by more than {c.limit_steps:g} steps",
+        f"    {c.elements_off} of {c.elements} elements are off by over {c.limit_steps:g} steps",
         f"    worst at index {c.worst_index}: expected {c.expected}, actual {c.actual} "
         f"({c.max_steps:g} steps)",
     ]

@@ -65,7 +65,7 @@ class Target(Protocol):
     repro_template: str
 
     def require_ready(self, child: Child) -> None:
-        """Raise a setup error for a missing tool or a bad setting, without importing ExecuTorch."""
+        """Raise a setup error for a missing tool or a bad setting. Cached runs pay for this too."""
 
     def fingerprint(self) -> str: ...
 

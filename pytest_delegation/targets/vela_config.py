@@ -6,6 +6,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
+from .. import upstream
 from ..errors import DelegationSetupError, require_known
 from .board import EthosU
 
@@ -42,6 +43,12 @@ def require_sections(board: EthosU, ini: Path) -> None:
         ) from None
     for kind, name in (("System_Config", board.system_config), ("Memory_Mode", board.memory_mode)):
         known = [s.removeprefix(f"{kind}.") for s in config.sections() if s.startswith(f"{kind}.")]
+        needs_default = name is None and board.config_ini is not None
+        if needs_default and upstream.default_vela_section(board.name, kind) not in known:
+            raise DelegationSetupError(
+                f"{ini} lacks ExecuTorch's default {kind} for {board.name}. "
+                f"Give {kind.lower()}, one of: {', '.join(known) or 'none'}."
+            )
         if name not in (None, "internal-default"):
             require_known(kind.replace("_", " ").lower(), name, known)
     _require_family(board, config)

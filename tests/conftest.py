@@ -1,0 +1,109 @@
+import json
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+import torch
+from _pytest.pytester import SysModulesSnapshot
+from hypothesis import settings
+
+from pytest_delegation.check import check as run_check
+from pytest_delegation.lowering.recipe import Recipe
+from pytest_delegation.policy import build_policy
+from pytest_delegation.settings import Settings
+from pytest_delegation.workspace import Workspace
+from support import HEADER, OTHER_PLUGINS_OFF, ROOT
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def make_workspace(tmp_path_factory):
+    opened = []
+
+    def make(folder=None, **options):
+        folder = folder or tmp_path_factory.mktemp("cache")
+        opened.append(Workspace(Settings(**options), ROOT, f"run-{len(opened)}", lambda: folder))
+        return opened[-1]
+
+    yield make
+    for workspace in opened:
+        workspace.close()
+
+
+@pytest.fixture(scope="session")
+def check(make_workspace):
+    """One real check without pytest around it. It returns the result, pass or fail."""
+    shared = make_workspace()
+
+    def check(model, inputs, *, layout="given", workspace=shared, artifacts=None, **options):
+        kwargs, calibration = options.pop("kwargs", None), options.pop("calibration", None)
+        recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
+        keys = {"target": "ethos-u55-128", "layouts": layout, **options}
+        policy = build_policy([pytest.mark.fully_delegated(**keys).mark], workspace.settings)
+        return run_check(
+            model,
+            inputs,
+            kwargs=kwargs,
+            calibration=calibration,
+            recipe=Recipe(**recipe),
+            case=policy.cases[0],
+            policy=policy,
+            workspace=workspace,
+            artifacts=artifacts,
+        )
+
+    return check
+
+
+@dataclass
+class Finished:
+    result: pytest.RunResult
+    report: dict | None
+
+    @property
+    def output(self):
+        return f"{self.result.stdout}\n{self.result.stderr}"
+
+    @property
+    def cases(self):
+        return self.report["cases"]
+
+    def case(self, name):
+        (found,) = [case for case in self.cases if name in case["nodeid"]]
+        return found
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    """Run pytest on test code, as a user would, and read the JSON report."""
+
+    def forget_only_the_users_modules(snapshot):
+        # torch cannot be imported twice, and it imports parts of itself at any time.
+        for name, module in list(sys.modules.items()):
+            if str(pytester.path) in str(vars(module).get("__file__") if module else ""):
+                del sys.modules[name]
+
+    monkeypatch.setattr(SysModulesSnapshot, "restore", forget_only_the_users_modules)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests'}:{ROOT / 'example_models'}")
+    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID", "CI"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(code, *options, separately=False, plugins=OTHER_PLUGINS_OFF):
+        if code is not None:
+            pytester.makepyfile(test_user=HEADER + textwrap.dedent(code))
+        report = pytester.path / "report.json"
+        runner = pytester.runpytest_subprocess if separately else pytester.runpytest_inprocess
+        result = runner(f"--delegation-json={report}", *plugins, *options)
+        return Finished(result, json.loads(report.read_text()) if report.exists() else None)
+
+    return run

@@ -1,0 +1,42 @@
+"""Made-up records for the renderers, which read nothing else."""
+
+from pytest_delegation.report.run import Entry, Run
+from pytest_delegation.result import CpuOp, GraphNode
+
+HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
+
+
+def entry(name="test_a", layout="given", **fields):
+    defaults = {
+        "nodeid": f"test_m.py::{name}[ethos-u55-128-{layout}]",
+        "test": f"test_m.py::{name}",
+        "index": 0,
+        "outcome": "passed",
+        "message": None,
+        "target": "ethos-u55-128",
+        "device": "NPU",
+        "layout": layout,
+        "status": "delegated",
+        "model": "Net",
+        "delegates": 1,
+    }
+    return Entry(**defaults | fields)
+
+
+def fallback(name="test_a", layout="given", text="x = self.pool(x)", **fields):
+    return entry(
+        name,
+        layout,
+        status="fallback",
+        outcome="failed",
+        cpu_ops=(CpuOp(op="aten.sort.default", module=text, source="m.py:1", source_line=text),),
+        graph=(
+            GraphNode(kind="delegate", label="delegate", detail="1 convolution", inputs=()),
+            GraphNode(kind="cpu", label="aten.sort.default", detail=text, inputs=(0,)),
+        ),
+        **fields,
+    )
+
+
+def run_of(*entries, complete=True):
+    return Run(entries, complete=complete, versions={})

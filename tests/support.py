@@ -1,0 +1,46 @@
+"""Constants and small helpers that several test files share."""
+
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from installed import EXECUTORCH
+
+ROOT = Path(__file__).resolve().parents[1]
+
+OTHER_PLUGINS_OFF = ("-pno:randomly", "-pno:hypothesispytest", "-pno:anyio")
+
+HEADER = """\
+import os, pytest, torch
+from torch import nn
+from pytest_delegation import *
+from tiny_models import *
+marked = pytest.mark.fully_delegated
+once = marked("ethos-u55-128", layouts=["given"])
+"""
+
+
+def only_on(*releases):
+    names = " and ".join(f"{major}.{minor}" for major, minor in releases)
+    return pytest.mark.skipif(EXECUTORCH not in releases, reason=f"a fact of ExecuTorch {names}")
+
+
+def ops(result):
+    return [op.op for op in result.cpu_ops]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+import pytest
+
+from records import HOSTILE
+from tiny_models import Sorts, image, miscompiled
+
+WITHOUT_PLUGIN = (
+    "import runpy, sys; sys.modules['pytest_delegation'] = None; runpy.run_path(sys.argv[1])"
+)
+
+
+def test_files_of_a_pass_and_of_a_failure(run, pytester):
+    code = f"""
+        @once
+        @pytest.mark.parametrize("text", [{HOSTILE!r}])
+        @pytest.mark.parametrize("model", [Conv, Sorts])
+        def test_a(delegation, model, text): delegation.check(model(), image())
+    """
+    run(code)
+    cases = run(None, "--delegation-artifacts=kept").cases
+    folders = [pytester.path / "kept" / case["artifacts"] for case in cases]
+    assert sorted(folders) == sorted((pytester.path / "kept").iterdir())
+    passed, failed = ({file.name for file in folder.iterdir()} for folder in folders)
+    graphs = {f"graph_{name}.txt" for name in ("exported", "quantized", "lowered", "serialized")}
+    assert passed == {"model.pte", "delegate_0.tosa", "vela.log", *graphs}
+    assert failed - passed == {"failure.txt", "program.pt2", "inputs.pt", "repro.py"}
+    assert "Network summary" in (folders[0] / "vela.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("build", "layout", "message"),
+    [
+        (lambda: (Sorts(), image()), "crop_slice", "fallback: on the CPU: aten.sort.default"),
+        (miscompiled, "given", "mismatch: output 0 is off by"),
+    ],
+    ids=["fallback", "mismatch"],
+)
+def test_repro_needs_upstream_alone(check, tmp_path, build, layout, message):
+    result = check(*build(), layout=layout, artifacts=tmp_path)
+    command = [sys.executable, "-c", WITHOUT_PLUGIN, tmp_path / "repro.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert f"input strides: [{result.inputs[0].strides}]" in done.stdout

@@ -1,0 +1,220 @@
+"""Reuse must never change a finding."""
+
+import os
+import shutil
+from dataclasses import replace
+from importlib import metadata
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_delegation import EthosU
+from pytest_delegation.lowering import fingerprint
+from pytest_delegation.lowering.cache import Cache
+from pytest_delegation.result import CpuOp, Findings
+from pytest_delegation.targets import resolve_target
+from small_models import KeywordSpotter
+from support import ROOT
+from tiny_models import Conv, Sorts, image, miscompiled
+
+FINDINGS = Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort", source="m.py:1", source_line="a"),))
+SITES = [("m.py:1", "a"), ("m.py:1", "a")]
+
+
+class Scales(nn.Module):
+    def __init__(self, factor=2.0):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.factor = factor
+
+    def forward(self, x):
+        return self.linear(x) * self.factor
+
+
+@pytest.fixture(scope="module")
+def known(check, make_workspace, tmp_path_factory):
+    """Checks a variant of one case that is in the cache, as a later run would."""
+    folder = tmp_path_factory.mktemp("known")
+    shutil.copy(ROOT / "example_models/board.ini", folder)
+
+    def known(change=lambda case: None, **options):
+        torch.manual_seed(0)
+        board = EthosU("ethos-u55-128", config_ini=folder / "board.ini", system_config="Doorbell_U55")
+        case = {"model": Scales(), "inputs": torch.randn(2, 4), "target": board}
+        case |= {"calibration": torch.randn(4, 4), **options}
+        change(case)
+        workspace = make_workspace(folder)
+        try:
+            return check(**case, workspace=workspace)
+        finally:
+            workspace.close()
+
+    assert not known().reused
+    return known
+
+
+def test_unchanged_case_is_reused_and_policy_applies_at_once(known):
+    assert known().reused
+    assert known(layout="crop_slice").reused
+    over = known(max_cycles=1)
+    assert (over.reused, over.status) == (True, "over_budget")
+
+
+def other_ini(case):
+    ini = case["target"].config_ini
+    edited = ini.with_name("edited.ini")
+    edited.write_text(ini.read_text().replace("400e6", "300e6"))
+    case["target"] = replace(case["target"], config_ini=edited)
+
+
+CHANGES = {
+    "a constant of forward": lambda case: setattr(case["model"], "factor", 3.0),
+    "one weight": lambda case: case["model"].linear.weight.data[0, 0].add_(1e-6),
+    "one input value": lambda case: case["inputs"][0, 0].add_(1e-3),
+    "a late calibration value": lambda case: case["calibration"][3, 0].add_(9),
+    "strides": lambda case: case.update(layout="transpose"),
+    "quantized_io": lambda case: case.update(quantized_io=True),
+    "quantize": lambda case: case.update(quantize=False),
+    "strict": lambda case: case.update(strict=False),
+    "tolerance": lambda case: case.update(tolerance=3),
+    "numerics": lambda case: case.update(numerics="off"),
+    "the NPU": lambda case: case.update(target=replace(case["target"], name="ethos-u55-64")),
+    "flags": lambda case: case.update(target=replace(case["target"], extra_flags=["--timing"])),
+    "the Vela ini's content": other_ini,
+}
+
+
+@pytest.mark.parametrize("part", CHANGES)
+def test_miss_after_a_change(known, part):
+    assert not known(CHANGES[part]).reused
+
+
+@pytest.mark.parametrize("setting", ["system_config", "memory_mode"])
+def test_board_settings_are_in_the_key(setting):
+    boards = [EthosU("ethos-u55-128"), EthosU("ethos-u55-128", **{setting: "other"})]
+    assert len({resolve_target(board).fingerprint() for board in boards}) == 2
+
+
+@pytest.mark.parametrize("tool", ["executorch", "torch", "torchao", "ethos-u-vela", "tosa-tools"])
+def test_miss_after_an_upgrade(known, monkeypatch, tool):
+    real = fingerprint._released_version
+    monkeypatch.setattr(
+        fingerprint, "_released_version", lambda name, module: real(name, module) + name * (name == tool)
+    )
+    assert not known().reused
+
+
+def test_miss_after_a_change_to_the_plugin(known, monkeypatch):
+    monkeypatch.setattr(fingerprint, "_own_source", lambda: "edited")
+    assert not known().reused
+
+
+def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
+    read_text = metadata.PathDistribution.read_text
+
+    def as_editable(distribution, name):
+        is_origin = name == "direct_url.json" and distribution.name == "executorch"
+        return '{"dir_info": {"editable": true}}' if is_origin else read_text(distribution, name)
+
+    monkeypatch.setattr(metadata.PathDistribution, "read_text", as_editable)
+    monkeypatch.setattr(fingerprint, "_released_version", fingerprint._released_version.__wrapped__)
+    assert [known().reused, known().reused] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantizer": resolve_target("ethos-u55-128").default_quantizer},
+        {"transform_passes": [lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)]},
+    ],
+    ids=["quantizer", "transform_passes"],
+)
+def test_users_functions_are_not_reused_across_runs(known, options):
+    results = [known(**options), known(**options)]
+    assert [(result.status, result.reused) for result in results] == [("delegated", False)] * 2
+
+
+def test_users_operator_cannot_be_fingerprinted():
+    @torch.library.custom_op("user::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+
+    class Custom(nn.Module):
+        def forward(self, x):
+            return twice(x)
+
+    with pytest.raises(fingerprint.Opaque):
+        fingerprint.code_and_weights(torch.export.export(Custom(), (image(),)))
+
+
+def test_moved_line_is_reused_and_changed_line_is_not(run):
+    code = """
+        class Net(Conv):
+            def forward(self, x):
+                return self.conv(x).sort().values
+        @once
+        def test_a(delegation): delegation.check(Net(), image())
+    """
+    (before,) = run(code).cases[0]["cpu_ops"]
+    (moved,) = run("\n\n" + code.replace(".values", ".values  # moved")).cases
+    file, line = before["source"].split(":")
+    assert (moved["reused"], moved["cpu_ops"][0]["source"]) == (True, f"{file}:{int(line) + 2}")
+    assert moved["cpu_ops"][0]["source_line"].endswith("# moved")
+    (mended,) = run(code.replace(".sort().values", ".relu()")).cases
+    assert (mended["reused"], mended["status"]) == (False, "delegated")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: (KeywordSpotter().eval(), torch.rand(1, 1, 49, 10)), lambda: (Sorts(), image()), miscompiled],
+    ids=["pooled", "fallback", "mismatch"],
+)
+def test_cold_warm_and_uncached_findings_agree(check, make_workspace, tmp_path, build):
+    """benchmarks/agreement.py does this for all models and layouts."""
+    model, x = build()
+    cold, warm, uncached = (
+        [check(model, x, layout=name, workspace=workspace) for name in ("contiguous", "step_slice")]
+        for workspace in (make_workspace(tmp_path), make_workspace(tmp_path), make_workspace(use_cache=False))
+    )
+    assert [r.reused for r in [cold[0], *warm, *uncached]] == [False, True, True, False, False]
+    for results in (cold, warm):
+        assert [replace(result, reused=False) for result in results] == uncached
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:-9], lambda b: b.replace(b'"delegates": 1', b'"delegates": 2')],
+)
+def test_damaged_entry_is_a_miss(tmp_path, damage):
+    cache = Cache(tmp_path)
+    cache.put("key", SITES, FINDINGS)
+    assert cache.get("key", SITES) == FINDINGS
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert cache.get("key", SITES) is None
+
+
+def test_line_that_was_split_in_two_is_a_miss(tmp_path):
+    Cache(tmp_path).put("key", SITES, FINDINGS)
+    assert Cache(tmp_path).get("key", [("m.py:1", "a"), ("m.py:2", "b")]) is None
+
+
+def test_least_recently_used_entries_go_first(tmp_path):
+    for age, key in enumerate("abc"):
+        Cache(tmp_path).put(key, SITES, FINDINGS)
+        os.utime(tmp_path / f"{key}.json", (age, age))
+    cache = Cache(tmp_path, size_limit=2 * (tmp_path / "a.json").stat().st_size)
+    cache.get("a", SITES)
+    cache.trim()
+    assert sorted(file.stem for file in tmp_path.iterdir()) == ["a", "c"]
+
+
+def test_workers_share_one_lowering(run):
+    code = """
+        @marked("ethos-u55-128", layouts=["given", "contiguous"])
+        def test_a(delegation): delegation.check(Conv(), image())
+    """
+    assert sorted(case["reused"] for case in run(code, "-n", "2").cases) == [False, True]

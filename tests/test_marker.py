@@ -1,0 +1,140 @@
+"""How markers, ini keys and flags become cases."""
+
+import pytest
+
+from pytest_delegation.layout_names import LAYOUT_NAMES
+
+
+def collected(run, code, *options):
+    lines = run(code, "--collect-only", "-q", *options).result.outlines
+    return [line.split("::", 1)[1] for line in lines if "::" in line]
+
+
+def test_one_case_per_target_and_layout(run):
+    code = """
+        @marked(["ethos-u85-2048", "xnnpack"])
+        def test_a(): pass
+        def test_plain(): pass
+    """
+    assert collected(run, code) == [
+        *(f"test_a[ethos-u85-2048-{name}]" for name in LAYOUT_NAMES),
+        *(f"test_a[xnnpack-{name}]" for name in LAYOUT_NAMES if name != "transpose"),
+        "test_plain",
+    ]
+
+
+def test_nearest_marker_wins_key_by_key_and_ini_comes_last(run, pytester):
+    pytester.makeini("[pytest]\ndelegation_target=ethos-u65-256\ndelegation_layouts=given, permute")
+    code = """
+        pytestmark = marked
+        def test_ini(): pass
+        @marked("ethos-u55-32", layouts="transpose")
+        class TestClass:
+            @pytest.mark.parametrize("n", [1])
+            def test_class(self, n): pass
+            @marked(layouts=["repacked"])
+            def test_own(self): pass
+            @marked(enabled=False)
+            def test_exempt(self): pass
+    """
+    assert collected(run, code) == [
+        "test_ini[ethos-u65-256-given]",
+        "test_ini[ethos-u65-256-permute]",
+        "TestClass::test_class[1-ethos-u55-32-transpose]",
+        "TestClass::test_own[ethos-u55-32-repacked]",
+        "TestClass::test_exempt",
+    ]
+
+
+def test_boards_with_one_npu_have_distinct_ids(run):
+    code = """
+        npu = "ethos-u55-128"
+        @marked([npu, EthosU(npu, memory_mode="Sram_Only"), EthosU(npu, config_ini="a/é b.ini"),
+                 EthosU(npu, config_ini="b/é b.ini")], layouts="given")
+        def test_a(): pass
+    """
+    suffixes = ["", "-Sram_Only", "-_b", "-_b-2"]
+    assert collected(run, code) == [f"test_a[ethos-u55-128{each}-given]" for each in suffixes]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs a target"),
+        ('"ethos-u55-100"', "Did you mean 'ethos-u55-128'"),
+        ('"Ethos-U55-256"', "Did you mean 'ethos-u55-256'"),
+        ('"xnnpack", "ethos-u55-32"', "as a list"),
+        ("[]", "target is empty"),
+        ('"xnnpack", layout=["given"]', "Did you mean 'layouts'"),
+        ('"xnnpack", layouts=["permuted"]', "Did you mean 'permute'"),
+        ('"xnnpack", layouts=[]', "layouts is empty"),
+        ('"xnnpack", numerics="hots"', "Did you mean 'host'"),
+        ('"xnnpack", numerics="fvp"', "no FVP for xnnpack"),
+        ('"xnnpack", max_sram=1', "max_sram cannot be measured on xnnpack"),
+        ('"xnnpack", max_delegates="1"', "max_delegates must be a number"),
+        ('"xnnpack", tolerance=float("nan")', "tolerance must be a number"),
+        ('"xnnpack", allow=["aten.sort"]', "allow maps each op"),
+        ('"xnnpack", allow={"sort": 1}', "with a namespace"),
+        ('"xnnpack", enabled="no"', "enabled must be True or False"),
+        ('EthosU("ethos-u55")', "Unknown Ethos-U target"),
+        ('EthosU("ethos-u55-32", extra_flags="--a")', "extra_flags must be a list"),
+        ('EthosU("ethos-u55-32", extra_flags=["--memory-mode=X"])', "memory_mode argument"),
+    ],
+)
+def test_bad_marker_is_a_collection_error(run, arguments, message):
+    done = run(f"@marked({arguments})\ndef test_a(): pass")
+    done.result.assert_outcomes(errors=1)
+    assert message in done.output
+    assert done.report["complete"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("delegation_targte = xnnpack", "Did you mean 'delegation_target'"),
+        ("delegation_layouts = permuted", "Did you mean 'permute'"),
+        ("delegation_tolerance = tight", "delegation_tolerance"),
+        ("delegation_timeout = 0", "delegation_timeout must be above 0"),
+        ("delegation_fvp_runner = runner.elf", "target=path"),
+        ("delegation_fvp_runner = ethos-u55=runner.elf", "Unknown target"),
+    ],
+)
+def test_bad_ini_stops_the_run(run, pytester, line, message):
+    pytester.makeini(f"[pytest]\n{line}")
+    done = run("def test_a(): pass")
+    assert done.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in done.output
+
+
+def test_flag_beats_marker_beats_ini(run, pytester):
+    pytester.makepyprojecttoml(
+        '[tool.pytest.ini_options]\ndelegation_numerics = "off"\ndelegation_tolerance = 7'
+    )
+    code = """
+        @once
+        def test_ini(delegation): delegation.check(Conv(), image())
+        @once
+        @marked(numerics="host")
+        def test_marker(delegation): delegation.check(Conv(), image())
+    """
+    done = run(code)
+    assert done.case("test_ini")["numerics"] is None
+    assert done.case("test_marker")["numerics"]["limit_steps"] == 7
+    assert run(None, "--delegation-numerics=off").case("test_marker")["numerics"] is None
+
+
+def test_collection_and_unmarked_tests_import_no_torch(run, pytester):
+    pytester.makepyfile("""
+        import sys, pytest
+        from pytest_delegation import EthosU, DelegationError, assert_fully_delegated
+
+        @pytest.mark.fully_delegated(["xnnpack", EthosU("ethos-u55-128")], max_delegates=1)
+        def test_marked(delegation): pass
+
+        def test_plain(request):
+            assert not {"torch", "executorch", "numpy"} & set(sys.modules)
+            assert not [name for name in request.fixturenames if "delegation" in name]
+    """)
+    done = run(None, "-k", "test_plain", "--delegation-report", separately=True)
+    done.result.assert_outcomes(passed=1, deselected=17)
+    assert "No test marked fully_delegated ran" in done.output

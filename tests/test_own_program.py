@@ -1,0 +1,107 @@
+"""`assert_fully_delegated`, on what a plain export script makes."""
+
+import copy
+
+import pytest
+import torch
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.exir import to_edge_transform_and_lower
+
+import plain_recipe
+from pytest_delegation import (
+    DelegationError,
+    DelegationSetupError,
+    assert_fully_delegated,
+    upstream,
+)
+from support import ops
+from tiny_models import Branches, Conv, Split, image
+
+U55 = "ethos-u55-128"
+FORMS = pytest.mark.parametrize("form", ["edge", "executorch", "pte"])
+
+
+@pytest.fixture(scope="module")
+def forms_of(tmp_path_factory):
+    def forms_of(make_edge):
+        pte = tmp_path_factory.mktemp("own") / "model.pte"
+        edge = make_edge()
+        with upstream.flatc_found():
+            executorch = copy.deepcopy(edge).to_executorch()
+        pte.write_bytes(executorch.buffer)
+        return {"edge": edge, "executorch": executorch, "pte": pte}
+
+    return forms_of
+
+
+@pytest.fixture(scope="module")
+def split(forms_of):
+    class Sorted(Split):
+        def forward(self, x):
+            return self.head(self.conv(x).sort().values)
+
+    return forms_of(lambda: plain_recipe.lower(Sorted(), image(), U55))
+
+
+@pytest.fixture(scope="module")
+def integer(forms_of):
+    return forms_of(lambda: plain_recipe.lower(Conv(), image(), U55, quantized_io=True))
+
+
+def failure(program, **options):
+    with pytest.raises(DelegationError) as caught:
+        assert_fully_delegated(program, **{"target": U55} | options)
+    return caught.value.result
+
+
+@FORMS
+def test_cpu_op_and_allow(split, form):
+    result = failure(split[form])
+    assert (result.delegates, len(result.cpu_ops)) == (2, 1)
+    assert result.cpu_ops[0].op.startswith("aten.")
+    allow = {result.cpu_ops[0].op: 1}
+    assert assert_fully_delegated(split[form], target=U55, allow=allow).status == "delegated"
+    assert len(failure(split[form], allow=allow, quantized_io=True).cpu_ops) == 3
+
+
+@FORMS
+def test_integer_program(integer, form):
+    assert assert_fully_delegated(integer[form], target=U55, quantized_io=True).delegates == 1
+
+
+@FORMS
+@pytest.mark.parametrize("target", ["xnnpack", "ethos-u55-256"])
+def test_delegate_for_something_else_is_a_fallback(integer, form, target):
+    result = failure(integer[form], target=target)
+    assert (result.status, ops(result)) == ("fallback", ["delegate.EthosUBackend"])
+
+
+def test_every_method_and_branch_is_judged(forms_of):
+    spec, x = EthosUCompileSpec(U55), image()
+    programs = {
+        "forward": torch.export.export(plain_recipe.quantize(Conv(), x, spec), (x,)),
+        "other": torch.export.export(Branches(), (x,)),
+    }
+    partitioners = {"forward": [EthosUPartitioner(spec)], "other": []}
+    forms = forms_of(lambda: to_edge_transform_and_lower(programs, partitioner=partitioners))
+    for program in forms.values():
+        result = failure(program)
+        assert result.methods_without_delegate == ("other",)
+        assert ops(result).count("higher_order.cond") == 1
+        assert any(op.startswith("aten.cos") for op in ops(result))
+
+
+@pytest.mark.parametrize("length", [0, 7, 40, 600, -200, -1])
+def test_truncated_file(integer, tmp_path, length):
+    (tmp_path / "cut.pte").write_bytes(integer["pte"].read_bytes()[:length])
+    with pytest.raises(DelegationSetupError, match=r"cut.pte is (a truncated|not an ExecuTorch)"):
+        assert_fully_delegated(str(tmp_path / "cut.pte"), target=U55)
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [(__file__, "not an ExecuTorch .pte"), ("absent.pte", "Cannot read"), (Conv(), "not Conv")],
+)
+def test_foreign_things(program, message):
+    with pytest.raises(DelegationSetupError, match=message):
+        assert_fully_delegated(program, target=U55)

@@ -1,0 +1,97 @@
+"""Reports of real runs."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from records import HOSTILE
+
+MIXED = f"""
+    from small_models import FlattensWithView
+    pytestmark = once
+    @pytest.mark.parametrize("text", [{HOSTILE!r}])
+    def test_passes(delegation, text): delegation.check(Conv(), image())
+    def test_fallback(delegation): delegation.check(Sorts(), image())
+    def test_mismatch(delegation): delegation.check(*miscompiled())
+    def test_error(delegation): delegation.check(FlattensWithView(), image())
+    @pytest.mark.xfail(raises=DelegationError, strict=True)
+    def test_expected(delegation): delegation.check(Sorts(), image())
+    @pytest.mark.skip(reason="not today")
+    def test_skipped(delegation): pass
+    @pytest.fixture
+    def broken(): raise OSError("no data")
+    def test_broken_fixture(delegation, broken): pass
+    @pytest.fixture
+    def untidy(): yield; raise OSError("in teardown")
+    def test_teardown(delegation, untidy): delegation.check(Conv(), image())
+"""
+COUNTS = [
+    "8 cases: 2 delegated, 1 mismatch, 2 fallback, 1 error, 2 not_checked",
+    "Outcomes: 1 passed, 5 failed, 1 xfailed, 1 skipped",
+]
+FILES = ("--delegation-markdown=new/r.md", "--delegation-html=new/r.html", "--junitxml=r.xml")
+
+
+def test_every_format_agrees_with_and_without_xdist(run, pytester):
+    contents = []
+    for options in ((), ("-n", "2")):
+        done = run(MIXED, "--delegation-report", "--delegation-no-cache", *FILES, *options)
+        assert done.result.ret == pytest.ExitCode.TESTS_FAILED
+        terminal = done.output.partition("= delegation =")[2].partition("delegation json")[0]
+        files = [(pytester.path / name).read_text() for name in ("new/r.md", "new/r.html")]
+        for text in (terminal, *files, str(done.report["summary"])):
+            assert all(line in text for line in COUNTS)
+        contents.append((terminal, files, done.report))
+
+        junit = {}
+        for case in ElementTree.parse(pytester.path / "r.xml").iter("testcase"):
+            properties = {p.get("name"): p.get("value") for p in case.iter("property")}
+            junit[f"test_user.py::{case.get('name')}"] = properties, case.findtext("failure")
+        statuses = {name: properties["delegation_status"] for name, (properties, _) in junit.items()}
+        assert statuses == {case["nodeid"]: case["status"] for case in done.cases}
+        properties, failure = junit["test_user.py::test_fallback[ethos-u55-128-given]"]
+        assert properties["delegation_target"] == "ethos-u55-128"
+        assert properties["delegation_layout"] == "given"
+        assert properties["delegation_cpu_ops"] == "aten.sort.default"
+        assert failure.strip() == done.case("test_fallback")["diagnosis"]
+    assert contents[0] == contents[1]
+    assert done.report["complete"] is True
+
+
+def test_cases_whose_worker_died(run, pytester):
+    pytester.makepyfile("""
+        import os, pytest
+        pytestmark = pytest.mark.fully_delegated("ethos-u55-128", layouts="step_slice")
+        @pytest.fixture
+        def deadly(): os._exit(1)
+        def test_in_body(delegation): os._exit(1)
+        def test_in_fixture(delegation, deadly): pass
+    """)
+    cases = run(None, "-n", "2").cases
+    assert [(c["target"], c["layout"], c["status"], c["outcome"]) for c in cases] == [
+        ("ethos-u55-128", "step_slice", "not_checked", "failed")
+    ] * 2
+    assert "crashed" in cases[0]["message"]
+
+
+def test_run_stopped_at_the_first_failure_is_partial(run):
+    done = run('@marked("ethos-u55-128")\ndef test_a(): assert False', "-x")
+    assert (done.report["complete"], len(done.cases)) == (False, 1)
+
+
+@pytest.mark.parametrize("flag", ["markdown", "html", "json", "artifacts"])
+@pytest.mark.parametrize("path", ["test_user.py/report", "/proc/report"])
+def test_unwritable_path_is_refused_at_start(run, flag, path):
+    done = run("raise SystemExit('collected')", f"--delegation-{flag}={path}")
+    assert done.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert f"--delegation-{flag}: cannot write" in done.output
+
+
+def test_warnings_show_without_any_flag_and_do_not_break_w_error(run):
+    code = """
+        @once
+        def test_a(delegation): delegation.check(Conv(), image(), calibration=image() * 0)
+    """
+    done = run(code, "-W", "error")
+    done.result.assert_outcomes(passed=1)
+    assert "SQNR is only" in done.output

@@ -1,0 +1,62 @@
+"""The private names in `pytest_delegation/upstream.py`. A failure here means that one has moved."""
+
+import inspect
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+import torch
+from executorch.backends.arm import arm_vela
+from executorch.backends.arm.ethosu import EthosUBackend
+from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
+from executorch.exir.tensor import dim_order_from_stride
+
+from pytest_delegation import upstream
+
+
+def patched_things():
+    return [
+        arm_vela.vela,
+        EthosUBackend._compile_tosa_flatbuffer,
+        WhyNoPartitionReporter.report_reject,
+        WhyNoPartition.__call__,
+        torch.nn.Module._call_impl,
+        torch.export._trace._export,
+        os.environ.get("FLATC_EXECUTABLE"),
+    ]
+
+
+def test_every_patch_applies_and_is_undone(monkeypatch):
+    monkeypatch.delenv("FLATC_EXECUTABLE", raising=False)
+    before = patched_things()
+    with ExitStack() as patches:
+        patches.enter_context(upstream.vela_replaced(print))
+        patches.enter_context(upstream.delegates_reported(print))
+        patches.enter_context(upstream.rejections_noted())
+        patches.enter_context(upstream.module_calls_through(print))
+        patches.enter_context(upstream.flatc_found())
+        assert all(old != new for old, new in zip(before, patched_things(), strict=True))
+    assert patched_things() == before
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (EthosUBackend._compile_tosa_flatbuffer, ["tosa_flatbuffer", "compile_spec"]),
+        (WhyNoPartitionReporter.report_reject, ["self", "node", "reason"]),
+        (WhyNoPartition.__call__, ["self", "node", "reason"]),
+    ],
+)
+def test_signatures(function, parameters):
+    assert list(inspect.signature(function).parameters) == parameters
+
+
+def test_the_backend_calls_vela_through_its_module():
+    assert "vela.main(" in inspect.getsource(arm_vela.vela_compile)
+
+
+def test_dim_order_is_executorchs():
+    for order in itertools.permutations(range(4)):
+        strides = torch.empty(2, 1, 3, 4).permute(order).stride()
+        assert upstream.dim_order(strides) == dim_order_from_stride(strides)

@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -103,12 +104,45 @@ def op_name(node: Node) -> str:
 def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    return to_edge_transform_and_lower(
-        program,
-        transform_passes=passes,
-        partitioner=[partitioner],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
+    with _forward_compiled_on_use():
+        return to_edge_transform_and_lower(
+            program,
+            transform_passes=passes,
+            partitioner=[partitioner],
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+
+
+def _forward_compiled_on_use() -> AbstractContextManager[Any]:
+    """Every pass generates and compiles a `forward`, and hardly any of them is ever called."""
+    from torch.fx import graph_module
+
+    compile_forward = graph_module._forward_from_src
+
+    class Deferred:
+        def __init__(self, *source: Any, **options: Any) -> None:
+            self._compiled = cache(lambda: compile_forward(*source, **options))
+
+        def __get__(self, module: object, owner: type | None = None) -> Any:
+            return self._compiled().__get__(module, owner)
+
+    return patch.object(graph_module, "_forward_from_src", Deferred)
+
+
+@contextmanager
+def tracing_shortcuts() -> Iterator[None]:
+    """Skip work whose result tracing does not use. No graph changes."""
+    from torch._dynamo.guards import PyExprCSEPass
+    from torch._export import utils
+
+    with (
+        # Dynamo optimizes the Python code of its guards, which export then throws away.
+        patch.object(PyExprCSEPass, "count", lambda self, expressions: None),
+        patch.object(PyExprCSEPass, "replace", lambda self, expression: ([], expression)),
+        # This looks up every composite op, again for each namespace, only to register it.
+        patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)),
+    ):
+        yield
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from .random_state import RandomState
 
 # Lowering allocates millions of small objects. At Python's default of 700 allocations
 # between collections, it spends a fifth of its time looking for cycles among them.
-_ALLOCATIONS_PER_COLLECTION = 200_000
+_ALLOCATIONS_PER_COLLECTION = 700_000
 
 
 @contextmanager

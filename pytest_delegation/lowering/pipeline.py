@@ -22,6 +22,7 @@ from .exported import export, is_quantized, require_eval_mode, updated_buffers
 from .graph import read_graph
 from .job import Evidence, Job
 from .reuse import Reuse
+from .stack import with_room_on_the_stack
 from .stages import stage
 from .steps import survey
 
@@ -37,7 +38,9 @@ class Outcome:
 
 def examine(job: Job, workspace: Workspace, evidence: Evidence | None = None) -> Outcome:
     """With `evidence` to fill, every stage runs: the cache holds no files."""
-    return _Pipeline(job, workspace, evidence).run()
+    pipeline = _Pipeline(job, workspace, evidence)
+    with upstream.tracing_shortcuts():
+        return with_room_on_the_stack(pipeline.run)
 
 
 class _Pipeline:

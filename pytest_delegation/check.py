@@ -15,7 +15,7 @@ from .lowering.job import Evidence, Job
 from .lowering.pipeline import Outcome, examine
 from .lowering.recipe import Recipe
 from .policy import Case, Policy
-from .result import Result
+from .result import Findings, Result
 from .verdict import judge
 from .workspace import Workspace
 
@@ -75,9 +75,10 @@ def _with_causes(result: Result, job: Job, policy: Policy, workspace: Workspace)
             outcome = examine(variant, workspace)
         except DelegationSetupError:
             return None
-        return (
-            None if outcome.transient else _judged(outcome, variant, policy).status == "delegated"
-        )
+        # A variant that the model refuses, such as batch 1 of an unbatched input, says nothing.
+        if outcome.transient or (_fails_eagerly(outcome.findings) and not _fails_eagerly(result)):
+            return None
+        return _judged(outcome, variant, policy).status == "delegated"
 
     canonical = all(tensor.is_canonical for tensor in result.inputs)
     batch = job.given_example.batch_size or 1
@@ -86,3 +87,7 @@ def _with_causes(result: Result, job: Job, policy: Policy, workspace: Workspace)
         layout_is_cause=False if canonical else passes(replace(job, layout="contiguous")),
         batch_one_passes=passes(replace(job, first_row_only=True)) if batch > 1 else None,
     )
+
+
+def _fails_eagerly(findings: Findings) -> bool:
+    return findings.error is not None and findings.error.stage == "eager"

@@ -43,7 +43,9 @@ def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = get_close_matches(str(value).lower(), by_lower_case, n=1, cutoff=0.5)
+    typed = str(value).lower()
+    completions = [choice for choice in by_lower_case if choice.startswith(typed)]
+    nearest = completions or get_close_matches(typed, by_lower_case, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(choices) or "none"
     raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")

@@ -41,7 +41,6 @@ FORMS = {
     "loader": lambda: DataLoader(TensorDataset(DATA, LABELS), batch_size=4),
     "dicts": lambda: DataLoader([{"label": 1, "x": row} for row in DATA], batch_size=5),
     "stacked": lambda: DATA,
-    "stacked samples": lambda: DATA[:, None],
     "tuple with labels": lambda: (DATA, LABELS),
     "float64": lambda: DATA.double().numpy(),
     "big-endian": lambda: DATA.numpy().astype(">f4"),
@@ -58,6 +57,10 @@ def test_every_form_gives_the_same_samples(form, batch):
     samples = [x for (x,) in read(FORMS[form](), DATA[:batch])]
     assert {(x.shape, x.dtype) for x in samples} == {(DATA[:batch].shape, torch.float32)}
     assert torch.equal(torch.cat(samples), DATA)
+
+
+def test_stack_of_whole_samples():
+    assert torch.equal(torch.cat([x for (x,) in read(DATA[:, None])]), DATA)
 
 
 def test_last_batch_is_filled_with_its_own_rows():

@@ -18,7 +18,7 @@ import plain_recipe
 import production
 from pytest_delegation import DelegationSetupError, EthosU, upstream
 from support import ROOT, ops
-from tiny_models import Conv, Sorts, Split, image
+from tiny_models import Conv, Split, image
 
 
 def test_sixteen_bit_activations(check):
@@ -31,14 +31,15 @@ def test_sixteen_bit_activations(check):
     assert result.numerics.comparisons[0].step_size < 1e-3
 
 
-def test_per_module_settings(check):
-    def only_the_first(spec):
-        quantizer = arm.EthosUQuantizer(spec)
-        return quantizer.set_module_type(nn.Conv2d, arm.get_symmetric_quantization_config())
+def only_convolutions(spec):
+    quantizer = arm.EthosUQuantizer(spec)
+    return quantizer.set_module_type(nn.Conv2d, arm.get_symmetric_quantization_config())
 
+
+def test_per_module_settings(check):
     model = nn.Sequential(Conv(), nn.Tanh())
     assert check(model, image()).status == "delegated"
-    assert ops(check(model, image(), quantizer=only_the_first)) == ["aten.tanh.default"]
+    assert ops(check(model, image(), quantizer=only_convolutions)) == ["aten.tanh.default"]
 
 
 def test_converted_model_is_not_quantized_again(check):
@@ -110,8 +111,9 @@ def test_quantized_io(check):
 
 
 def test_quantized_io_fails_when_an_output_stays_float(check):
-    result = check(Sorts(), image(), quantized_io=True, allow={"aten.sort": 1})
-    assert (result.status, ops(result)) == ("error", ["aten.sort.default"])
+    model, allow = nn.Sequential(Conv(), nn.Tanh()), {"aten.tanh": 1}
+    result = check(model, image(), quantizer=only_convolutions, quantized_io=True, allow=allow)
+    assert (result.status, ops(result)) == ("error", ["aten.tanh.default"])
     assert "output 0 stays float" in result.error.message
 
 
@@ -124,7 +126,7 @@ def test_model_that_deepcopy_refuses(check):
 
 def test_production_example_is_byte_for_byte_the_plain_recipe(run, pytester):
     example = ROOT / "example_models" / "test_production.py"
-    pytester.makepyfile(test_production=example.read_text())
+    pytester.makepyfile(test_copied=example.read_text())
     run(None, "--delegation-artifacts=kept").result.assert_outcomes(passed=1)
     (ours,) = pytester.path.glob("kept/*/model.pte")
 

@@ -77,7 +77,8 @@ def test_bad_board(refused, board, message):
     [
         ("\ufeff[System_Config.Mine]", {}, "without a BOM"),
         (
-            "[System_Config.Base_U65]\n[System_Config.Mine]\ninherit=System_Config.Base_U65",
+            "[System_Config.Base_U65]\n[System_Config.Mine]\ninherit=System_Config.Base_U65\n"
+            "[Memory_Mode.Shared_Sram]",
             {"system_config": "Mine"},
             "is for an Ethos-U65",
         ),

@@ -104,6 +104,11 @@ def test_diagnosis_of_a_real_fallback(check):
     assert "fails with batch 1 too" in text
 
 
+def test_batch_size_is_not_judged_for_an_unbatched_input(check):
+    result = check(Sorts(), image()[0])
+    assert (result.status, result.batch_one_passes) == ("fallback", None)
+
+
 def test_allowed_op_passes_and_is_listed(check):
     result = check(Sorts(), image(), allow={"aten.sort": 1})
     assert (result.status, result.cpu_ops[0].allowed) == ("delegated", True)

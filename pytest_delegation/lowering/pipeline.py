@@ -86,12 +86,19 @@ class _Pipeline:
         with self._stage("lower"):
             spec = self._job.target.compile_spec()
         program = self._quantize(exported, spec)
-        reference = self._reference(exported, program)
+        updates = updated_buffers(exported)
+        try:
+            reference = self._reference(exported, program)
+        except StageFailure:
+            # What lowering finds comes first in the verdict.
+            self._lower(program, spec, updates)
+            self._serialize()
+            raise
         key = reuse.key_after_quantize(program, spec, reference)
         until_stored.enter_context(reuse.claim(key, self._workspace.settings.timeout))
         if known := reuse.find(key):
             return known
-        self._lower(program, spec, updated_buffers(exported))
+        self._lower(program, spec, updates)
         serialized = self._serialize()
         if reference and self._findings.delegates:
             self._compare(reference, serialized)

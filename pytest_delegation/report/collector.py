@@ -1,5 +1,7 @@
 """Gather records from test reports and write the reports. Under xdist, only the controller does."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

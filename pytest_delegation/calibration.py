@@ -60,7 +60,8 @@ def _items(data: Any) -> Iterable[Any]:
         return [data]
     try:
         if not isinstance(data, str | bytes):
-            return iter(data)
+            items: Iterable[Any] = iter(data)
+            return items
     except TypeError:
         pass
     raise DelegationSetupError(

@@ -16,7 +16,7 @@ from pytest_delegation.result import CpuOp, Findings
 from pytest_delegation.targets import resolve_target
 from small_models import KeywordSpotter
 from support import ROOT
-from tiny_models import Conv, Sorts, image, miscompiled
+from tiny_models import Sorts, image, miscompiled
 
 FINDINGS = Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort", source="m.py:1", source_line="a"),))
 SITES = [("m.py:1", "a"), ("m.py:1", "a")]
@@ -40,7 +40,9 @@ def known(check, make_workspace, tmp_path_factory):
 
     def known(change=lambda case: None, **options):
         torch.manual_seed(0)
-        board = EthosU("ethos-u55-128", config_ini=folder / "board.ini", system_config="Doorbell_U55")
+        board = EthosU(
+            "ethos-u55-128", config_ini=folder / "board.ini", system_config="Doorbell_U55"
+        )
         case = {"model": Scales(), "inputs": torch.randn(2, 4), "target": board}
         case |= {"calibration": torch.randn(4, 4), **options}
         change(case)
@@ -100,7 +102,9 @@ def test_board_settings_are_in_the_key(setting):
 def test_miss_after_an_upgrade(known, monkeypatch, tool):
     real = fingerprint._released_version
     monkeypatch.setattr(
-        fingerprint, "_released_version", lambda name, module: real(name, module) + name * (name == tool)
+        fingerprint,
+        "_released_version",
+        lambda name, module: real(name, module) + name * (name == tool),
     )
     assert not known().reused
 
@@ -126,7 +130,11 @@ def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
     "options",
     [
         {"quantizer": resolve_target("ethos-u55-128").default_quantizer},
-        {"transform_passes": [lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)]},
+        {
+            "transform_passes": [
+                lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)
+            ]
+        },
     ],
     ids=["quantizer", "transform_passes"],
 )
@@ -169,7 +177,11 @@ def test_moved_line_is_reused_and_changed_line_is_not(run):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: (KeywordSpotter().eval(), torch.rand(1, 1, 49, 10)), lambda: (Sorts(), image()), miscompiled],
+    [
+        lambda: (KeywordSpotter().eval(), torch.rand(1, 1, 49, 10)),
+        lambda: (Sorts(), image()),
+        miscompiled,
+    ],
     ids=["pooled", "fallback", "mismatch"],
 )
 def test_cold_warm_and_uncached_findings_agree(check, make_workspace, tmp_path, build):
@@ -177,7 +189,11 @@ def test_cold_warm_and_uncached_findings_agree(check, make_workspace, tmp_path, 
     model, x = build()
     cold, warm, uncached = (
         [check(model, x, layout=name, workspace=workspace) for name in ("contiguous", "step_slice")]
-        for workspace in (make_workspace(tmp_path), make_workspace(tmp_path), make_workspace(use_cache=False))
+        for workspace in (
+            make_workspace(tmp_path),
+            make_workspace(tmp_path),
+            make_workspace(use_cache=False),
+        )
     )
     assert [r.reused for r in [cold[0], *warm, *uncached]] == [False, True, True, False, False]
     for results in (cold, warm):

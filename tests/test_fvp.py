@@ -109,7 +109,11 @@ def test_nchw_bytes_for_a_channels_last_program_are_caught(on_fvp, monkeypatch):
         (f"E {LOG} Failed to allocate scratch buffer of 9 bytes", "scratch", "SCRATCH_TEMP"),
         ("E: NPU config mismatch. npu.macs_per_cc=7", "MAC count", "built for this target"),
         (f"E {LOG} input size (4) and tensor size (8) mismatch!", "another size", "release"),
-        (f"E {LOG} Wrong number of inputs allocated compared to method", "per input", "semihosting"),
+        (
+            f"E {LOG} Wrong number of inputs allocated compared to method",
+            "per input",
+            "semihosting",
+        ),
         (f"F {LOG} Not right number of parameters!", "per input", "semihosting"),
         ("Hard fault. irq=3, pc=0x1", "hard fault", "memory mode"),
         ("[critical][NPU][12 ns] bad command", "NPU reported an error", "system config"),
@@ -164,7 +168,9 @@ def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, program):
         replace(runner, simulator=replace(runner.simulator, macs=64))(program, [image()])
 
 
-def test_missing_simulator_or_runner_fails_before_lowering(check, make_workspace, tools, monkeypatch):
+def test_missing_simulator_or_runner_fails_before_lowering(
+    check, make_workspace, tools, monkeypatch
+):
     monkeypatch.setattr("pytest_delegation.lowering.pipeline.export", pytest.fail)
     for settings, message in [
         ({"fvp": tools / "absent"}, "simulator .* was not found.*setup.sh"),

@@ -79,7 +79,11 @@ def test_filter_and_cases_by_keyboard(page):
 def test_colours_are_distinct_and_legible(page):
     npu, cpu = (colour(page, f"svg .{kind} rect", "fill") for kind in ("delegate", "cpu"))
     assert npu != cpu
-    pairs = [(colour(page, f"svg {text}", "fill"), fill) for text in ("text", ".sub") for fill in (npu, cpu)]
+    pairs = [
+        (colour(page, f"svg {text}", "fill"), fill)
+        for text in ("text", ".sub")
+        for fill in (npu, cpu)
+    ]
     for selector in ("body", ".mark.bad", ".mark.good"):
         pairs.append((colour(page, selector, "color"), colour(page, selector, "backgroundColor")))
     assert min(contrast(*pair) for pair in pairs) >= 4.5

@@ -4,11 +4,11 @@ import copy
 import ctypes
 import gc
 import os
-import weakref
 import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import psutil
 import pytest
@@ -127,7 +127,9 @@ def test_interrupted(delegation):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     try:
-        wait_until(lambda: (pytester.path / "child").exists() and list(temporary.glob("*/out.tosa")))
+        wait_until(
+            lambda: (pytester.path / "child").exists() and list(temporary.glob("*/out.tosa"))
+        )
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == pytest.ExitCode.INTERRUPTED
     finally:
@@ -160,7 +162,8 @@ def test_global_state_is_unchanged_and_a_pass_is_silent(run):
         def state():
             root = logging.getLogger()
             return (
-                random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(),
+                random.getstate(), np.random.get_state()[1].tolist(),
+                torch.get_rng_state().tolist(),
                 list(root.handlers), root.level, root.manager.disable, list(warnings.filters),
                 sys.getrecursionlimit(), gc.get_threshold(), gc.isenabled(), dict(os.environ),
             )
@@ -177,7 +180,9 @@ def test_global_state_is_unchanged_and_a_pass_is_silent(run):
     done.result.assert_outcomes(passed=2)
     assert done.result.errlines == []
     ours = ("test_user.py::", "PASSED", "delegation json report", "2 passed", "=")
-    assert [line for line in done.result.outlines if line.strip(".") and not line.startswith(ours)] == []
+    assert [
+        line for line in done.result.outlines if line.strip(".") and not line.startswith(ours)
+    ] == []
 
 
 def test_results_keep_no_tensors_or_graphs_alive(check):

@@ -86,7 +86,11 @@ def test_upsampling_needs_a_u85(check):
 def test_cpu_op_at_either_end(check):
     first = check(nn.Sequential(nn.AvgPool2d(8), Conv()), image(size=16))
     last = check(Sorts(), image())
-    assert (first.status, first.delegates, ops(first)) == ("fallback", 1, ["aten.avg_pool2d.default"])
+    assert (first.status, first.delegates, ops(first)) == (
+        "fallback",
+        1,
+        ["aten.avg_pool2d.default"],
+    )
     assert (last.status, last.delegates, ops(last)) == ("fallback", 1, ["aten.sort.default"])
 
 

@@ -90,7 +90,11 @@ def test_allowed_cpu_op_between_delegates(check, layout):
 
 
 def test_argmax_output(check):
-    result = check(Classifies(), image(), allow={"aten.argmax": 1, "aten._to_copy": 1, "dim_order_ops._to_dim_order_copy": 1})
+    result = check(
+        Classifies(),
+        image(),
+        allow={"aten.argmax": 1, "aten._to_copy": 1, "dim_order_ops._to_dim_order_copy": 1},
+    )
     assert (result.status, result.numerics.comparisons[0].elements) == ("delegated", 48)
 
 

@@ -10,13 +10,12 @@ from executorch.backends.arm.quantizer.arm_quantizer import get_symmetric_a16w8_
 from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.pass_base import ExportPass
 from torch import nn
-from torch.nn.utils import prune
 from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import plain_recipe
 import production
-from pytest_delegation import DelegationSetupError, EthosU, upstream
+from pytest_delegation import DelegationSetupError, upstream
 from support import ROOT, ops
 from tiny_models import Conv, Split, image
 
@@ -96,7 +95,9 @@ def test_kwargs_and_nested_inputs(check):
     plain = check(Options(), inputs, kwargs={"sort": False, "bias": bias}, layout="crop_slice")
     assert plain.status == "delegated"
     assert [tensor.storage_offset for tensor in plain.inputs] == [11, 11]
-    assert ops(check(Options(), inputs, kwargs={"bias": bias, "sort": True})) == ["aten.sort.default"]
+    assert ops(check(Options(), inputs, kwargs={"bias": bias, "sort": True})) == [
+        "aten.sort.default"
+    ]
 
 
 def test_quantized_io(check):
@@ -119,7 +120,8 @@ def test_quantized_io_fails_when_an_output_stays_float(check):
 
 def test_model_that_deepcopy_refuses(check):
     model = Conv()
-    prune.l1_unstructured(model.conv, "weight", 0.5)
+    # Pruning and weight norm leave such computed tensors behind.
+    model.computed = model.conv.weight * 2
     model.lock = threading.Lock()
     assert check(model, image(), strict=False).status == "delegated"
 

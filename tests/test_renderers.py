@@ -52,10 +52,13 @@ def test_folder_names_are_single_distinct_components():
 
 def test_terminal_fits_80_columns_and_shows_each_failure_once():
     target = "ethos-u85-2048-Ethos_U85_SYS_DRAM_High-Dedicated_Sram_384KB"
-    entries = [fallback("long_" * 30, name, target=target, nodeid=f"t[{target}-{name}]") for name in LAYOUT_NAMES]
+    entries = [
+        fallback("long_" * 30, name, target=target, nodeid=f"t[{target}-{name}]")
+        for name in LAYOUT_NAMES
+    ]
     lines = terminal.render(run_of(*entries, fallback("long_" * 30, text="y" * 200, reused=True)))
     assert max(map(len, lines)) <= 80
-    assert sum("x = self.pool(x)" == line.strip() for line in lines) == 1
+    assert sum(line.strip() == "x = self.pool(x)" for line in lines) == 1
     assert ["CPU"] * 9 in [line.split() for line in lines]
 
 

@@ -41,20 +41,23 @@ def test_every_format_agrees_with_and_without_xdist(run, pytester):
         files = [(pytester.path / name).read_text() for name in ("new/r.md", "new/r.html")]
         for text in (terminal, *files, str(done.report["summary"])):
             assert all(line in text for line in COUNTS)
-        contents.append((terminal, files, done.report))
+        contents.append((terminal, *files, done.report))
 
         junit = {}
         for case in ElementTree.parse(pytester.path / "r.xml").iter("testcase"):
             properties = {p.get("name"): p.get("value") for p in case.iter("property")}
             junit[f"test_user.py::{case.get('name')}"] = properties, case.findtext("failure")
-        statuses = {name: properties["delegation_status"] for name, (properties, _) in junit.items()}
+        statuses = {
+            name: properties["delegation_status"] for name, (properties, _) in junit.items()
+        }
         assert statuses == {case["nodeid"]: case["status"] for case in done.cases}
         properties, failure = junit["test_user.py::test_fallback[ethos-u55-128-given]"]
         assert properties["delegation_target"] == "ethos-u55-128"
         assert properties["delegation_layout"] == "given"
         assert properties["delegation_cpu_ops"] == "aten.sort.default"
         assert failure.strip() == done.case("test_fallback")["diagnosis"]
-    assert contents[0] == contents[1]
+    for serial, parallel in zip(*contents, strict=True):
+        assert serial == parallel
     assert done.report["complete"] is True
 
 

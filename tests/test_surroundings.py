@@ -42,8 +42,15 @@ def test_without_a_writable_cache_layouts_still_share_work(run, pytester, option
         def test_a(delegation): delegation.check(Conv(), image())
     """
     done = run(code, *options)
-    assert [(c["outcome"], c["reused"]) for c in done.cases] == [("passed", False), ("passed", True)]
-    assert {path.name for path in pytester.path.iterdir()} <= {"test_user.py", "report.json", "__pycache__"}
+    assert [(c["outcome"], c["reused"]) for c in done.cases] == [
+        ("passed", False),
+        ("passed", True),
+    ]
+    assert {path.name for path in pytester.path.iterdir()} <= {
+        "test_user.py",
+        "report.json",
+        "__pycache__",
+    }
 
 
 def test_with_pytest_randomly_all_runs_see_the_same_values(run):
@@ -53,7 +60,10 @@ def test_with_pytest_randomly_all_runs_see_the_same_values(run):
         def test_a(delegation): delegation.check(Conv(), np.random.rand(1, 3, 6, 8).astype("f4"))
     """
     runs = [run(code, f"--randomly-seed={seed}", plugins=()).cases[0] for seed in (1, 2)]
-    assert [(case["outcome"], case["reused"]) for case in runs] == [("passed", False), ("passed", True)]
+    assert [(case["outcome"], case["reused"]) for case in runs] == [
+        ("passed", False),
+        ("passed", True),
+    ]
 
 
 def test_with_pytest_cov_and_pytest_timeout(run):

@@ -83,7 +83,10 @@ def test_max_delegates(check):
 
 
 def test_each_board_setting_changes_the_estimates(check):
-    model, x = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 4, 3)), image(size=32)
+    # Large activations show the memory plan, and a dense layer the speed of the flash.
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 4, 3))
+    model.extend([nn.Flatten(), nn.Linear(4 * 28 * 30, 16)])
+    x = image(size=32)
     boards = [
         {},
         {"system_config": "Ethos_U55_Deep_Embedded"},

@@ -11,6 +11,9 @@ from executorch.backends.arm import arm_vela
 from executorch.backends.arm.ethosu import EthosUBackend
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.tensor import dim_order_from_stride
+from torch._dynamo.guards import PyExprCSEPass
+from torch._logging._internal import trace_log
+from torch.export import _trace
 
 from pytest_delegation import upstream
 
@@ -22,8 +25,13 @@ def patched_things():
         WhyNoPartitionReporter.report_reject,
         WhyNoPartition.__call__,
         torch.nn.Module._call_impl,
-        torch.export._trace._export,
+        _trace._export,
         os.environ.get("FLATC_EXECUTABLE"),
+        PyExprCSEPass.count,
+        PyExprCSEPass.replace,
+        torch._export.utils._materialize_cpp_cia_ops,
+        torch.fx.graph_module._forward_from_src,
+        id(trace_log.handlers),
     ]
 
 
@@ -36,6 +44,9 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(upstream.rejections_noted())
         patches.enter_context(upstream.module_calls_through(print))
         patches.enter_context(upstream.flatc_found())
+        patches.enter_context(upstream.tracing_shortcuts())
+        patches.enter_context(upstream._forward_compiled_on_use())
+        patches.enter_context(upstream.trace_log_detached())
         assert all(old != new for old, new in zip(before, patched_things(), strict=True))
     assert patched_things() == before
 
@@ -46,6 +57,9 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         (EthosUBackend._compile_tosa_flatbuffer, ["tosa_flatbuffer", "compile_spec"]),
         (WhyNoPartitionReporter.report_reject, ["self", "node", "reason"]),
         (WhyNoPartition.__call__, ["self", "node", "reason"]),
+        (PyExprCSEPass.count, ["self", "exprs"]),
+        (PyExprCSEPass.replace, ["self", "expr"]),
+        (torch._export.utils._materialize_cpp_cia_ops, []),
     ],
 )
 def test_signatures(function, parameters):
@@ -60,3 +74,19 @@ def test_dim_order_is_executorchs():
     for order in itertools.permutations(range(4)):
         strides = torch.empty(2, 1, 3, 4).permute(order).stride()
         assert upstream.dim_order(strides) == dim_order_from_stride(strides)
+
+
+def test_default_vela_sections():
+    assert upstream.default_vela_section("ethos-u55-128", "Memory_Mode") == "Shared_Sram"
+    assert "U85" in upstream.default_vela_section("ethos-u85-128", "System_Config")
+
+
+def test_unknown_ini_keys(pytester):
+    pytester.makeini("[pytest]\ndelegation_target = xnnpack\nmisspelt = 1")
+    assert upstream.unknown_ini_keys(pytester.parseconfig()) == ["misspelt"]
+
+
+def test_a_deferred_forward_still_runs():
+    with upstream._forward_compiled_on_use():
+        traced = torch.fx.symbolic_trace(lambda x: x + 1)
+    assert traced(1) == 2

@@ -23,7 +23,9 @@ WRONG = Numerics(
 
 
 def verdict(findings, allow=(), **budgets):
-    return judge(findings, resolve_target("ethos-u55-128"), "given", parse_allow(dict(allow)), budgets)
+    return judge(
+        findings, resolve_target("ethos-u55-128"), "given", parse_allow(dict(allow)), budgets
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,9 @@ def test_which_conversions_fall_back(chain, quantized_io, expected):
     steps = [Step("input")]
     for name in [*chain.split(), "output"]:
         before = steps[-1:]
-        steps.append(op_step(CpuOp(op=NAMES[name]), before) if name in NAMES else Step(name, before))
+        steps.append(
+            op_step(CpuOp(op=NAMES[name]), before) if name in NAMES else Step(name, before)
+        )
     found = survey({"forward": steps}, quantized_io=quantized_io)
     assert ops(found) == [NAMES[name] for name in expected.split()]
 

@@ -66,7 +66,9 @@ def module_of(node: Node) -> tuple[str | None, str | None]:
     if not stack:
         return None, None
     path, kind = stack[-1]
-    return path or None, getattr(kind, "__name__", str(kind)).rpartition(".")[2]
+    name = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
+    # The root of a second export is torch's own wrapper, which tells the user nothing.
+    return path or None, None if "GraphModule" in name else name
 
 
 def require_eval_mode(program: ExportedProgram) -> None:

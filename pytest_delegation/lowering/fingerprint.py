@@ -144,7 +144,9 @@ def _released_version(distribution: str, module: str) -> str | None:
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     spec = util.find_spec(module)
     home = Path(str(installed.locate_file(module.replace(".", "/")))).resolve()
-    folders = {Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or ()}
+    folders = {
+        Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or ()
+    }
     if origin.get("dir_info", {}).get("editable") or folders != {home}:
         return None
     # The record lists each file's hash, which tells two builds of one version apart.

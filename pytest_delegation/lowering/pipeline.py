@@ -157,15 +157,18 @@ class _Pipeline:
         with self._stage("lower"), upstream.rejections_noted(), upstream.flatc_found():
             try:
                 job.target.lower(program, spec, job.recipe, self._workspace.child, lowering)
-            finally:
+            except Exception:
                 # A program that cannot take integer inputs still shows which op is in the way.
                 if lowering.edge:
-                    self._inspect(lowering.edge.exported_program(), updates)
+                    self._inspect(updates, quantized_io=False)
+                raise
+            self._inspect(updates, quantized_io=job.recipe.quantized_io)
 
-    def _inspect(self, lowered: ExportedProgram, updates: set[str]) -> None:
+    def _inspect(self, updates: set[str], *, quantized_io: bool) -> None:
+        lowered = self._lowering.edge.exported_program()
         self._keep("lowered", lowered)
         steps = read_graph(lowered, self._job.target, self._workspace.root)
-        self._findings = survey({"forward": steps}, quantized_io=self._job.recipe.quantized_io)
+        self._findings = survey({"forward": steps}, quantized_io=quantized_io)
         self._note(
             cpu_ops=tuple(
                 replace(op, reason=op.reason or _NO_REASON) for op in self._findings.cpu_ops

@@ -128,7 +128,8 @@ def _message(report: pytest.TestReport) -> str | None:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2]
     crash = getattr(report.longrepr, "reprcrash", None)
-    message = crash.message if crash else report.longreprtext
+    # Not `longreprtext`, to which xdist adds the worker's name.
+    message = crash.message if crash else str(report.longrepr or "")
     return re.sub(r"^(pytest_delegation\.\w+\.)|'gw\d+' ", "", message) or None
 
 

@@ -42,6 +42,13 @@ def is_loss(module: nn.Module) -> bool:
     return isinstance(module, _Loss)
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The model inside what `torch.compile` returned, or the module itself."""
+    from torch._dynamo import OptimizedModule
+
+    return module._orig_mod if isinstance(module, OptimizedModule) else module
+
+
 def _is_tracing() -> bool:
     import torch
     from torch.fx import _symbolic_trace

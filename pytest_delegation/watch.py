@@ -68,19 +68,19 @@ class Watcher:
             return call(module, *args, **kwargs)
         self._busy_threads.add(thread)
         try:
-            seen = self._notice(module, args, kwargs)
+            seen = self._notice(upstream.uncompiled(module), args, kwargs)
             output = call(module, *args, **kwargs)
         finally:
             self._busy_threads.discard(thread)
         # A call that raised was a test of bad input, not an example.
         if seen:
-            self._calls[id(module)] = seen
+            self._calls[id(seen.module)] = seen
         return output
 
     def _notice(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> _Call | None:
         if upstream.is_loss(module) or id(module) in self._calls:
             return None
-        methods = [found for found in _running_methods() if found[0] is not module]
+        methods = [m for m in _running_methods() if upstream.uncompiled(m[0]) is not module]
         if not methods:
             return _Call(module, Inputs.of(args, kwargs).copy(), _variable(module))
         owner, method = methods[-1]
@@ -113,7 +113,8 @@ def _variable(module: nn.Module) -> str:
     """The name that the test has for the module."""
     tests = (frame for frame in _frames() if frame.f_code.co_name.startswith("test"))
     names = (name for frame in tests for name, value in frame.f_locals.items() if value is module)
-    return next(names, "model")
+    # pytest's rewritten asserts keep values in variables such as `@py_assert1`.
+    return next(filter(str.isidentifier, names), "model")
 
 
 def _check_line(variable: str) -> str:

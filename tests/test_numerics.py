@@ -124,3 +124,20 @@ def test_capped_limit_warns(check):
     result = check(model, torch.full((1, 3, 6, 8), 50.0), calibration=calibration)
     assert "limit was capped" in " ".join(result.warnings)
     assert result.numerics.comparisons[0].limit_steps == 63.75
+
+
+def test_calibration_does_not_advance_a_stateful_model(check):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(8, 8)
+            self.register_buffer("state", torch.zeros(1, 8))
+
+        def forward(self, x):
+            y = torch.tanh(self.linear(x) + self.state)
+            self.state.copy_(y)
+            return y
+
+    result = check(Recurrent(), torch.randn(1, 8))
+    assert result.numerics.matches
+    assert result.numerics.sqnr_db > 30

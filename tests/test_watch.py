@@ -58,6 +58,20 @@ def test_constructors_helpers_and_own_methods_do_not_hide_the_model():
     assert isinstance(watched(lambda: helper(Predicts()))[0], Predicts)
 
 
+def test_a_compiled_model_is_the_model():
+    model = Conv()
+    compiled = torch.compile(model, backend="eager")
+    assert watched(lambda: (compiled(image()), model(image())))[0] is model
+
+
+def test_the_line_to_write_names_no_variable_of_pytests():
+    watcher = Watcher()
+    with watcher.watching():
+        assert nn.ReLU()(image()).shape == nn.Tanh()(image()).shape
+    with pytest.raises(DelegationSetupError, match=r"check\(model, "):
+        watcher.the_call()
+
+
 def test_several_models_are_refused():
     first, second = Conv(), nn.ReLU()
     with pytest.raises(DelegationSetupError, match=r"(?s)Conv, ReLU.*check\(first.*check\(second"):

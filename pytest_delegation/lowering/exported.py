@@ -66,6 +66,8 @@ def module_of(node: Node) -> tuple[str | None, str | None]:
     if not stack:
         return None, None
     path, kind = stack[-1]
+    # Inside a branch of `torch.cond`, paths begin with torch's name for the model.
+    path = path.removeprefix("_export_root").lstrip(".")
     name = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
     # The root of a second export is torch's own wrapper, which tells the user nothing.
     return path or None, None if "GraphModule" in name else name

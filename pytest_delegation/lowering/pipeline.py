@@ -1,6 +1,7 @@
 """One job from the eager model to findings: export, quantize, lower, serialize, compare."""
 
 import io
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 
 from .. import upstream
 from ..errors import DelegationSetupError, StageFailure
+from ..inputs import Inputs
 from ..numerics.compare import compare
 from ..numerics.fvp import FvpRunner
 from ..numerics.reference import Reference, build_reference
@@ -137,9 +139,7 @@ class _Pipeline:
             )
         with self._stage("quantize"):
             prepared = prepare_pt2e(upstream.without_guards(exported), quantizer)
-            with torch.no_grad():
-                for sample in job.calibration():
-                    sample.pass_to(prepared)
+            _calibrate(prepared, job.calibration())
             program = export(convert_pt2e(prepared), job.example(), strict=job.recipe.strict)
         self._keep("quantized", program, save=True)
         return program
@@ -218,3 +218,15 @@ class _Pipeline:
             with suppress(StageFailure), self._stage("export"):
                 torch.export.save(program, saved := io.BytesIO())
                 self._evidence.programs[name] = saved.getvalue()
+
+
+def _calibrate(prepared: torch.fx.GraphModule, samples: Iterable[Inputs]) -> None:
+    """A stateful model gets its first state back, because it is compared from there."""
+    read = {node.target for node in prepared.graph.find_nodes(op="get_attr")}
+    state = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in read]
+    with torch.no_grad():
+        for sample in samples:
+            sample.pass_to(prepared)
+        for buffer, initial in state:
+            if not torch.equal(buffer, initial):
+                buffer.copy_(initial)

@@ -1,4 +1,8 @@
-"""The four MLPerf Tiny architectures in every layout."""
+"""The four MLPerf Tiny architectures in every layout.
+
+All pass on ExecuTorch 1.6. On 1.1 the pooling falls back under NHWC strides, Vela rejects
+`transpose`, and the autoencoder's batch norms stay on the CPU.
+"""
 
 import pytest
 import torch

@@ -6,6 +6,7 @@ Each patch is a context manager and is undone on exit.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
 
 REJECTION = "pytest_delegation_rejection"
+
+# The quantization range that was chosen for each histogram.
+KnownRanges = dict[tuple[object, ...], tuple[float, ...]]
 
 
 def unknown_ini_keys(config: pytest.Config) -> list[str]:
@@ -111,7 +115,7 @@ def op_name(node: Node) -> str:
 def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    with _forward_compiled_on_use():
+    with forward_compiled_on_use():
         return to_edge_transform_and_lower(
             program,
             transform_passes=passes,
@@ -120,7 +124,7 @@ def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
         )
 
 
-def _forward_compiled_on_use() -> AbstractContextManager[Any]:
+def forward_compiled_on_use() -> AbstractContextManager[Any]:
     """Every pass generates and compiles a `forward`, and hardly any of them is ever called."""
     from torch.fx import graph_module
 
@@ -150,6 +154,26 @@ def tracing_shortcuts() -> Iterator[None]:
         patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)),
     ):
         yield
+
+
+def range_searches_kept(known: KnownRanges) -> AbstractContextManager[Any]:
+    """An observer's search for its range is slow, and most layouts give it the same histogram."""
+    from torchao.quantization.pt2e.observer import HistogramObserver
+
+    search = HistogramObserver._non_linear_param_search
+
+    def search_once(observer: Any) -> Any:
+        if type(observer) is not HistogramObserver:
+            return search(observer)
+        # All that the search reads.
+        histogram = hashlib.sha256(observer.histogram.numpy().tobytes()).digest()
+        low, high = observer.min_val, observer.max_val
+        key = histogram, low.item(), high.item(), low.dtype, observer.bins, observer.dst_nbins
+        if key not in known:
+            known[key] = tuple(end.item() for end in search(observer))
+        return tuple(map(low.new_tensor, known[key]))
+
+    return patch.object(HistogramObserver, "_non_linear_param_search", search_once)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .lowering.cache import Cache
+    from .upstream import KnownRanges
 
 
 class Workspace:
@@ -24,6 +25,7 @@ class Workspace:
         self.root = root
         self.run_id = run_id
         self.child = Child(settings.timeout)
+        self.known_ranges: KnownRanges | None = {} if settings.use_cache else None
         self._cache_folder = cache_folder
         self._cache: Cache | None = None
         self._cleanup = ExitStack()

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import os
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +15,7 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
 from torch._logging._internal import trace_log
 from torch.export import _trace
+from torchao.quantization.pt2e.observer import HistogramObserver
 
 from pytest_delegation import upstream
 
@@ -32,6 +34,7 @@ def patched_things():
         torch._export.utils._materialize_cpp_cia_ops,
         torch.fx.graph_module._forward_from_src,
         id(trace_log.handlers),
+        HistogramObserver._non_linear_param_search,
     ]
 
 
@@ -45,8 +48,9 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(upstream.module_calls_through(print))
         patches.enter_context(upstream.flatc_found())
         patches.enter_context(upstream.tracing_shortcuts())
-        patches.enter_context(upstream._forward_compiled_on_use())
+        patches.enter_context(upstream.forward_compiled_on_use())
         patches.enter_context(upstream.trace_log_detached())
+        patches.enter_context(upstream.range_searches_kept({}))
         assert all(old != new for old, new in zip(before, patched_things(), strict=True))
     assert patched_things() == before
 
@@ -87,6 +91,27 @@ def test_unknown_ini_keys(pytester):
 
 
 def test_a_deferred_forward_still_runs():
-    with upstream._forward_compiled_on_use():
+    with upstream.forward_compiled_on_use():
         traced = torch.fx.symbolic_trace(lambda x: x + 1)
     assert traced(1) == 2
+
+
+def test_the_range_search_reads_only_what_its_key_holds():
+    methods = {"_non_linear_param_search", "_compute_quantization_error", "_get_norm"}
+    source = "".join(inspect.getsource(getattr(HistogramObserver, name)) for name in methods)
+    read = set(re.findall(r"self\.(\w+)", source)) - methods
+    assert read == {"histogram", "min_val", "max_val", "bins", "dst_nbins"}
+
+
+def test_a_kept_range_is_the_searched_one():
+    def parameters(data, dtype):
+        observer = HistogramObserver(dtype=dtype)
+        observer(data)
+        return [value.item() for value in observer.calculate_qparams()]
+
+    x, known = torch.randn(4000) ** 3, {}
+    cases = [(x, torch.int8), (x.flip(0), torch.int8), (x * 2, torch.int8), (x, torch.int16)]
+    with upstream.range_searches_kept(known):
+        kept = [parameters(*case) for case in cases]
+    assert kept == [parameters(*case) for case in cases]
+    assert len(known) == 3

@@ -1,10 +1,10 @@
 """One job from the eager model to findings: export, quantize, lower, serialize, compare."""
 
 import io
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 
 from .. import upstream
 from ..errors import DelegationSetupError, StageFailure
-from ..inputs import Inputs
 from ..numerics.compare import compare
 from ..numerics.fvp import FvpRunner
 from ..numerics.reference import Reference, build_reference
@@ -23,6 +22,7 @@ from .eager import private_copy, run_eagerly
 from .exported import export, is_quantized, require_eval_mode, updated_buffers
 from .graph import read_graph
 from .job import Evidence, Job
+from .quantize import quantized_module
 from .reuse import Reuse
 from .stack import with_room_on_the_stack
 from .stages import stage
@@ -130,7 +130,8 @@ class _Pipeline:
         if not job.recipe.quantize or is_quantized(exported):
             return exported
         with self._stage("quantize"):
-            from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+            # It prints when first imported, and the user's function below is not muted.
+            import_module("torchao.quantization.pt2e")
         with self._stage("quantize", mute=job.recipe.quantizer is None):
             quantizer = (job.recipe.quantizer or job.target.default_quantizer)(spec)
         if not hasattr(quantizer, "annotate"):
@@ -138,9 +139,9 @@ class _Pipeline:
                 f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
             )
         with self._stage("quantize"):
-            prepared = prepare_pt2e(upstream.without_guards(exported), quantizer)
-            _calibrate(prepared, job.calibration())
-            program = export(convert_pt2e(prepared), job.example(), strict=job.recipe.strict)
+            known_ranges = self._workspace.known_ranges
+            module = quantized_module(exported, quantizer, job.calibration(), known_ranges)
+            program = export(module, job.example(), strict=job.recipe.strict)
         self._keep("quantized", program, save=True)
         return program
 
@@ -218,15 +219,3 @@ class _Pipeline:
             with suppress(StageFailure), self._stage("export"):
                 torch.export.save(program, saved := io.BytesIO())
                 self._evidence.programs[name] = saved.getvalue()
-
-
-def _calibrate(prepared: torch.fx.GraphModule, samples: Iterable[Inputs]) -> None:
-    """A stateful model gets its first state back, because it is compared from there."""
-    read = {node.target for node in prepared.graph.find_nodes(op="get_attr")}
-    state = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in read]
-    with torch.no_grad():
-        for sample in samples:
-            sample.pass_to(prepared)
-        for buffer, initial in state:
-            if not torch.equal(buffer, initial):
-                buffer.copy_(initial)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class KeywordSpotter(nn.Module):
-    """With one channel and NHWC strides, ExecuTorch 1.1 leaves its pooling on the CPU."""
+    """With one channel and NHWC strides, ExecuTorch 1.1 and 1.2 leave its pooling on the CPU."""
 
     def __init__(self, channels: int = 1) -> None:
         super().__init__()

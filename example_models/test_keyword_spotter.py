@@ -28,7 +28,7 @@ def features():
 
 @pytest.mark.fully_delegated(layouts=REORDERED)
 @pytest.mark.xfail(
-    EXECUTORCH < (1, 2), reason="as_strided_copy on the CPU", raises=DelegationError, strict=True
+    EXECUTORCH < (1, 3), reason="as_strided_copy on the CPU", raises=DelegationError, strict=True
 )
 def test_nhwc_features(delegation, model, features):
     delegation.check(model, features)

@@ -76,8 +76,8 @@ def read_plan(pte):
 
 
 def run_delegate(pte, index, arrays):
-    folders = Path(os.environ["STAND_IN_LIBRARY"]).iterdir()
-    known = next(f for f in folders if (f / "model.pte").read_bytes() == pte.read_bytes())
+    programs = Path(os.environ["STAND_IN_LIBRARY"]).glob("*/model.pte")
+    known = next(file.parent for file in programs if file.read_bytes() == pte.read_bytes())
     tosa = (known / f"delegate_{index}.tosa").read_bytes()
     block = TosaGraph.GetRootAs(tosa).Regions(0).Blocks(0)
     shapes = {t.Name(): t.ShapeAsNumpy() for t in map(block.Tensors, range(block.TensorsLength()))}

@@ -74,8 +74,8 @@ def runner(tools):
     ],
 )
 def test_each_family(on_fvp, target, options):
-    if "u65" in target and EXECUTORCH < (1, 2):
-        pytest.skip("ExecuTorch 1.1 has no U65")
+    if "u65" in target and EXECUTORCH < (1, 3):
+        pytest.skip("this release has no default settings for a U65")
     result = on_fvp(TwoInTwoOut(), (image(), image(channels=4)), target=target, **options)
     assert (result.status, result.numerics.runner, result.reused) == ("delegated", "fvp", False)
 

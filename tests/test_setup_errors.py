@@ -104,6 +104,11 @@ def test_u65_needs_a_later_release(refused):
     refused("U65 needs 1.2 or later", target="ethos-u65-256")
 
 
+@only_on((1, 2))
+def test_u65_needs_a_system_config(refused):
+    refused('system_config="Ethos_U65_High_End"', target="ethos-u65-256")
+
+
 @pytest.mark.parametrize(
     ("layer", "batch"), [(nn.Dropout(), 1), (nn.BatchNorm1d(4), 1), (nn.BatchNorm1d(4), 2)]
 )

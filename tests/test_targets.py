@@ -24,7 +24,7 @@ def test_the_targets_are_those_that_vela_knows():
     assert set(ACCELERATORS) == {accelerator.value for accelerator in Accelerator}
 
 
-@pytest.mark.parametrize("name", [n for n in ACCELERATORS if "u65" not in n or EXECUTORCH > (1, 1)])
+@pytest.mark.parametrize("name", [n for n in ACCELERATORS if "u65" not in n or EXECUTORCH > (1, 2)])
 def test_every_accelerator(check, name):
     result = check(Conv(), image(), target=name)
     assert (result.status, result.numerics.runner) == ("delegated", "tosa")

@@ -1,5 +1,6 @@
 """The smallest models that show each behaviour, since every lowering takes a second or more."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -71,6 +72,8 @@ class CrashesVela(Conv):
 
 def miscompiled():
     """A model and an input that this release delegates fully, and gets wrong."""
-    if EXECUTORCH < (1, 2):
+    if EXECUTORCH < (1, 3):
         return nn.Conv1d(4, 4, 3, padding=1), torch.randn(1, 4, 4).permute(0, 2, 1)
+    if EXECUTORCH < (1, 5):
+        pytest.skip("no model is known that this release gets wrong")
     return DenseBlock().eval(), image()

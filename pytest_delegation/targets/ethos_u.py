@@ -51,8 +51,14 @@ class EthosUTarget:
                 f"ExecuTorch {version('executorch')} cannot compile for {self.name}: the Ethos-U65 "
                 'needs 1.2 or later. Upgrade with: pip install -U "executorch[ethos-u]"'
             )
+        if "u65" in self.name and release == (1, 2) and not self._board.system_config:
+            raise DelegationSetupError(
+                "ExecuTorch 1.2's default system config for the Ethos-U65 is unknown to Vela. "
+                f'Write target=EthosU("{self.name}", system_config="Ethos_U65_High_End").'
+            )
         install = f'"executorch[ethos-u]=={version("executorch")}"'
-        if release < (1, 3):
+        # The extra begins with 1.3, where its own pins contradict each other.
+        if release < (1, 4):
             install = "ethos-u-vela==5.1.0 tosa-tools==2026.2.1"
         require_module("ethosu.vela.vela", "Vela (ethos-u-vela)", install)
         for module in ("tosa_serializer", "tosa_reference_model"):

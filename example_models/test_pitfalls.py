@@ -64,5 +64,5 @@ def test_xnnpack_pooling(delegation):
 
 @pytest.mark.fully_delegated(target="xnnpack")
 @fails("this release leaves flatten outside XNNPACK", when=EXECUTORCH < (1, 3))
-def test_xnnpack_pooling_mended_with_canonical_strides(delegation):
+def test_xnnpack_pooling_mended(delegation):
     delegation.check(KeywordSpotter(channels=3).eval(), torch.randn(1, 3, 49, 10))

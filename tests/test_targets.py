@@ -84,8 +84,8 @@ def test_max_delegates(check):
 
 def test_each_board_setting_changes_the_estimates(check):
     # Large activations show the memory plan, and a dense layer the speed of the flash.
-    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 4, 3))
-    model.extend([nn.Flatten(), nn.Linear(4 * 28 * 30, 16)])
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 1, 3, stride=2))
+    model.extend([nn.Flatten(), nn.Linear(14 * 15, 16)])
     x = image(size=32)
     boards = [
         {},

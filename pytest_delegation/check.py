@@ -19,6 +19,11 @@ from .result import Findings, Result
 from .verdict import judge
 from .workspace import Workspace
 
+_AFTER_TIMEOUT = (
+    "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
+    "Run this test alone to confirm the failure."
+)
+
 
 def check(
     model: Any,
@@ -55,6 +60,8 @@ def check(
             # After a crash or a time-out, a second lowering that passes would prove nothing.
             if result.status != "delegated" and not outcome.transient:
                 result = _with_causes(result, job, policy, workspace)
+            if result.status != "delegated" and workspace.had_timeout and not result.reused:
+                result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
             if artifacts and evidence:
                 write_artifacts(artifacts, evidence, job, result)
                 result = replace(result, artifacts=artifacts.name)

@@ -1,5 +1,6 @@
 """The pytest hooks. Loading them and collecting tests imports neither torch nor ExecuTorch."""
 
+import signal
 import uuid
 from collections.abc import Generator
 from functools import partial
@@ -10,6 +11,7 @@ import pytest
 from .attempt import CASE_PARAMETER, Attempt, Plan
 from .errors import DelegationError, DelegationSetupError
 from .fixture import Delegation
+from .isolation.alarm import wrap_alarm
 from .options import add_options, read_settings, require_writable
 from .policy import MARKER, build_policy
 from .report.collector import Collector
@@ -114,6 +116,18 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
     with attempt.running_body():
         return (yield)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> Generator[None, object, object]:
+    before = signal.getsignal(signal.SIGALRM)
+    result = yield
+    handler = signal.getsignal(signal.SIGALRM)
+    # pytest-timeout's thread method sets no handler: it ends the whole process.
+    if handler is not before and callable(handler):
+        is_marked = item.get_closest_marker(MARKER) is not None
+        wrap_alarm(handler, patient=is_marked, on_stop=item.config.stash[_WORKSPACE].note_timeout)
+    return result
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 
 REJECTION = "pytest_delegation_rejection"
 
+UNINTERRUPTIBLE_FUNCTIONS = {
+    # Every import. torch and ExecuTorch cannot be imported again after half an import.
+    "_find_and_load",
+    # It swaps operator kernels for the whole process, outside its own `try`.
+    "_override_composite_implicit_decomp",
+}
+
 # The quantization range that was chosen for each histogram.
 KnownRanges = dict[tuple[object, ...], tuple[float, ...]]
 

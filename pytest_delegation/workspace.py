@@ -26,6 +26,7 @@ class Workspace:
         self.run_id = run_id
         self.child = Child(settings.timeout)
         self.known_ranges: KnownRanges | None = {} if settings.use_cache else None
+        self.had_timeout = False
         self._cache_folder = cache_folder
         self._cache: Cache | None = None
         self._cleanup = ExitStack()
@@ -39,6 +40,10 @@ class Workspace:
             self._cache = Cache(self._writable_folder())
             self._cleanup.callback(self._cache.trim)
         return self._cache
+
+    def note_timeout(self) -> None:
+        """From now on, a finding may come from the state that the stopped test left in torch."""
+        self.had_timeout = True
 
     def close(self) -> None:
         self._cleanup.close()

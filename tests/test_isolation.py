@@ -83,6 +83,19 @@ def test_crash_of_each_tool_is_an_error_and_is_not_cached(
     assert (again.status, again.reused) == ("delegated", False)
 
 
+@pytest.mark.parametrize("cause", [KeyboardInterrupt, MemoryError, OSError])
+def test_failure_that_is_not_the_models_fault_is_not_cached(
+    check, make_workspace, monkeypatch, cause
+):
+    def fail(*args):
+        raise RuntimeError("wrapped by upstream") from cause()
+
+    monkeypatch.setattr("pytest_delegation.lowering.pipeline.quantized_module", fail)
+    model, x, workspace = Conv(), image(), make_workspace()
+    results = [check(model, x, workspace=workspace) for _ in range(2)]
+    assert [(result.error.stage, result.reused) for result in results] == [("quantize", False)] * 2
+
+
 def test_time_limit_comes_from_ini_and_is_not_cached(run):
     code = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
     (case,) = run(code, "-o", "delegation_timeout=0.001").cases

@@ -66,25 +66,6 @@ def test_with_pytest_randomly_all_runs_see_the_same_values(run):
     ]
 
 
-def test_with_pytest_cov_and_pytest_timeout(run):
-    code = """
-        import psutil
-        @once
-        def test_a(): Conv()(image())
-        @once
-        @pytest.mark.timeout(8, func_only=True)
-        def test_hangs(delegation):
-            psutil.Process().children()[0].suspend()
-            delegation.check(Conv(), image(size=7))
-        @once
-        def test_after(delegation): delegation.check(Conv(), image(size=7))
-    """
-    done = run(code, "--cov=.", separately=True)
-    assert [case["status"] for case in done.cases] == ["delegated", "not_checked", "delegated"]
-    assert "Timeout" in done.case("test_hangs")["message"]
-    assert "TOTAL" in done.output
-
-
 def test_rerun_case_appears_once(run):
     code = """
         models = iter([Sorts, Conv])

@@ -71,7 +71,7 @@ class _Pipeline:
             except StageFailure as failure:
                 self._note(error=failure.error)
                 transient = failure.transient
-            if reuse and not transient:
+            if reuse and not transient and not self._workspace.had_timeout:
                 reuse.keep(self._findings)
         if self._evidence:
             self._evidence.files |= self._lowering.files

@@ -20,6 +20,15 @@ _BOILERPLATE = re.compile(
     r"|Set TORCH|Caused by:)"
 )
 _FAILED_PASS = re.compile(r"An error occurred when running the '(\w+)' pass")
+_NOT_THE_MODELS_FAULT = (
+    ImportError,
+    KeyboardInterrupt,
+    MemoryError,
+    OSError,
+    RecursionError,
+    SystemExit,
+    subprocess.SubprocessError,
+)
 
 
 @contextmanager
@@ -46,10 +55,9 @@ def _failure(name: Stage, error: BaseException, root: Path) -> StageFailure:
         message += f"\n(raised in {passes[-1]})"
     frames = [(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
     site = users_site(frames + frames_in(str(cause)), root)
-    environmental = OSError | MemoryError | ImportError | SystemExit | subprocess.SubprocessError
     return StageFailure(
         StageError(stage=name, message=message, source=site.source, source_line=site.line),
-        transient=isinstance(cause, environmental | RecursionError) or "allocate" in message,
+        transient=isinstance(cause, _NOT_THE_MODELS_FAULT) or "allocate" in message,
     )
 
 

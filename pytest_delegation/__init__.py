@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import DelegationError, DelegationSetupError
     from .fixture import Delegation
     from .own_program import assert_fully_delegated
-    from .result import Result
+    from .records.errors import DelegationError, DelegationSetupError
+    from .records.result import Result
     from .targets.board import EthosU
 
 __all__ = [
@@ -21,10 +21,10 @@ __all__ = [
 
 _HOMES = {
     "Delegation": ".fixture",
-    "DelegationError": ".errors",
-    "DelegationSetupError": ".errors",
+    "DelegationError": ".records.errors",
+    "DelegationSetupError": ".records.errors",
     "EthosU": ".targets.board",
-    "Result": ".result",
+    "Result": ".records.result",
     "assert_fully_delegated": ".own_program",
 }
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from .lowering.job import Evidence, Job
+from .records.result import Result
 from .report.failure import describe_failure
-from .result import Result
 from .templating import template
 
 _MAX_NAME_BYTES = 150

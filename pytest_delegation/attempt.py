@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .errors import DelegationError, DelegationSetupError
-from .lowering.recipe import Recipe
 from .policy import MARKER, Case, Policy, build_policy
+from .records.errors import DelegationError, DelegationSetupError
+from .records.recipe import Recipe
+from .records.result import Result, StageError
 from .report.failure import describe_failure
-from .result import Result, StageError
 from .workspace import Workspace
 
 if TYPE_CHECKING:

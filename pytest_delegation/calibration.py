@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from . import upstream
-from .errors import DelegationSetupError
 from .inputs import Inputs, as_tensor, dtype_name, value_problem
+from .records.errors import DelegationSetupError
 
 
 class Spool:

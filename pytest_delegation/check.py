@@ -7,15 +7,15 @@ from typing import Any
 
 from .artifacts import write_artifacts
 from .calibration import spooled
-from .errors import DelegationSetupError
 from .inputs import Inputs
 from .isolation.shield import shielded
 from .lowering.eager import require_callable
 from .lowering.job import Evidence, Job
 from .lowering.pipeline import Outcome, examine
-from .lowering.recipe import Recipe
 from .policy import Case, Policy
-from .result import Findings, Result
+from .records.errors import DelegationSetupError
+from .records.recipe import Recipe
+from .records.result import Findings, Result
 from .verdict import judge
 from .workspace import Workspace
 

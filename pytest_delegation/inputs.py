@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from . import upstream
-from .errors import DelegationSetupError
 from .layouts import apply_layout, canonical_strides, exact_copy
-from .result import ExampleTensor
+from .records.errors import DelegationSetupError
+from .records.result import ExampleTensor
 
 
 def as_tensor(value: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from . import upstream
-from .errors import DelegationSetupError, require_known
 from .policy import NUMERICS, parse_keys
-from .settings import DEFAULT_TIMEOUT, Settings
+from .records.errors import DelegationSetupError, require_known
+from .records.settings import DEFAULT_TIMEOUT, Settings
 from .targets import TARGET_NAMES
 
 REPORT_FORMATS = ("json", "markdown", "html")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import upstream
-from .errors import DelegationError, DelegationSetupError
+from .records.errors import DelegationError, DelegationSetupError
+from .records.result import Findings, Result
 from .report.failure import describe_failure
-from .result import Findings, Result
 from .targets import resolve_target
 from .verdict import judge, parse_allow
 

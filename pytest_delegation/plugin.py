@@ -9,11 +9,11 @@ from typing import Any
 import pytest
 
 from .attempt import CASE_PARAMETER, Attempt, Plan
-from .errors import DelegationError, DelegationSetupError
 from .fixture import Delegation
 from .isolation.alarm import wrap_alarm
 from .options import add_options, read_settings, require_writable
 from .policy import MARKER, build_policy
+from .records.errors import DelegationError, DelegationSetupError
 from .report.collector import Collector
 from .report.payload import attach
 from .workspace import Workspace

@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from .errors import DelegationSetupError, require_known
-from .layout_names import LAYOUT_NAMES
-from .settings import Settings
+from .records.errors import DelegationSetupError, require_known
+from .records.layout_names import LAYOUT_NAMES
+from .records.settings import Settings
 from .targets import resolve_target
 from .targets.base import Target
 from .verdict import BUDGETS, ESTIMATE_BUDGETS, parse_allow

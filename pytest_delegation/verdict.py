@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .errors import DelegationSetupError
-from .result import Budget, CpuOp, Findings, Result, Status
+from .records.errors import DelegationSetupError
+from .records.result import Budget, CpuOp, Findings, Result, Status
 from .targets.base import Target
 
 ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from . import upstream
-from .errors import DelegationSetupError
 from .inputs import Inputs
+from .records.errors import DelegationSetupError
 
 
 @dataclass(frozen=True)

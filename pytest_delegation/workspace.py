@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .isolation.child import Child
-from .settings import Settings
+from .records.settings import Settings
 
 if TYPE_CHECKING:
     from .lowering.cache import Cache

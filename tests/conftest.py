@@ -9,9 +9,9 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
 from pytest_delegation.check import check as run_check
-from pytest_delegation.lowering.recipe import Recipe
 from pytest_delegation.policy import build_policy
-from pytest_delegation.settings import Settings
+from pytest_delegation.records.recipe import Recipe
+from pytest_delegation.records.settings import Settings
 from pytest_delegation.workspace import Workspace
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 

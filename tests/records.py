@@ -1,7 +1,7 @@
 """Made-up records for the renderers, which read nothing else."""
 
+from pytest_delegation.records.result import CpuOp, GraphNode
 from pytest_delegation.report.run import Entry, Run
-from pytest_delegation.result import CpuOp, GraphNode
 
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
 

@@ -12,7 +12,7 @@ from torch import nn
 from pytest_delegation import EthosU
 from pytest_delegation.lowering import fingerprint
 from pytest_delegation.lowering.cache import Cache
-from pytest_delegation.result import CpuOp, Findings
+from pytest_delegation.records.result import CpuOp, Findings
 from pytest_delegation.targets import resolve_target
 from small_models import KeywordSpotter
 from support import ROOT

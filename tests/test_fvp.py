@@ -12,9 +12,9 @@ import torch
 import fvp_stand_in
 from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.errors import ToolError
 from pytest_delegation.numerics import fvp
-from pytest_delegation.settings import Settings
+from pytest_delegation.records.errors import ToolError
+from pytest_delegation.records.settings import Settings
 from pytest_delegation.targets import resolve_target
 from pytest_delegation.targets.base import Serialized
 from support import is_gone, wait_until

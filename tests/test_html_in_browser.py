@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_delegation.records.result import GraphNode
 from pytest_delegation.report import html
-from pytest_delegation.result import GraphNode
 from records import HOSTILE, entry, fallback, run_of
 
 pytestmark = pytest.mark.browser

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.errors import ToolError
 from pytest_delegation.isolation.child import Child
+from pytest_delegation.records.errors import ToolError
 from support import HEADER, is_gone, only_on, wait_until
 from tiny_models import Accumulates, Conv, image
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_delegation.layout_names import LAYOUT_NAMES
 from pytest_delegation.layouts import apply_layout, exact_copy
+from pytest_delegation.records.layout_names import LAYOUT_NAMES
 
 DTYPES = [torch.float32, torch.float16, torch.int64, torch.int8, torch.bool]
 LOWEST_RANK = {"permute": 3, "repacked": 3, "channels_last": 4, "transpose": 2, "crop_slice": 2}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_delegation.layout_names import LAYOUT_NAMES
+from pytest_delegation.records.layout_names import LAYOUT_NAMES
 
 
 def collected(run, code, *options):

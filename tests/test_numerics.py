@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_delegation.errors import ToolError
 from pytest_delegation.numerics.compare import compare_output
 from pytest_delegation.numerics.limits import Choice, Expectation, expect
 from pytest_delegation.numerics.quantization import Quantization
+from pytest_delegation.records.errors import ToolError
 from pytest_delegation.report.failure import describe_failure
 from support import only_on
 from tiny_models import Classifies, Conv, Split, TwoInTwoOut, image, miscompiled

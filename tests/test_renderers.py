@@ -8,9 +8,9 @@ from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
 from pytest_delegation.artifacts import folder_name
-from pytest_delegation.layout_names import LAYOUT_NAMES
+from pytest_delegation.records.layout_names import LAYOUT_NAMES
+from pytest_delegation.records.result import CpuOp
 from pytest_delegation.report import html, json, markdown, terminal
-from pytest_delegation.result import CpuOp
 from records import HOSTILE, entry, fallback, run_of
 from support import ROOT
 

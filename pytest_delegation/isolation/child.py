@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import ToolError
+from ..records.errors import ToolError
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import DelegationSetupError, StageFailure
 from ..inputs import Inputs, dtype_name
+from ..records.errors import DelegationSetupError, StageFailure
 from .exported import TRAINING_MODE
 from .stages import stage
 

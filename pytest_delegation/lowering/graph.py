@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .. import upstream
-from ..result import CpuOp
+from ..records.result import CpuOp
 from ..targets.base import Target
 from .exported import called_op, is_dequantize, is_quantize, module_of, user_inputs, user_outputs
 from .sources import site_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..inputs import Inputs
+from ..records.recipe import Recipe
 from ..targets.base import Target
-from .recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

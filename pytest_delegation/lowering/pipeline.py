@@ -11,11 +11,11 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import upstream
-from ..errors import DelegationSetupError, StageFailure
 from ..numerics.compare import compare
 from ..numerics.fvp import FvpRunner
 from ..numerics.reference import Reference, build_reference
-from ..result import Findings
+from ..records.errors import DelegationSetupError, StageFailure
+from ..records.result import Findings
 from ..targets.base import Lowering, Serialized
 from ..workspace import Workspace
 from .eager import private_copy, run_eagerly

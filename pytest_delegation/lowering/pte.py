@@ -6,7 +6,7 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from ..inputs import dtype_name
-from ..result import CpuOp, ProgramTensor
+from ..records.result import CpuOp, ProgramTensor
 from ..targets.base import Target
 from .steps import Step, op_step
 

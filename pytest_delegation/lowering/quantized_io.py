@@ -11,7 +11,7 @@ from executorch.exir.passes.quantize_io_pass import (
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
-from ..errors import ToolError
+from ..records.errors import ToolError
 from .exported import is_dequantize, is_quantize, user_inputs, user_outputs
 
 

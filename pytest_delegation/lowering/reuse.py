@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from ..inputs import Inputs
 from ..numerics.reference import Reference
-from ..result import Findings
+from ..records.result import Findings
 from .cache import Cache
 from .exported import all_nodes
 from .fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides

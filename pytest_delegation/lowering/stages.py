@@ -8,9 +8,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 
-from ..errors import DelegationSetupError, StageFailure, ToolError
 from ..isolation.shield import muted
-from ..result import Stage, StageError
+from ..records.errors import DelegationSetupError, StageFailure, ToolError
+from ..records.result import Stage, StageError
 from .sources import frames_in, users_site
 
 _MAX_LINES = 10

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ..result import CpuOp, Findings, GraphNode
+from ..records.result import CpuOp, Findings, GraphNode
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
 Kind = Literal["input", "output", "inner", "delegate", "quantize", "dequantize", "op"]

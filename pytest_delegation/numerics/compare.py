@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import ToolError
-from ..result import Comparison, Numerics
+from ..records.errors import ToolError
+from ..records.result import Comparison, Numerics
 from .limits import Expectation
 from .reference import Reference
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import DelegationSetupError, ToolError
 from ..isolation.child import describe_exit, with_last_output
-from ..result import ProgramTensor
-from ..settings import Settings
+from ..records.errors import DelegationSetupError, ToolError
+from ..records.result import ProgramTensor
+from ..records.settings import Settings
 from ..targets.base import Serialized, Simulator, Target
 from .dim_order import from_memory, to_memory
 from .fvp_log import logged_failure, missing_sign
@@ -50,7 +50,7 @@ class FvpRunner:
                 f"{wanted}. Download it from Arm (ExecuTorch's examples/arm/setup.sh does), then "
                 f"put it on PATH or give --delegation-fvp=PATH. {_GUIDE}"
             )
-        elf = settings.runner_for(target)
+        elf = settings.runner_for(target.id, target.name)
         if elf is None or not elf.is_file():
             problem = f"{elf} does not exist" if elf else "is not set"
             raise DelegationSetupError(

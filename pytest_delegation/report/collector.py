@@ -9,8 +9,8 @@ from importlib import import_module
 
 import pytest
 
-from ..layout_names import LAYOUT_NAMES
-from ..settings import Settings
+from ..records.layout_names import LAYOUT_NAMES
+from ..records.settings import Settings
 from ..targets import TARGET_NAMES
 from . import terminal
 from .payload import Payload, detach
@@ -130,7 +130,7 @@ def _message(report: pytest.TestReport) -> str | None:
     crash = getattr(report.longrepr, "reprcrash", None)
     # Not `longreprtext`, to which xdist adds the worker's name.
     message = crash.message if crash else str(report.longrepr or "")
-    return re.sub(r"^(pytest_delegation\.\w+\.)|'gw\d+' ", "", message) or None
+    return re.sub(r"^pytest_delegation\.(\w+\.)*|'gw\d+' ", "", message) or None
 
 
 def _from_dead_worker(report: pytest.TestReport) -> Payload | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
-from ..result import Comparison, CpuOp, Result
+from ..records.result import Comparison, CpuOp, Result
 
 _MAX_GROUPS = 6
 _MAX_PLACES = 3

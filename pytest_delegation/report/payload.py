@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 import pytest
 
 from ..policy import Case
-from ..result import Result
+from ..records.result import Result
 from .failure import signature
 
 _ATTRIBUTE = "delegation"

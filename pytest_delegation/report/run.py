@@ -8,8 +8,8 @@ from functools import cached_property
 from importlib import metadata
 from typing import Literal, get_args
 
-from ..layout_names import LAYOUT_NAMES
-from ..result import Result, Status
+from ..records.layout_names import LAYOUT_NAMES
+from ..records.result import Result, Status
 from ..verdict import op_family
 from .failure import describe_failure, failure_identity, headline, signature
 

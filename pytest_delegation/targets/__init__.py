@@ -1,6 +1,6 @@
 """The backends. Importing them loads neither torch nor ExecuTorch."""
 
-from ..errors import require_known
+from ..records.errors import require_known
 from .base import Target
 from .board import ACCELERATORS, EthosU
 from .ethos_u import EthosUTarget

@@ -8,14 +8,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..errors import DelegationSetupError
+from ..records.errors import DelegationSetupError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from ..isolation.child import Child
-    from ..lowering.recipe import Recipe
-    from ..result import Estimates, ProgramTensor
+    from ..records.recipe import Recipe
+    from ..records.result import Estimates, ProgramTensor
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import upstream
-from ..errors import DelegationSetupError, ToolError
 from ..isolation.child import Child
-from ..layout_names import LAYOUT_NAMES
+from ..records.errors import DelegationSetupError, ToolError
+from ..records.layout_names import LAYOUT_NAMES
 from . import vela, vela_config
 from .base import Lowering, Simulator, require_module
 from .board import EthosU
@@ -20,7 +20,7 @@ from .board import EthosU
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ..lowering.recipe import Recipe
+    from ..records.recipe import Recipe
 
 
 class EthosUTarget:

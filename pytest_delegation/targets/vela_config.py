@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from .. import upstream
-from ..errors import DelegationSetupError, require_known
+from ..records.errors import DelegationSetupError, require_known
 from .board import EthosU
 
 

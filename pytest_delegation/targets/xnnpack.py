@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from .. import upstream
 from ..isolation.child import Child
-from ..layout_names import LAYOUT_NAMES
+from ..records.layout_names import LAYOUT_NAMES
 from .base import Lowering, Simulator
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ..lowering.recipe import Recipe
+    from ..records.recipe import Recipe
 
 
 class XnnpackTarget:

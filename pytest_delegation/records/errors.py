@@ -9,6 +9,9 @@ from .result import Result, StageError
 class DelegationError(AssertionError):
     """The model was checked and did not pass. `result` holds the findings."""
 
+    # Tracebacks then show the public name, wherever the class lives.
+    __module__ = "pytest_delegation"
+
     def __init__(self, message: str, result: Result) -> None:
         super().__init__(message, result)
         self.result = result
@@ -19,6 +22,8 @@ class DelegationError(AssertionError):
 
 class DelegationSetupError(Exception):
     """The check could not be made: misuse or a missing tool. `xfail` does not excuse it."""
+
+    __module__ = "pytest_delegation"
 
 
 class StageFailure(Exception):

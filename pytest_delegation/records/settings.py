@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .targets.base import Target
-
 DEFAULT_TIMEOUT = 600.0
 
 
@@ -24,6 +22,6 @@ class Settings:
     terminal_report: bool = False
     report_files: Mapping[str, Path] = field(default_factory=dict)
 
-    def runner_for(self, target: Target) -> Path | None:
+    def runner_for(self, target_id: str, target_name: str) -> Path | None:
         runners = self.fvp_runners
-        return self.fvp_runner_override or runners.get(target.id) or runners.get(target.name)
+        return self.fvp_runner_override or runners.get(target_id) or runners.get(target_name)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import DelegationSetupError
+from .errors import DelegationSetupError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Plain data that every layer shares. Nothing here imports torch or pytest."""

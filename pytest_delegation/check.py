@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .artifacts import write_artifacts
-from .calibration import spooled
-from .inputs import Inputs
+from .inputs.calibration import spooled
+from .inputs.example import Inputs
 from .isolation.shield import shielded
 from .lowering.eager import require_callable
 from .lowering.job import Evidence, Job

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from . import upstream
-from .inputs import Inputs
+from .inputs.example import Inputs
 from .records.errors import DelegationSetupError
 
 

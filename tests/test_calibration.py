@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.calibration import spooled
-from pytest_delegation.inputs import Inputs
+from pytest_delegation.inputs.calibration import spooled
+from pytest_delegation.inputs.example import Inputs
 from tiny_models import Conv, TwoInTwoOut, image
 
 DATA = torch.arange(6 * 3 * 6 * 8.0).reshape(6, 3, 6, 8)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_delegation.layouts import apply_layout, exact_copy
+from pytest_delegation.inputs.layouts import apply_layout, exact_copy
 from pytest_delegation.records.layout_names import LAYOUT_NAMES
 
 DTYPES = [torch.float32, torch.float16, torch.int64, torch.int8, torch.bool]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Inputs, dtype_name
+from ..inputs.example import Inputs, dtype_name
 from ..records.errors import DelegationSetupError, StageFailure
 from .exported import TRAINING_MODE
 from .stages import stage

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from .. import upstream
-from ..inputs import Inputs
+from ..inputs.example import Inputs
 from ..records.errors import DelegationSetupError
 
 TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."

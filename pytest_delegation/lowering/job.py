@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from ..inputs import Inputs
+from ..inputs.example import Inputs
 from ..records.recipe import Recipe
 from ..targets.base import Target
 

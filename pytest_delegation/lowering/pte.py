@@ -5,7 +5,7 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from ..inputs import dtype_name
+from ..inputs.example import dtype_name
 from ..records.result import CpuOp, ProgramTensor
 from ..targets.base import Target
 from .steps import Step, op_step

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from .. import upstream
-from ..inputs import Inputs
+from ..inputs.example import Inputs
 
 
 def quantized_module(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from ..inputs import Inputs
+from ..inputs.example import Inputs
 from ..numerics.reference import Reference
 from ..records.result import Findings
 from .cache import Cache

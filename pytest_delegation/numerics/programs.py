@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from ..layouts import exact_copy
+from ..inputs.layouts import exact_copy
 
 
 def graph_arguments(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ..inputs import Inputs
+from ..inputs.example import Inputs
 from ..lowering.exported import called_op, is_quantized, user_inputs, user_outputs
 from .limits import Choice, Expectation, expect
 from .programs import values_of

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import upstream
+from .. import upstream
+from ..records.errors import DelegationSetupError
+from ..records.result import ExampleTensor
 from .layouts import apply_layout, canonical_strides, exact_copy
-from .records.errors import DelegationSetupError
-from .records.result import ExampleTensor
 
 
 def as_tensor(value: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import upstream
-from .inputs import Inputs, as_tensor, dtype_name, value_problem
-from .records.errors import DelegationSetupError
+from .. import upstream
+from ..records.errors import DelegationSetupError
+from .example import Inputs, as_tensor, dtype_name, value_problem
 
 
 class Spool:

@@ -49,8 +49,8 @@ def assert_fully_delegated(
 def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
-    from .lowering.graph import read_graph
-    from .lowering.steps import survey
+    from .graphs.graph import read_graph
+    from .graphs.steps import survey
 
     if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
         raise DelegationSetupError(
@@ -58,7 +58,10 @@ def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
             f"the path of a .pte, not {type(manager).__name__}. For a model, use delegation.check."
         )
     programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
-    methods = {name: read_graph(program, target, Path.cwd()) for name, program in programs.items()}
+    methods = {
+        name: read_graph(program, target.why_foreign, Path.cwd())
+        for name, program in programs.items()
+    }
     findings = survey(methods, quantized_io=quantized_io)
     if isinstance(manager, ExecutorchProgramManager):
         return _with_interface(findings, manager.executorch_program)
@@ -66,8 +69,8 @@ def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
 
 
 def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
-    from .lowering import pte
-    from .lowering.steps import survey
+    from .graphs import pte
+    from .graphs.steps import survey
 
     try:
         data = Path(path).read_bytes()
@@ -81,7 +84,10 @@ def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool)
     try:
         with upstream.flatc_found():
             program = upstream.deserialize_pte(data)
-        methods = {plan.name: pte.read_plan(plan, target) for plan in pte.computing_plans(program)}
+        methods = {
+            plan.name: pte.read_plan(plan, target.why_foreign)
+            for plan in pte.computing_plans(program)
+        }
         return _with_interface(survey(methods, quantized_io=quantized_io), program)
     except Exception as error:
         raise DelegationSetupError(
@@ -91,7 +97,7 @@ def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool)
 
 
 def _with_interface(findings: Findings, program: Any) -> Findings:
-    from .lowering import pte
+    from .graphs import pte
 
     findings = replace(findings, kernels=pte.kernels(program))
     plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_delegation.lowering.steps import Step, op_step, survey
+from pytest_delegation.graphs.steps import Step, op_step, survey
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
 from pytest_delegation.targets import resolve_target

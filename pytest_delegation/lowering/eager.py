@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..inputs.example import Inputs, dtype_name
 from ..records.errors import DelegationSetupError, StageFailure
-from .exported import TRAINING_MODE
+from .export import TRAINING_MODE
 from .stages import stage
 
 _VIEW_ADVICE = (

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .. import upstream
-from .exported import all_nodes, called_op, is_quantize, user_inputs
+from ..graphs.exported import all_nodes, called_op, is_quantize, user_inputs
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
 # Any other op is the user's function, and its name says nothing about its code.

@@ -11,6 +11,9 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import upstream
+from ..graphs.exported import is_quantized, updated_buffers
+from ..graphs.graph import read_graph
+from ..graphs.steps import survey
 from ..numerics.compare import compare
 from ..numerics.fvp import FvpRunner
 from ..numerics.reference import Reference, build_reference
@@ -19,14 +22,12 @@ from ..records.result import Findings
 from ..targets.base import Lowering, Serialized
 from ..workspace import Workspace
 from .eager import private_copy, run_eagerly
-from .exported import export, is_quantized, require_eval_mode, updated_buffers
-from .graph import read_graph
+from .export import export, require_eval_mode
 from .job import Evidence, Job
 from .quantize import quantized_module
 from .reuse import Reuse
 from .stack import with_room_on_the_stack
 from .stages import stage
-from .steps import survey
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
 
@@ -168,7 +169,7 @@ class _Pipeline:
     def _inspect(self, updates: set[str], *, quantized_io: bool) -> None:
         lowered = self._lowering.edge.exported_program()
         self._keep("lowered", lowered)
-        steps = read_graph(lowered, self._job.target, self._workspace.root)
+        steps = read_graph(lowered, self._job.target.why_foreign, self._workspace.root)
         self._findings = survey({"forward": steps}, quantized_io=quantized_io)
         self._note(
             cpu_ops=tuple(
@@ -180,7 +181,7 @@ class _Pipeline:
 
     def _serialize(self) -> Serialized:
         with self._stage("serialize"), upstream.flatc_found():
-            from . import pte
+            from ..graphs import pte
 
             manager = self._lowering.edge.to_executorch()
             program = manager.executorch_program

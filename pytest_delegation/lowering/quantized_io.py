@@ -11,8 +11,8 @@ from executorch.exir.passes.quantize_io_pass import (
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
+from ..graphs.exported import is_dequantize, is_quantize, user_inputs, user_outputs
 from ..records.errors import ToolError
-from .exported import is_dequantize, is_quantize, user_inputs, user_outputs
 
 
 def strip_lowered(edge: Any) -> Any:

@@ -8,10 +8,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 
+from ..graphs.sources import frames_in, users_site
 from ..isolation.shield import muted
 from ..records.errors import DelegationSetupError, StageFailure, ToolError
 from ..records.result import Stage, StageError
-from .sources import frames_in, users_site
 
 _MAX_LINES = 10
 _MAX_CHARACTERS = 900

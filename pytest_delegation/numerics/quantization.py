@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..lowering.exported import called_op
+from ..graphs.exported import called_op
 
 _PER_TENSOR = (
     "quantized_decomposed.quantize_per_tensor.default",

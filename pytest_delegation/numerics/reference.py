@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from ..graphs.exported import called_op, is_quantized, user_inputs, user_outputs
 from ..inputs.example import Inputs
-from ..lowering.exported import called_op, is_quantized, user_inputs, user_outputs
 from .limits import Choice, Expectation, expect
 from .programs import values_of
 from .quantization import Quantization

@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
 from .. import upstream
+from ..graphs.exported import called_op, user_outputs
+from ..graphs.graph import CALL_DELEGATE, delegate_of
 from ..isolation.child import Child
-from ..lowering.exported import called_op, user_outputs
-from ..lowering.graph import CALL_DELEGATE, delegate_of
 from ..targets.base import Serialized
 from .dim_order import from_memory, to_memory
 from .programs import graph_arguments

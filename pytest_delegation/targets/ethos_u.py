@@ -110,7 +110,7 @@ class EthosUTarget:
     ) -> None:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
-        from ..lowering.graph import delegate_calls, delegate_of
+        from ..graphs.graph import delegate_calls, delegate_of
         from ..lowering.quantized_io import strip_lowered
         from ..numerics.tosa import TosaRunner
 

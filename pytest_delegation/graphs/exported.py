@@ -1,25 +1,14 @@
-"""Export, and questions to an exported program."""
+"""Questions to an exported program."""
 
 import operator
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from .. import upstream
-from ..inputs.example import Inputs
-from ..records.errors import DelegationSetupError
-
-TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."
-
-
-def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram:
-    args, kwargs = inputs.copy().arguments()
-    return torch.export.export(model, args, kwargs, strict=strict)
 
 
 def all_nodes(program: ExportedProgram) -> Iterator[Node]:
@@ -73,32 +62,12 @@ def module_of(node: Node) -> tuple[str | None, str | None]:
     return path or None, None if "GraphModule" in name else name
 
 
-def require_eval_mode(program: ExportedProgram) -> None:
-    """Judge by the graph, because a converted model always has `.training == True`."""
-    for node in all_nodes(program):
-        op = called_op(node)
-        if "dropout" not in op and "batch_norm" not in op:
-            continue
-        arguments = _named_arguments(node)
-        # Without running statistics, batch norm has training=True in eval mode too.
-        if "running_mean" in arguments and arguments["running_mean"] is None:
-            continue
-        if arguments.get("train") or arguments.get("training"):
-            advice = (
-                " For a converted model, call torchao's move_exported_model_to_eval."
-                if is_quantized(program)
-                else " Functional calls need training=self.training."
-            )
-            place = module_of(node)[0] or "forward"
-            raise DelegationSetupError(f"{op} in {place} {TRAINING_MODE}{advice}")
-
-
 def updated_buffers(program: ExportedProgram) -> set[str]:
     signature = program.graph_signature
     updated = set(signature.buffers_to_mutate.values())
     # Before functionalization an update is an in-place op, maybe on a view of the buffer.
     for node in program.graph.nodes:
-        arguments = _named_arguments(node)
+        arguments = named_arguments(node)
         for argument in upstream.schema_of(node).arguments if arguments else ():
             if argument.alias_info and argument.alias_info.is_write:
                 name = getattr(_base_of(arguments.get(argument.name)), "name", None)
@@ -117,7 +86,7 @@ def _base_of(value: Any) -> Any:
     return value
 
 
-def _named_arguments(node: Node) -> dict[str, Any]:
+def named_arguments(node: Node) -> dict[str, Any]:
     schema = upstream.schema_of(node)
     if schema is None:
         return {}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ..records.result import CpuOp, Findings, GraphNode
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
 Kind = Literal["input", "output", "inner", "delegate", "quantize", "dequantize", "op"]
+# Given a delegate's backend id and compile specs: why it would not run on the target, if so.
+WhyForeign = Callable[[str, Sequence[Any]], str | None]
 
 _BOUNDARY_REASON = "quantized_io=True accepts no conversion at the program's inputs and outputs"
 _CONVERSION_REASON = "it is neither at the program's boundary nor part of a CPU op"

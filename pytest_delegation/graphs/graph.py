@@ -13,10 +13,9 @@ from torch.fx import GraphModule, Node
 
 from .. import upstream
 from ..records.result import CpuOp
-from ..targets.base import Target
 from .exported import called_op, is_dequantize, is_quantize, module_of, user_inputs, user_outputs
 from .sources import site_of
-from .steps import Step, op_step
+from .steps import Step, WhyForeign, op_step
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
@@ -35,8 +34,8 @@ def delegate_calls(module: GraphModule) -> Iterator[Node]:
             yield from delegate_calls(branch)
 
 
-def read_graph(program: ExportedProgram, target: Target, root: Path) -> list[Step]:
-    reader = _Reader(target, root)
+def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[Step]:
+    reader = _Reader(why_foreign, root)
     for node in user_inputs(program):
         reader.add(node, Step("input", detail=_shape(node)))
     reader.read(program.graph_module)
@@ -50,10 +49,10 @@ def read_graph(program: ExportedProgram, target: Target, root: Path) -> list[Ste
 
 
 class _Reader:
-    def __init__(self, target: Target, root: Path) -> None:
+    def __init__(self, why_foreign: WhyForeign, root: Path) -> None:
         self.steps: list[Step] = []
         self.step_of: dict[Node, Step] = {}
-        self._target = target
+        self._why_foreign = why_foreign
         self._root = root
 
     def add(self, node: Node, step: Step) -> None:
@@ -81,7 +80,7 @@ class _Reader:
             return Step("inner")
         if op == CALL_DELEGATE:
             delegate = delegate_of(node)
-            if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
+            if reason := self._why_foreign(delegate.backend_id, delegate.compile_specs):
                 return Step(
                     "op", inputs, CpuOp(op=f"delegate.{delegate.backend_id}", reason=reason)
                 )

@@ -7,8 +7,7 @@ from executorch.exir.tensor import get_scalar_type
 
 from ..inputs.example import dtype_name
 from ..records.result import CpuOp, ProgramTensor
-from ..targets.base import Target
-from .steps import Step, op_step
+from .steps import Step, WhyForeign, op_step
 
 
 def kernels(program: Any) -> tuple[str, ...]:
@@ -40,8 +39,8 @@ def computing_plans(program: Any) -> list[Any]:
     ]
 
 
-def read_plan(plan: Any, target: Target) -> list[Step]:
-    reader = _Reader(plan, target)
+def read_plan(plan: Any, why_foreign: WhyForeign) -> list[Step]:
+    reader = _Reader(plan, why_foreign)
     for index in plan.inputs:
         reader.add(Step("input"), [index])
     for chain in plan.chains:
@@ -55,10 +54,10 @@ def _kernel(operator: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, plan: Any, target: Target) -> None:
+    def __init__(self, plan: Any, why_foreign: WhyForeign) -> None:
         self.steps: list[Step] = []
         self._plan = plan
-        self._target = target
+        self._why_foreign = why_foreign
         self._writer: dict[object, Step] = {}
 
     def add(self, step: Step, written: list[int]) -> None:
@@ -98,7 +97,7 @@ class _Reader:
         written = [index for index in call.args[1:] if index not in self._writer]
         inputs = self.writers([index for index in call.args if index not in written])
         step = Step("delegate", inputs)
-        if reason := self._target.why_foreign(delegate.id, delegate.compile_specs):
+        if reason := self._why_foreign(delegate.id, delegate.compile_specs):
             step = Step("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
         self.add(step, written)
 

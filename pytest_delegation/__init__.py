@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .backends.ethos_u.board import EthosU
     from .fixture import Delegation
     from .own_program import assert_fully_delegated
     from .records.errors import DelegationError, DelegationSetupError
     from .records.result import Result
-    from .targets.board import EthosU
 
 __all__ = [
     "Delegation",
@@ -23,7 +23,7 @@ _HOMES = {
     "Delegation": ".fixture",
     "DelegationError": ".records.errors",
     "DelegationSetupError": ".records.errors",
-    "EthosU": ".targets.board",
+    "EthosU": ".backends.ethos_u.board",
     "Result": ".records.result",
     "assert_fully_delegated": ".own_program",
 }

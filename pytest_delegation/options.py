@@ -9,10 +9,10 @@ from typing import Any
 import pytest
 
 from . import upstream
+from .backends import TARGET_NAMES
 from .policy import NUMERICS, parse_keys
 from .records.errors import DelegationSetupError, require_known
 from .records.settings import DEFAULT_TIMEOUT, Settings
-from .targets import TARGET_NAMES
 
 REPORT_FORMATS = ("json", "markdown", "html")
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import upstream
+from .backends import resolve_target
 from .records.errors import DelegationError, DelegationSetupError
 from .records.result import Findings, Result
 from .report.failure import describe_failure
-from .targets import resolve_target
 from .verdict import judge, parse_allow
 
 if TYPE_CHECKING:
-    from .targets.base import Target
-    from .targets.board import EthosU
+    from .backends.ethos_u.board import EthosU
+    from .backends.protocol import Target
 
 
 def assert_fully_delegated(

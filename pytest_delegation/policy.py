@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
+from .backends import resolve_target
+from .backends.protocol import Target
 from .records.errors import DelegationSetupError, require_known
 from .records.layout_names import LAYOUT_NAMES
 from .records.settings import Settings
-from .targets import resolve_target
-from .targets.base import Target
 from .verdict import BUDGETS, ESTIMATE_BUDGETS, parse_allow
 
 MARKER = "fully_delegated"
@@ -39,7 +39,7 @@ class Policy:
     budgets: Mapping[str, int]
 
     def numerics_for(self, target: Target) -> str:
-        return "host" if self.numerics == "fvp" and not target.simulator else self.numerics
+        return "host" if self.numerics == "fvp" and not target.has_simulator else self.numerics
 
 
 def build_policy(marks: Iterable[pytest.Mark], settings: Settings) -> Policy | None:
@@ -88,7 +88,7 @@ def _require_measurable(target: Target, budgets: Mapping[str, int], numerics: st
                 f"{name} cannot be measured on {target.id}, which gives no estimates. "
                 "Check that target in a test without this budget."
             )
-    if numerics == "fvp" and not target.simulator:
+    if numerics == "fvp" and not target.has_simulator:
         raise DelegationSetupError(
             f'There is no FVP for {target.id}. Use numerics="host", or --delegation-numerics=fvp, '
             "which leaves such targets on the host."

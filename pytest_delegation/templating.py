@@ -1,9 +1,9 @@
-"""The Jinja templates. Those for HTML escape every value."""
+"""The Jinja templates, named by their paths in the package. Those for HTML escape every value."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template, select_autoescape
 
 _ENVIRONMENT = Environment(
-    loader=PackageLoader("pytest_delegation"),
+    loader=PackageLoader("pytest_delegation", "."),
     autoescape=select_autoescape(["html.jinja"]),
     undefined=StrictUndefined,
     trim_blocks=True,

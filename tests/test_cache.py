@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from pytest_delegation import EthosU
+from pytest_delegation.backends import resolve_target
 from pytest_delegation.lowering import fingerprint
 from pytest_delegation.lowering.cache import Cache
 from pytest_delegation.records.result import CpuOp, Findings
-from pytest_delegation.targets import resolve_target
 from small_models import KeywordSpotter
 from support import ROOT
 from tiny_models import Sorts, image, miscompiled

@@ -12,11 +12,11 @@ import torch
 import fvp_stand_in
 from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.numerics import fvp
+from pytest_delegation.backends import resolve_target
+from pytest_delegation.backends.ethos_u import fvp
+from pytest_delegation.backends.protocol import Serialized
 from pytest_delegation.records.errors import ToolError
 from pytest_delegation.records.settings import Settings
-from pytest_delegation.targets import resolve_target
-from pytest_delegation.targets.base import Serialized
 from support import is_gone, wait_until
 from tiny_models import Conv, TwoInTwoOut, image
 
@@ -62,7 +62,7 @@ def program(check, tools):
 def runner(tools):
     target = resolve_target("ethos-u55-128")
     settings = Settings(fvp=tools, fvp_runners={target.name: tools / "runner.elf"})
-    return fvp.FvpRunner.locate(target, target.simulator, settings)
+    return target.find_simulator(settings)
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,9 @@ def test_hang_is_ended():
 @pytest.mark.parametrize(
     ("task", "target", "stage"),
     [
-        ("targets.vela.run_vela", "ethos-u55-128", "lower"),
-        ("numerics.tosa.run_tosa", "ethos-u55-128", "numerics"),
-        ("numerics.runtime._execute", "xnnpack", "numerics"),
+        ("backends.ethos_u.vela.run_vela", "ethos-u55-128", "lower"),
+        ("backends.ethos_u.tosa_runner.run_tosa", "ethos-u55-128", "numerics"),
+        ("backends.runtime._execute", "xnnpack", "numerics"),
     ],
 )
 def test_crash_of_each_tool_is_an_error_and_is_not_cached(

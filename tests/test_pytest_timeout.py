@@ -16,7 +16,7 @@ def test_alarm_while_vela_works_and_under_pytest_cov(run):
                 return exec, (hang,)
         @once
         def test_hangs(delegation, monkeypatch):
-            monkeypatch.setattr("pytest_delegation.targets.vela.run_vela", Hangs())
+            monkeypatch.setattr("pytest_delegation.backends.ethos_u.vela.run_vela", Hangs())
             delegation.check(Conv(), image())
         @once
         def test_after(): Conv()(image())

@@ -11,8 +11,8 @@ from torch import nn
 
 from installed import EXECUTORCH
 from pytest_delegation import EthosU
+from pytest_delegation.backends.ethos_u.board import ACCELERATORS
 from pytest_delegation.report.failure import describe_failure
-from pytest_delegation.targets.board import ACCELERATORS
 from small_models import KeywordSpotter
 from support import ROOT, only_on, ops
 from tiny_models import Conv, Split, image

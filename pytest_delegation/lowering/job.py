@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..backends.protocol import Target
 from ..inputs.example import Inputs
 from ..records.recipe import Recipe
-from ..targets.base import Target
 
 
 @dataclass(frozen=True, kw_only=True)

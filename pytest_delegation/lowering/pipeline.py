@@ -11,15 +11,14 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import upstream
+from ..backends.protocol import Lowering, Serialized
 from ..graphs.exported import is_quantized, updated_buffers
 from ..graphs.graph import read_graph
 from ..graphs.steps import survey
 from ..numerics.compare import compare
-from ..numerics.fvp import FvpRunner
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import DelegationSetupError, StageFailure
 from ..records.result import Findings
-from ..targets.base import Lowering, Serialized
 from ..workspace import Workspace
 from .eager import private_copy, run_eagerly
 from .export import export, require_eval_mode
@@ -54,9 +53,7 @@ class _Pipeline:
         self._stage = partial(stage, root=workspace.root)
         self._findings = Findings()
         self._lowering = Lowering()
-        self._fvp = None
-        if job.numerics == "fvp" and job.target.simulator:
-            self._fvp = FvpRunner.locate(job.target, job.target.simulator, workspace.settings)
+        self._fvp = job.target.find_simulator(workspace.settings) if job.numerics == "fvp" else None
 
     def run(self) -> Outcome:
         reuse = None

@@ -9,9 +9,9 @@ from importlib import import_module
 
 import pytest
 
+from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.settings import Settings
-from ..targets import TARGET_NAMES
 from . import terminal
 from .payload import Payload, detach
 from .run import Entry, Outcome, Run, installed_versions

@@ -7,7 +7,7 @@ from .run import Run, list_places
 
 def render(run: Run) -> str:
     anchors = {(entry.nodeid, entry.index): n for n, entry in enumerate(run.entries)}
-    return template("report.html.jinja").render(
+    return template("templates/report.html.jinja").render(
         run=run,
         anchor=lambda entry: f"case-{anchors[entry.nodeid, entry.index]}",
         signature=signature,

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..isolation.child import describe_exit, with_last_output
-from ..records.errors import DelegationSetupError, ToolError
-from ..records.result import ProgramTensor
-from ..records.settings import Settings
-from ..targets.base import Serialized, Simulator, Target
-from .dim_order import from_memory, to_memory
+from ...isolation.child import describe_exit, with_last_output
+from ...numerics.dim_order import from_memory, to_memory
+from ...records.errors import DelegationSetupError, ToolError
+from ...records.result import ProgramTensor
+from ...records.settings import Settings
+from ..protocol import Serialized, Target
+from .corstone import Corstone, corstone_for
 from .fvp_log import logged_failure, missing_sign
 
 # A longer command line reaches the runner as no arguments at all.
@@ -32,14 +33,15 @@ _GUIDE = "docs/fvp.md in pytest-delegation has the steps."
 
 @dataclass
 class FvpRunner:
-    simulator: Simulator
+    simulator: Corstone
     executable: Path
     elf: Path
     timeout: float
     log: str = field(default="", init=False)
 
     @classmethod
-    def locate(cls, target: Target, simulator: Simulator, settings: Settings) -> FvpRunner:
+    def locate(cls, target: Target, settings: Settings) -> FvpRunner:
+        simulator = corstone_for(target.name)
         wanted = settings.fvp or simulator.executable
         if settings.fvp and settings.fvp.is_dir():
             wanted = settings.fvp / simulator.executable

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from ..records.errors import DelegationSetupError, require_known
+from ...records.errors import DelegationSetupError, require_known
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),

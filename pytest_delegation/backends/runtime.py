@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..isolation.child import Child
-from ..targets.base import Serialized
-from .dim_order import from_memory, to_memory
+from ..numerics.dim_order import from_memory, to_memory
+from .protocol import Serialized
 
 
 def run_on_runtime(child: Child, program: Serialized, inputs: list[Any]) -> list[Any]:

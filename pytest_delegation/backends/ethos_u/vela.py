@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..isolation.child import Child
-from ..records.errors import ToolError
-from ..records.result import Estimate, Estimates
+from ...isolation.child import Child
+from ...records.errors import ToolError
+from ...records.result import Estimate, Estimates
 from .vela_config import builtin_folder
 
 # ExecuTorch joins Vela's arguments with spaces and splits them again, paths included.

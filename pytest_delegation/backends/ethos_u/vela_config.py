@@ -6,8 +6,8 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from .. import upstream
-from ..records.errors import DelegationSetupError, require_known
+from ... import upstream
+from ...records.errors import DelegationSetupError, require_known
 from .board import EthosU
 
 

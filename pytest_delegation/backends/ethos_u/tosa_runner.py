@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
-from .. import upstream
-from ..graphs.exported import called_op, user_outputs
-from ..graphs.graph import CALL_DELEGATE, delegate_of
-from ..isolation.child import Child
-from ..targets.base import Serialized
-from .dim_order import from_memory, to_memory
-from .programs import graph_arguments
+from ... import upstream
+from ...graphs.exported import called_op, user_outputs
+from ...graphs.graph import CALL_DELEGATE, delegate_of
+from ...isolation.child import Child
+from ...numerics.dim_order import from_memory, to_memory
+from ...numerics.programs import graph_arguments
+from ..protocol import Serialized
 from .tosa_model import run_tosa
 
 

@@ -1,10 +1,10 @@
 """The backends. Importing them loads neither torch nor ExecuTorch."""
 
 from ..records.errors import require_known
-from .base import Target
-from .board import ACCELERATORS, EthosU
-from .ethos_u import EthosUTarget
-from .xnnpack import XnnpackTarget
+from .ethos_u.board import ACCELERATORS, EthosU
+from .ethos_u.target import EthosUTarget
+from .protocol import Target
+from .xnnpack.target import XnnpackTarget
 
 TARGET_NAMES = (*ACCELERATORS, XnnpackTarget.name)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..isolation.child import Child
     from ..records.recipe import Recipe
     from ..records.result import Estimates, ProgramTensor
+    from ..records.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,13 @@ class Lowering:
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Simulator:
-    """The Corstone FVP that models a target."""
+class Simulator(Protocol):
+    """A `Runner` that models the device itself."""
 
-    executable: str
-    macs: int
-    board_prefix: str
-    subsystem_prefix: str = ""
-    parameters: tuple[str, ...] = ()
+    # What all its runs have printed.
+    log: str
+
+    def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]: ...
 
 
 class Target(Protocol):
@@ -59,13 +58,17 @@ class Target(Protocol):
     host_runner: str
     default_layouts: tuple[str, ...]
     has_estimates: bool
-    simulator: Simulator | None
+    has_simulator: bool
     # Distribution name to top-level module, for each tool whose version can change a finding.
     tools: dict[str, str]
+    # Its path in the package.
     repro_template: str
 
     def require_ready(self, child: Child) -> None:
         """Raise a setup error for a missing tool or a bad setting. Cached runs pay for this too."""
+
+    def find_simulator(self, settings: Settings) -> Simulator:
+        """The runner for `numerics="fvp"`. Raises a setup error if a part of it is missing."""
 
     def fingerprint(self) -> str: ...
 

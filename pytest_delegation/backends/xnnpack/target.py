@@ -1,4 +1,4 @@
-"""XNNPACK, ExecuTorch's delegate for application processors."""
+"""Quantize and lower for XNNPACK."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import upstream
-from ..isolation.child import Child
-from ..records.layout_names import LAYOUT_NAMES
-from .base import Lowering, Simulator
+from ... import upstream
+from ...isolation.child import Child
+from ...records.errors import DelegationSetupError
+from ...records.layout_names import LAYOUT_NAMES
+from ...records.settings import Settings
+from ..protocol import Lowering, Simulator
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ..records.recipe import Recipe
+    from ...records.recipe import Recipe
 
 
 class XnnpackTarget:
@@ -26,8 +28,8 @@ class XnnpackTarget:
     # Under `transpose`, ordinary models come out wrong or fail to run.
     default_layouts: tuple[str, ...] = tuple(name for name in LAYOUT_NAMES if name != "transpose")
     has_estimates = False
-    simulator: Simulator | None = None
-    repro_template = "repro_xnnpack.py.jinja"
+    has_simulator = False
+    repro_template = "backends/xnnpack/repro.py.jinja"
 
     def __init__(self) -> None:
         self.id = self.name
@@ -35,6 +37,9 @@ class XnnpackTarget:
 
     def require_ready(self, child: Child) -> None:
         """The backend and its runtime are part of ExecuTorch itself."""
+
+    def find_simulator(self, settings: Settings) -> Simulator:
+        raise DelegationSetupError(f"There is no FVP for {self.id}.")
 
     def fingerprint(self) -> str:
         return self.name
@@ -52,8 +57,8 @@ class XnnpackTarget:
     ) -> None:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        from ..lowering.quantized_io import strip_exported
-        from ..numerics.runtime import run_on_runtime
+        from ..quantized_io import strip_exported
+        from ..runtime import run_on_runtime
 
         if recipe.quantized_io:
             program = copy.deepcopy(program)

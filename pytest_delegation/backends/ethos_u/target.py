@@ -1,4 +1,4 @@
-"""Arm Ethos-U55, U65 and U85."""
+"""Quantize and lower for one Ethos-U board."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import upstream
-from ..isolation.child import Child
-from ..records.errors import DelegationSetupError, ToolError
-from ..records.layout_names import LAYOUT_NAMES
+from ... import upstream
+from ...isolation.child import Child
+from ...records.errors import DelegationSetupError, ToolError
+from ...records.layout_names import LAYOUT_NAMES
+from ...records.settings import Settings
+from ..protocol import Lowering, Simulator, require_module
 from . import vela, vela_config
-from .base import Lowering, Simulator, require_module
 from .board import EthosU
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ..records.recipe import Recipe
+    from ...records.recipe import Recipe
 
 
 class EthosUTarget:
@@ -28,12 +29,12 @@ class EthosUTarget:
     host_runner = "tosa"
     default_layouts: tuple[str, ...] = LAYOUT_NAMES
     has_estimates = True
-    repro_template = "repro_ethos_u.py.jinja"
+    has_simulator = True
+    repro_template = "backends/ethos_u/repro.py.jinja"
 
     def __init__(self, board: EthosU) -> None:
         self.name = board.name
         self.id = _board_id(board)
-        self.simulator: Simulator | None = _corstone(board.name)
         self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
         self._board = board
         self._flags = list(board.extra_flags or ())
@@ -79,6 +80,11 @@ class EthosUTarget:
                 f"Vela refuses extra_flags={self._flags}: {reason}"
             ) from None
 
+    def find_simulator(self, settings: Settings) -> Simulator:
+        from .fvp import FvpRunner
+
+        return FvpRunner.locate(self, settings)
+
     def fingerprint(self) -> str:
         board = self._board
         settings = (board.name, board.system_config, board.memory_mode, self._flags)
@@ -110,9 +116,9 @@ class EthosUTarget:
     ) -> None:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
-        from ..graphs.graph import delegate_calls, delegate_of
-        from ..lowering.quantized_io import strip_lowered
-        from ..numerics.tosa import TosaRunner
+        from ...graphs.graph import delegate_calls, delegate_of
+        from ..quantized_io import strip_lowered
+        from .tosa_runner import TosaRunner
 
         session = vela.VelaSession(child, vela_config.given_ini(self._board), self._ini)
         try:
@@ -163,17 +169,4 @@ def _board_id(board: EthosU) -> str:
     # Only characters that `-k` accepts.
     return "-".join(
         re.sub(r"[^\w-]+", "_", part, flags=re.ASCII).strip("-") for part in parts if part
-    )
-
-
-def _corstone(name: str) -> Simulator:
-    _, family, macs = name.split("-")
-    if family != "u85":
-        return Simulator(f"FVP_Corstone_SSE-300_Ethos-{family.upper()}", int(macs), "mps3_board.")
-    return Simulator(
-        "FVP_Corstone_SSE-320",
-        int(macs),
-        board_prefix="mps4_board.",
-        subsystem_prefix="mps4_board.subsystem.",
-        parameters=("vis_hdlcd.disable_visualisation=1", "mps4_board.uart0.unbuffered_output=1"),
     )

@@ -1,0 +1,1 @@
+"""XNNPACK, ExecuTorch's delegate for application processors."""

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api.own_program import assert_fully_delegated
     from .backends.ethos_u.board import EthosU
-    from .fixture import Delegation
-    from .own_program import assert_fully_delegated
+    from .plugin.fixture import Delegation
     from .records.errors import DelegationError, DelegationSetupError
     from .records.result import Result
 
@@ -20,12 +20,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Delegation": ".fixture",
+    "Delegation": ".plugin.fixture",
     "DelegationError": ".records.errors",
     "DelegationSetupError": ".records.errors",
     "EthosU": ".backends.ethos_u.board",
     "Result": ".records.result",
-    "assert_fully_delegated": ".own_program",
+    "assert_fully_delegated": ".api.own_program",
 }
 
 

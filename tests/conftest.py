@@ -8,11 +8,11 @@ import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
-from pytest_delegation.check import check as run_check
-from pytest_delegation.policy import build_policy
+from pytest_delegation.api.cases import check as run_check
+from pytest_delegation.api.plan import build_policy
+from pytest_delegation.engine.workspace import Workspace
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.records.settings import Settings
-from pytest_delegation.workspace import Workspace
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 
 pytest_plugins = ["pytester"]

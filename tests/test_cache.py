@@ -11,8 +11,8 @@ from torch import nn
 
 from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
-from pytest_delegation.lowering import fingerprint
-from pytest_delegation.lowering.cache import Cache
+from pytest_delegation.engine.cache import fingerprint
+from pytest_delegation.engine.cache.store import Cache
 from pytest_delegation.records.result import CpuOp, Findings
 from small_models import KeywordSpotter
 from support import ROOT

@@ -7,7 +7,7 @@ import pytest
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from pytest_delegation.artifacts import folder_name
+from pytest_delegation.artifacts.folder import folder_name
 from pytest_delegation.records.layout_names import LAYOUT_NAMES
 from pytest_delegation.records.result import CpuOp
 from pytest_delegation.report import html, json, markdown, terminal

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from pytest_delegation.backends import resolve_target
+from pytest_delegation.gate.verdict import judge, parse_allow
 from pytest_delegation.graphs.steps import Step, op_step, survey
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
-from pytest_delegation.verdict import judge, parse_allow
 from support import ops
 from tiny_models import Conv, Sorts, Split, image
 

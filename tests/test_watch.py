@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.watch import Watcher
+from pytest_delegation.plugin.watch import Watcher
 from tiny_models import Conv, image
 
 

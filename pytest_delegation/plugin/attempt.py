@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .policy import MARKER, Case, Policy, build_policy
-from .records.errors import DelegationError, DelegationSetupError
-from .records.recipe import Recipe
-from .records.result import Result, StageError
-from .report.failure import describe_failure
-from .workspace import Workspace
+from ..api.plan import MARKER, Case, Policy, build_policy
+from ..engine.workspace import Workspace
+from ..records.errors import DelegationError, DelegationSetupError
+from ..records.recipe import Recipe
+from ..records.result import Result, StageError
+from ..report.failure import describe_failure
 
 if TYPE_CHECKING:
-    from .isolation.random_state import RandomState
+    from ..isolation.random_state import RandomState
 
 CASE_PARAMETER = "_delegation_case"
 
@@ -73,7 +73,7 @@ class Attempt:
 
     def seed(self) -> None:
         """Once, after wider-scoped fixtures and before the test's own."""
-        from .isolation.random_state import RandomState, seed_all
+        from ..isolation.random_state import RandomState, seed_all
 
         if not self._seeded:
             self._seeded = True
@@ -81,7 +81,7 @@ class Attempt:
             seed_all()
 
     def finish_setup(self) -> None:
-        from .isolation.random_state import RandomState
+        from ..isolation.random_state import RandomState
 
         self.seed()
         self._after_setup = RandomState()
@@ -124,7 +124,7 @@ class Attempt:
         recipe: Recipe,
     ) -> Result:
         __tracebackhide__ = True
-        from .check import check
+        from ..api.cases import check
 
         case, policy = self.require_case()
         try:
@@ -156,7 +156,7 @@ class Attempt:
         return result
 
     def _artifacts_folder(self) -> Path | None:
-        from .artifacts import folder_name
+        from ..artifacts.folder import folder_name
 
         root = self._workspace.settings.artifacts
         return root / folder_name(self._item.nodeid, len(self.results)) if root else None

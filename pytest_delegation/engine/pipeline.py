@@ -19,14 +19,14 @@ from ..numerics.compare import compare
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import DelegationSetupError, StageFailure
 from ..records.result import Findings
-from ..workspace import Workspace
+from .cache.reuse import Reuse
 from .eager import private_copy, run_eagerly
 from .export import export, require_eval_mode
 from .job import Evidence, Job
 from .quantize import quantized_module
-from .reuse import Reuse
 from .stack import with_room_on_the_stack
 from .stages import stage
+from .workspace import Workspace
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from .backends import resolve_target
-from .backends.protocol import Target
-from .records.errors import DelegationSetupError, require_known
-from .records.layout_names import LAYOUT_NAMES
-from .records.settings import Settings
-from .verdict import BUDGETS, ESTIMATE_BUDGETS, parse_allow
+from ..backends import resolve_target
+from ..backends.protocol import Target
+from ..gate.verdict import BUDGETS, ESTIMATE_BUDGETS, parse_allow
+from ..records.errors import DelegationSetupError, require_known
+from ..records.layout_names import LAYOUT_NAMES
+from ..records.settings import Settings
 
 MARKER = "fully_delegated"
 NUMERICS = ("host", "fvp", "off")

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from .. import upstream
-from ..graphs.exported import all_nodes, called_op, is_quantize, user_inputs
+from ... import upstream
+from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
 # Any other op is the user's function, and its name says nothing about its code.
@@ -162,4 +162,4 @@ def _package_files(installed: metadata.Distribution) -> str:
 
 @cache
 def _own_source() -> str:
-    return digest(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return digest(file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py")))

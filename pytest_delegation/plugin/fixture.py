@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .records.recipe import Recipe
-from .records.result import Result
+from ..records.recipe import Recipe
+from ..records.result import Result
 
 if TYPE_CHECKING:
     from torch import nn

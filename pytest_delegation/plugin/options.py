@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
-from . import upstream
-from .backends import TARGET_NAMES
-from .policy import NUMERICS, parse_keys
-from .records.errors import DelegationSetupError, require_known
-from .records.settings import DEFAULT_TIMEOUT, Settings
+from .. import upstream
+from ..api.plan import NUMERICS, parse_keys
+from ..backends import TARGET_NAMES
+from ..records.errors import DelegationSetupError, require_known
+from ..records.settings import DEFAULT_TIMEOUT, Settings
 
 REPORT_FORMATS = ("json", "markdown", "html")
 

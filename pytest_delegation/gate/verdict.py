@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .backends.protocol import Target
-from .records.errors import DelegationSetupError
-from .records.result import Budget, CpuOp, Findings, Result, Status
+from ..backends.protocol import Target
+from ..records.errors import DelegationSetupError
+from ..records.result import Budget, CpuOp, Findings, Result, Status
 
 ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}
 BUDGETS = ("max_delegates", *ESTIMATE_BUDGETS)

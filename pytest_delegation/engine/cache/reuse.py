@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from ..graphs.exported import all_nodes
-from ..graphs.sources import site_of
-from ..inputs.example import Inputs
-from ..numerics.reference import Reference
-from ..records.result import Findings
-from .cache import Cache
+from ...graphs.exported import all_nodes
+from ...graphs.sources import site_of
+from ...inputs.example import Inputs
+from ...numerics.reference import Reference
+from ...records.result import Findings
+from ..job import Job
 from .fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
-from .job import Job
+from .store import Cache
 
 
 class Reuse:

@@ -13,7 +13,7 @@ from typing import Any
 import cattrs
 from filelock import FileLock
 
-from ..records.result import Findings
+from ...records.result import Findings
 
 SIZE_LIMIT = 64 * 2**20
 

@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .isolation.child import Child
-from .records.settings import Settings
+from ..isolation.child import Child
+from ..records.settings import Settings
 
 if TYPE_CHECKING:
-    from .lowering.cache import Cache
-    from .upstream import KnownRanges
+    from ..upstream import KnownRanges
+    from .cache.store import Cache
 
 
 class Workspace:
@@ -34,7 +34,7 @@ class Workspace:
 
     def cache(self) -> Cache | None:
         """Opened on first use, so that a run without checks creates nothing."""
-        from .lowering.cache import Cache
+        from .cache.store import Cache
 
         if self._cache is None and self.settings.use_cache:
             self._cache = Cache(self._writable_folder())

@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
+from ..api.plan import MARKER, build_policy
+from ..engine.workspace import Workspace
+from ..records.errors import DelegationError, DelegationSetupError
+from .alarm import wrap_alarm
 from .attempt import CASE_PARAMETER, Attempt, Plan
+from .collector import Collector
 from .fixture import Delegation
-from .isolation.alarm import wrap_alarm
 from .options import add_options, read_settings, require_writable
-from .policy import MARKER, build_policy
-from .records.errors import DelegationError, DelegationSetupError
-from .report.collector import Collector
-from .report.payload import attach
-from .workspace import Workspace
+from .payload import attach
 
 _WORKSPACE = pytest.StashKey[Workspace]()
 _ATTEMPT = pytest.StashKey[Attempt | None]()

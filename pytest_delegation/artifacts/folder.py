@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from .lowering.job import Evidence, Job
-from .records.result import Result
-from .report.failure import describe_failure
-from .templating import template
+from ..engine.job import Evidence, Job
+from ..records.result import Result
+from ..report.failure import describe_failure
+from ..report.templating import template
 
 _MAX_NAME_BYTES = 150
 

@@ -12,9 +12,9 @@ import pytest
 from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.settings import Settings
-from . import terminal
+from ..report import terminal
+from ..report.run import Entry, Outcome, Run, installed_versions
 from .payload import Payload, detach
-from .run import Entry, Outcome, Run, installed_versions
 
 _CASE_ID = re.compile(
     rf"[\[-]((?:{'|'.join(TARGET_NAMES)})(?:-[\w-]+?)??)-({'|'.join(LAYOUT_NAMES)})\](@.*)?$"
@@ -105,7 +105,7 @@ class Collector:
 
     def _write(self, run: Run) -> None:
         for name, path in self._settings.report_files.items():
-            text = import_module(f".{name}", __package__).render(run)
+            text = import_module(f"..report.{name}", __package__).render(run)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 
 import pytest
 
-from ..policy import Case
+from ..api.plan import Case
 from ..records.result import Result
-from .failure import signature
+from ..report.failure import signature
 
 _ATTRIBUTE = "delegation"
 

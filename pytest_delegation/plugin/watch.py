@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from . import upstream
-from .inputs.example import Inputs
-from .records.errors import DelegationSetupError
+from .. import upstream
+from ..inputs.example import Inputs
+from ..records.errors import DelegationSetupError
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import upstream
-from .backends import resolve_target
-from .records.errors import DelegationError, DelegationSetupError
-from .records.result import Findings, Result
-from .report.failure import describe_failure
-from .verdict import judge, parse_allow
+from .. import upstream
+from ..backends import resolve_target
+from ..gate.verdict import judge, parse_allow
+from ..records.errors import DelegationError, DelegationSetupError
+from ..records.result import Findings, Result
+from ..report.failure import describe_failure
 
 if TYPE_CHECKING:
-    from .backends.ethos_u.board import EthosU
-    from .backends.protocol import Target
+    from ..backends.ethos_u.board import EthosU
+    from ..backends.protocol import Target
 
 
 def assert_fully_delegated(
@@ -32,7 +32,7 @@ def assert_fully_delegated(
     Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates.
     """
     __tracebackhide__ = True
-    from .isolation.shield import muted, shielded
+    from ..isolation.shield import muted, shielded
 
     backend = resolve_target(target)
     allowed = parse_allow({} if allow is None else allow)
@@ -49,8 +49,8 @@ def assert_fully_delegated(
 def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
-    from .graphs.graph import read_graph
-    from .graphs.steps import survey
+    from ..graphs.graph import read_graph
+    from ..graphs.steps import survey
 
     if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
         raise DelegationSetupError(
@@ -69,8 +69,8 @@ def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
 
 
 def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
-    from .graphs import pte
-    from .graphs.steps import survey
+    from ..graphs import pte
+    from ..graphs.steps import survey
 
     try:
         data = Path(path).read_bytes()
@@ -97,7 +97,7 @@ def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool)
 
 
 def _with_interface(findings: Findings, program: Any) -> Findings:
-    from .graphs import pte
+    from ..graphs import pte
 
     findings = replace(findings, kernels=pte.kernels(program))
     plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .artifacts import write_artifacts
-from .inputs.calibration import spooled
-from .inputs.example import Inputs
-from .isolation.shield import shielded
-from .lowering.eager import require_callable
-from .lowering.job import Evidence, Job
-from .lowering.pipeline import Outcome, examine
-from .policy import Case, Policy
-from .records.errors import DelegationSetupError
-from .records.recipe import Recipe
-from .records.result import Findings, Result
-from .verdict import judge
-from .workspace import Workspace
+from ..artifacts.folder import write_artifacts
+from ..engine.eager import require_callable
+from ..engine.job import Evidence, Job
+from ..engine.pipeline import Outcome, examine
+from ..engine.workspace import Workspace
+from ..gate.verdict import judge
+from ..inputs.calibration import spooled
+from ..inputs.example import Inputs
+from ..isolation.shield import shielded
+from ..records.errors import DelegationSetupError
+from ..records.recipe import Recipe
+from ..records.result import Findings, Result
+from .plan import Case, Policy
 
 _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "

@@ -1,0 +1,1 @@
+"""The checks as Python functions, for users, the plugin and the command."""

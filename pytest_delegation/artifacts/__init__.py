@@ -1,0 +1,1 @@
+"""The folder of files that one case leaves behind on request."""

@@ -1,0 +1,1 @@
+"""Export, quantize, lower and run a model, and say what was found. It passes no verdict."""

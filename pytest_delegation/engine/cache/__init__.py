@@ -1,0 +1,1 @@
+"""Findings of earlier lowerings, and the keys under which they are valid."""

@@ -1,1 +1,0 @@
-"""Export, quantize and lower a model, and read the result."""

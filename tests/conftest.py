@@ -9,7 +9,8 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
 from pytest_delegation.api.cases import check as run_check
-from pytest_delegation.api.plan import build_policy
+from pytest_delegation.api.keys import parse_keys
+from pytest_delegation.api.plan import build_plan
 from pytest_delegation.engine.workspace import Workspace
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.records.settings import Settings
@@ -49,15 +50,15 @@ def check(make_workspace):
         kwargs, calibration = options.pop("kwargs", None), options.pop("calibration", None)
         recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
         keys = {"target": "ethos-u55-128", "layouts": layout, **options}
-        policy = build_policy([pytest.mark.fully_delegated(**keys).mark], workspace.settings)
+        plan = build_plan(parse_keys(keys))
         return run_check(
             model,
             inputs,
             kwargs=kwargs,
             calibration=calibration,
             recipe=Recipe(**recipe),
-            case=policy.cases[0],
-            policy=policy,
+            case=plan.cases[0],
+            policy=plan.policy,
             workspace=workspace,
             artifacts=artifacts,
         )

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_delegation.backends import resolve_target
-from pytest_delegation.gate.verdict import judge, parse_allow
+from pytest_delegation.api.keys import parse_allow
+from pytest_delegation.gate.verdict import judge
 from pytest_delegation.graphs.steps import Step, op_step, survey
+from pytest_delegation.records.policy import Policy
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
 from support import ops
@@ -23,9 +24,8 @@ WRONG = Numerics(
 
 
 def verdict(findings, allow=(), **budgets):
-    return judge(
-        findings, resolve_target("ethos-u55-128"), "given", parse_allow(dict(allow)), budgets
-    )
+    policy = Policy(allow=parse_allow(dict(allow)), budgets=budgets)
+    return judge(findings, policy, target="ethos-u55-128", device="NPU", layout="given")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..artifacts.folder import write_artifacts
+from ..engine.case import Case
 from ..engine.eager import require_callable
 from ..engine.job import Evidence, Job
 from ..engine.pipeline import Outcome, examine
@@ -15,9 +16,9 @@ from ..inputs.calibration import spooled
 from ..inputs.example import Inputs
 from ..isolation.shield import shielded
 from ..records.errors import DelegationSetupError
+from ..records.policy import Policy
 from ..records.recipe import Recipe
 from ..records.result import Findings, Result
-from .plan import Case, Policy
 
 _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
@@ -51,8 +52,8 @@ def check(
                 recipe=recipe,
                 target=case.target,
                 layout=case.layout,
-                numerics=policy.numerics_for(case.target),
-                tolerance=policy.tolerance,
+                numerics=case.numerics,
+                tolerance=case.tolerance,
             )
             evidence = Evidence() if artifacts else None
             outcome = examine(job, workspace, evidence)
@@ -69,7 +70,9 @@ def check(
 
 
 def _judged(outcome: Outcome, job: Job, policy: Policy) -> Result:
-    result = judge(outcome.findings, job.target, job.layout, policy.allow, policy.budgets)
+    result = judge(
+        outcome.findings, policy, target=job.target.id, device=job.target.device, layout=job.layout
+    )
     model = type(job.model).__name__
     return replace(result, model=model, inputs=job.example().describe(), reused=outcome.reused)
 

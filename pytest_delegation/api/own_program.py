@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from .. import upstream
 from ..backends import resolve_target
-from ..gate.verdict import judge, parse_allow
+from ..gate.verdict import judge
 from ..records.errors import DelegationError, DelegationSetupError
+from ..records.policy import Policy
 from ..records.result import Findings, Result
 from ..report.failure import describe_failure
+from .keys import parse_allow
 
 if TYPE_CHECKING:
     from ..backends.ethos_u.board import EthosU
@@ -35,12 +37,13 @@ def assert_fully_delegated(
     from ..isolation.shield import muted, shielded
 
     backend = resolve_target(target)
-    allowed = parse_allow({} if allow is None else allow)
+    policy = Policy(allow=parse_allow({} if allow is None else allow))
     is_file = isinstance(program, str | os.PathLike)
     with shielded(), muted():
         findings = (_read_file if is_file else _read_manager)(program, backend, quantized_io)
     name = Path(program).name if is_file else type(program).__name__
-    result = replace(judge(findings, backend, None, allowed, {}), model=name)
+    result = judge(findings, policy, target=backend.id, device=backend.device, layout=None)
+    result = replace(result, model=name)
     if result.status != "delegated":
         raise DelegationError(describe_failure(result), result)
     return result

@@ -1,57 +1,29 @@
 """Hold findings against the policy."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..backends.protocol import Target
-from ..records.errors import DelegationSetupError
+from ..records.policy import ESTIMATE_BUDGETS, Policy, op_family
 from ..records.result import Budget, CpuOp, Findings, Result, Status
-
-ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}
-BUDGETS = ("max_delegates", *ESTIMATE_BUDGETS)
-
-
-def op_family(op: str) -> str:
-    """`aten.mean` for both `aten.mean.dim` and `aten::mean.out`."""
-    return ".".join(op.replace("::", ".").split(".")[:2])
-
-
-def parse_allow(allow: object) -> dict[str, int]:
-    example = 'as in allow={"aten.argmax": 1}'
-    if not isinstance(allow, Mapping):
-        raise DelegationSetupError(f"allow maps each op to the most of it, {example}: {allow!r}.")
-    limits: Counter[str] = Counter()
-    for op, count in allow.items():
-        if not isinstance(op, str) or not re.fullmatch(r"\w+(\.|::)\w+(\.\w+)?", op):
-            raise DelegationSetupError(f"allow needs op names with a namespace, {example}: {op!r}.")
-        if type(count) is not int or count < 0:
-            raise DelegationSetupError(f"allow needs a count for {op}, {example}: {count!r}.")
-        limits[op_family(op)] += count
-    return dict(limits)
 
 
 def judge(
-    findings: Findings,
-    target: Target,
-    layout: str | None,
-    allow: Mapping[str, int],
-    limits: Mapping[str, int],
+    findings: Findings, policy: Policy, *, target: str, device: str, layout: str | None
 ) -> Result:
-    findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, allow))
+    findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, policy.allow))
     if _falls_back(findings) and findings.error and findings.error.stage == "numerics":
         # A runner often cannot run a split program. The split is the thing to mend.
         warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
         findings = replace(findings, error=None, warnings=(*findings.warnings, warning))
-    budgets = _budgets(findings, limits)
+    budgets = _budgets(findings, policy.budgets)
     return Result(
         **vars(findings),
-        target=target.id,
-        device=target.device,
+        target=target,
+        device=device,
         layout=layout,
         status=_status(findings, budgets),
-        allow=dict(allow),
+        allow=dict(policy.allow),
         budgets=budgets,
     )
 

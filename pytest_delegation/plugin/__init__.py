@@ -8,16 +8,18 @@ from typing import Any
 
 import pytest
 
-from ..api.plan import MARKER, build_policy
 from ..engine.workspace import Workspace
 from ..records.errors import DelegationError, DelegationSetupError
+from ..report.files import require_writable
 from .alarm import wrap_alarm
-from .attempt import CASE_PARAMETER, Attempt, Plan
+from .attempt import CASE_PARAMETER, Attempt, CaseParameter
 from .collector import Collector
 from .fixture import Delegation
-from .options import add_options, read_settings, require_writable
+from .marker import MARKER, read_markers
+from .options import Options, add_options, read_options
 from .payload import attach
 
+_OPTIONS = pytest.StashKey[Options]()
 _WORKSPACE = pytest.StashKey[Workspace]()
 _ATTEMPT = pytest.StashKey[Attempt | None]()
 
@@ -35,15 +37,15 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     worker = getattr(config, "workerinput", None)
     try:
-        settings = read_settings(config)
+        options = config.stash[_OPTIONS] = read_options(config)
         if worker is None:
-            require_writable(settings)
-            config.pluginmanager.register(Collector(settings), "delegation-collector")
+            require_writable(options.report_files, options.artifacts, "--delegation-")
+            config.pluginmanager.register(Collector(options), "delegation-collector")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)
     workspace = config.stash[_WORKSPACE] = Workspace(
-        settings,
+        options.settings,
         config.rootpath,
         run_id=worker["testrunuid"] if worker else uuid.uuid4().hex,
         cache_folder=partial(cache.mkdir, "delegation") if cache else None,
@@ -55,14 +57,14 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test = metafunc.definition
     try:
-        policy = build_policy(test.iter_markers(MARKER), test.config.stash[_WORKSPACE].settings)
+        plan = read_markers(test.iter_markers(MARKER), test.config.stash[_OPTIONS])
     except DelegationSetupError as error:
         raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
-    if policy:
-        ids = [case.id for case in policy.cases]
-        plans = [Plan(case, frozenset(ids)) for case in policy.cases]
+    if plan:
+        ids = [case.id for case in plan.cases]
+        values = [CaseParameter(case, frozenset(ids)) for case in plan.cases]
         metafunc.fixturenames.append(CASE_PARAMETER)
-        metafunc.parametrize(CASE_PARAMETER, plans, ids=ids)
+        metafunc.parametrize(CASE_PARAMETER, values, ids=ids)
 
 
 @pytest.fixture
@@ -82,7 +84,7 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     if item.get_closest_marker(MARKER) is None:
         return (yield)
-    attempt = Attempt(item, item.config.stash[_WORKSPACE])
+    attempt = Attempt(item, item.config.stash[_OPTIONS], item.config.stash[_WORKSPACE])
     item.stash[_ATTEMPT] = attempt if attempt.is_marked else None
     yield
     if attempt.is_marked:
@@ -147,7 +149,7 @@ def pytest_runtest_makereport(
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
     if attempt:
-        attach(report, item, attempt.plan.case if attempt.plan else None, attempt.results)
+        attach(report, item, attempt.parameter.case if attempt.parameter else None, attempt.results)
     if report.when == "teardown" and attempt:
         item.stash[_ATTEMPT] = None
     return report

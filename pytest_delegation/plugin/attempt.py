@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..api.plan import MARKER, Case, Policy, build_policy
+from ..api.plan import Plan
+from ..engine.case import Case
 from ..engine.workspace import Workspace
 from ..records.errors import DelegationError, DelegationSetupError
+from ..records.policy import Policy
 from ..records.recipe import Recipe
 from ..records.result import Result, StageError
 from ..report.failure import describe_failure
+from .marker import MARKER, read_markers
+from .options import Options
 
 if TYPE_CHECKING:
     from ..isolation.random_state import RandomState
@@ -25,7 +29,7 @@ CASE_PARAMETER = "_delegation_case"
 
 
 @dataclass(frozen=True)
-class Plan:
+class CaseParameter:
     """The value of `CASE_PARAMETER`: this item's case, and the ids of all cases of its test."""
 
     case: Case
@@ -33,43 +37,44 @@ class Plan:
 
 
 class Attempt:
-    def __init__(self, item: pytest.Item, workspace: Workspace) -> None:
+    def __init__(self, item: pytest.Item, options: Options, workspace: Workspace) -> None:
         self.results: list[Result] = []
         self.uses_fixture = False
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        self.plan: Plan | None = parameters.get(CASE_PARAMETER)
+        self.parameter: CaseParameter | None = parameters.get(CASE_PARAMETER)
         self._item = item
+        self._artifacts = options.artifacts
         self._workspace = workspace
-        self._policy: Policy | None = None
+        self._plan: Plan | None = None
         self._misuse: str | None = None
         self._seeded = False
         self._after_setup: RandomState | None = None
         try:
             # Read again from the item, because marks in `pytest.param` show only there.
-            self._policy = build_policy(item.iter_markers(MARKER), workspace.settings)
+            self._plan = read_markers(item.iter_markers(MARKER), options)
         except DelegationSetupError as error:
             self._misuse = str(error)
-        self.is_marked = bool(self._policy or self._misuse)
+        self.is_marked = bool(self._plan or self._misuse)
 
     @property
     def case(self) -> Case:
         return self.require_case()[0]
 
     def require_case(self) -> tuple[Case, Policy]:
-        if self._policy is None:
+        if self._plan is None:
             raise DelegationSetupError(self._misuse)
         if issubclass(getattr(self._item, "cls", None) or object, unittest.TestCase):
             raise DelegationSetupError(
                 f"{MARKER} cannot check a unittest.TestCase method, because pytest cannot "
                 "parametrize it. Use a test function, or a class that is no TestCase."
             )
-        cases = {case.id: case for case in self._policy.cases}
-        if self.plan is None or self.plan.all_ids != cases.keys():
+        cases = {case.id: case for case in self._plan.cases}
+        if self.parameter is None or self.parameter.all_ids != cases.keys():
             raise DelegationSetupError(
                 f"A {MARKER} marker inside pytest.param, or added by a hook, comes too late to "
                 "choose targets and layouts. Put those on the test function, its class or module."
             )
-        return cases[self.plan.case.id], self._policy
+        return cases[self.parameter.case.id], self._plan.policy
 
     def seed(self) -> None:
         """Once, after wider-scoped fixtures and before the test's own."""
@@ -158,5 +163,5 @@ class Attempt:
     def _artifacts_folder(self) -> Path | None:
         from ..artifacts.folder import folder_name
 
-        root = self._workspace.settings.artifacts
+        root = self._artifacts
         return root / folder_name(self._item.nodeid, len(self.results)) if root else None

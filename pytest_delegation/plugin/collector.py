@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 
 import pytest
 
 from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
-from ..records.settings import Settings
 from ..report import terminal
+from ..report.files import write_reports
 from ..report.run import Entry, Outcome, Run, installed_versions
+from .options import Options
 from .payload import Payload, detach
 
 _CASE_ID = re.compile(
@@ -30,8 +30,8 @@ class _Seen:
 
 
 class Collector:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._collected: Sequence[str] = ()
         self._ended: set[str] = set()
         self._seen: dict[str, _Seen] = {}
@@ -66,7 +66,7 @@ class Collector:
 
     def pytest_sessionstart(self) -> None:
         # If this run is killed, an earlier run's "passed" must not stand in for it.
-        self._write(Run((), complete=False, versions={}))
+        write_reports(Run((), complete=False, versions={}), self._options.report_files)
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
@@ -87,27 +87,21 @@ class Collector:
         self._run = Run(
             tuple(entries),
             complete=finished and not self._collection_failed,
-            versions=installed_versions() if self._settings.report_files else {},
+            versions=installed_versions() if self._options.report_files else {},
         )
-        self._write(self._run)
+        write_reports(self._run, self._options.report_files)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run is None:
             return
-        full = self._settings.terminal_report
+        full = self._options.terminal_report
         lines = terminal.render(self._run) if full else terminal.warnings(self._run)
         if lines:
             terminalreporter.write_sep("=", "delegation")
         for line in lines:
             terminalreporter.write_line(line)
-        for name, path in self._settings.report_files.items():
+        for name, path in self._options.report_files.items():
             terminalreporter.write_line(f"delegation {name} report: {path}")
-
-    def _write(self, run: Run) -> None:
-        for name, path in self._settings.report_files.items():
-            text = import_module(f"..report.{name}", __package__).render(run)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def _outcome(report: pytest.TestReport) -> Outcome | None:

@@ -1,20 +1,20 @@
-"""Declare the flags and ini keys, and read them into `Settings`."""
+"""Declare the flags and ini keys, and read them into `Options`."""
 
 import math
 import os
-import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from .. import upstream
-from ..api.plan import NUMERICS, parse_keys
+from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
 from ..records.settings import DEFAULT_TIMEOUT, Settings
-
-REPORT_FORMATS = ("json", "markdown", "html")
+from ..report.files import REPORT_FORMATS
 
 # pytest has had the type "float" since 8.4.
 _NUMBER = "float" if pytest.version_tuple >= (8, 4) else "string"
@@ -27,6 +27,17 @@ _INI_KEYS: dict[str, tuple[Any, str]] = {
     "delegation_fvp": ("string", "the Corstone FVP executable, or the folder that holds it"),
     "delegation_fvp_runner": ("linelist", "runner ELFs, as lines of target=path"),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    settings: Settings
+    # Marker keys with their values from the ini file, parsed.
+    marker_defaults: Mapping[str, Any]
+    numerics_override: str | None
+    artifacts: Path | None
+    terminal_report: bool
+    report_files: Mapping[str, Path]
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -43,7 +54,7 @@ def add_options(parser: pytest.Parser) -> None:
         parser.addini(key, description, type=kind, default=None)
 
 
-def read_settings(config: pytest.Config) -> Settings:
+def read_options(config: pytest.Config) -> Options:
     for key in upstream.unknown_ini_keys(config):
         if key.startswith(("delegation_", "delegation-")):
             require_known("ini key", key, _INI_KEYS)
@@ -56,40 +67,21 @@ def read_settings(config: pytest.Config) -> Settings:
             raise DelegationSetupError(f"--delegation-{name} needs a path.")
         return None if value is None else _path(config.invocation_params.dir, value)
 
-    return Settings(
-        defaults=_marker_defaults(ini),
-        numerics_override=config.getoption("--delegation-numerics"),
+    settings = Settings(
         timeout=_timeout(ini["timeout"]),
         fvp=flag_path("fvp") or (_path(home, ini["fvp"]) if ini["fvp"] else None),
         fvp_runners=dict(_runner(home, line) for line in ini["fvp_runner"] or ()),
         fvp_runner_override=flag_path("fvp-runner"),
         use_cache=not config.getoption("--delegation-no-cache"),
+    )
+    return Options(
+        settings=settings,
+        marker_defaults=_marker_defaults(ini),
+        numerics_override=config.getoption("--delegation-numerics"),
         artifacts=flag_path("artifacts"),
         terminal_report=config.getoption("--delegation-report"),
         report_files={name: path for name in REPORT_FORMATS if (path := flag_path(name))},
     )
-
-
-def require_writable(settings: Settings) -> None:
-    """Create the parent folders now, so that no run is wasted on a path that cannot be written."""
-    files = settings.report_files
-    if len(set(files.values())) < len(files):
-        raise DelegationSetupError("Two reports have the same path. Give each its own file.")
-    places = {name: file.parent for name, file in files.items()}
-    if settings.artifacts:
-        places["artifacts"] = settings.artifacts
-    for name, folder in places.items():
-        try:
-            if name in files and files[name].exists():
-                files[name].open("a").close()
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise DelegationSetupError(
-                f"--delegation-{name}: cannot write {files.get(name, folder)} ({error.strerror}). "
-                "Choose another path."
-            ) from None
 
 
 def _read_ini(config: pytest.Config, key: str) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 import pytest
 
-from ..api.plan import Case
+from ..engine.case import Case
 from ..records.result import Result
 from ..report.failure import signature
 

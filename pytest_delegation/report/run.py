@@ -8,8 +8,8 @@ from functools import cached_property
 from importlib import metadata
 from typing import Literal, get_args
 
-from ..gate.verdict import op_family
 from ..records.layout_names import LAYOUT_NAMES
+from ..records.policy import op_family
 from ..records.result import Result, Status
 from .failure import describe_failure, failure_identity, headline, signature
 

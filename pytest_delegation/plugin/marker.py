@@ -1,0 +1,38 @@
+"""Merge a test's markers with the ini keys and the flags."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pytest
+
+from ..api.keys import parse_keys
+from ..api.plan import Plan, build_plan
+from ..records.errors import DelegationSetupError
+from .options import Options
+
+MARKER = "fully_delegated"
+
+
+def read_markers(marks: Iterable[pytest.Mark], options: Options) -> Plan | None:
+    """`marks` go from the nearest to the outermost. None means: do not check this test."""
+    layers = [parse_keys(_keys_of(mark)) for mark in marks]
+    marked = {key: value for layer in reversed(layers) for key, value in layer.items()}
+    if not layers or not marked.get("enabled", True):
+        return None
+    keys = {**options.marker_defaults, **marked}
+    if "target" not in keys:
+        raise DelegationSetupError(
+            f'{MARKER} needs a target: write target="ethos-u55-128", '
+            "or set delegation_target in the ini file."
+        )
+    # The flag and the ini key speak for the whole run, so they must suit every target.
+    if options.numerics_override or "numerics" not in marked:
+        run_wide = keys.pop("numerics", "host")
+        return build_plan(keys, default_numerics=options.numerics_override or run_wide)
+    return build_plan(keys)
+
+
+def _keys_of(mark: pytest.Mark) -> Mapping[str, Any]:
+    if len(mark.args) + ("target" in mark.kwargs) > 1:
+        raise DelegationSetupError(f'Give {MARKER} its targets once, as a list: target=["a", "b"].')
+    return {"target": mark.args[0], **mark.kwargs} if mark.args else mark.kwargs

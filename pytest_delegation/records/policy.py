@@ -1,0 +1,20 @@
+"""What a user accepts of a program. It changes the verdict, and never the findings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Each budget on an estimate, with the figure that it limits.
+ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}
+BUDGETS = ("max_delegates", *ESTIMATE_BUDGETS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    # The most CPU ops of each `op_family`.
+    allow: Mapping[str, int] = field(default_factory=dict)
+    budgets: Mapping[str, int] = field(default_factory=dict)
+
+
+def op_family(op: str) -> str:
+    """`aten.mean` for both `aten.mean.dim` and `aten::mean.out`."""
+    return ".".join(op.replace("::", ".").split(".")[:2])

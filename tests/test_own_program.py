@@ -12,8 +12,8 @@ from pytest_delegation import (
     DelegationError,
     DelegationSetupError,
     assert_fully_delegated,
-    upstream,
 )
+from pytest_delegation.graphs.flatc import flatc_found
 from support import ops
 from tiny_models import Branches, Conv, Split, image
 
@@ -26,7 +26,7 @@ def forms_of(tmp_path_factory):
     def forms_of(make_edge):
         pte = tmp_path_factory.mktemp("own") / "model.pte"
         edge = make_edge()
-        with upstream.flatc_found():
+        with flatc_found():
             executorch = copy.deepcopy(edge).to_executorch()
         pte.write_bytes(executorch.buffer)
         return {"edge": edge, "executorch": executorch, "pte": pte}

@@ -15,7 +15,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 
 import plain_recipe
 import production
-from pytest_delegation import DelegationSetupError, upstream
+from pytest_delegation import DelegationSetupError
+from pytest_delegation.graphs.flatc import flatc_found
 from support import ROOT, ops
 from tiny_models import Conv, Split, image
 
@@ -142,5 +143,5 @@ def test_production_example_is_byte_for_byte_the_plain_recipe(run, pytester):
         quantized_io=True,
         **production.BOARD,
     )
-    with upstream.flatc_found():
+    with flatc_found():
         assert ours.read_bytes() == edge.to_executorch().buffer

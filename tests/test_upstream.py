@@ -1,4 +1,4 @@
-"""The private names in `pytest_delegation/upstream.py`. A failure here means that one has moved."""
+"""The private names of upstream that the package uses. A failure here means that one has moved."""
 
 import inspect
 import itertools
@@ -17,7 +17,14 @@ from torch._logging._internal import trace_log
 from torch.export import _trace
 from torchao.quantization.pt2e.observer import HistogramObserver
 
-from pytest_delegation import upstream
+from pytest_delegation.backends.ethos_u.patches import delegates_reported, vela_replaced
+from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
+from pytest_delegation.engine import shortcuts
+from pytest_delegation.graphs.flatc import flatc_found
+from pytest_delegation.graphs.rejections import rejections_noted
+from pytest_delegation.numerics.dim_order import dim_order_of
+from pytest_delegation.plugin.module_calls import module_calls_through
+from pytest_delegation.plugin.options import unknown_ini_keys
 
 
 def patched_things():
@@ -42,15 +49,15 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
     monkeypatch.delenv("FLATC_EXECUTABLE", raising=False)
     before = patched_things()
     with ExitStack() as patches:
-        patches.enter_context(upstream.vela_replaced(print))
-        patches.enter_context(upstream.delegates_reported(print))
-        patches.enter_context(upstream.rejections_noted())
-        patches.enter_context(upstream.module_calls_through(print))
-        patches.enter_context(upstream.flatc_found())
-        patches.enter_context(upstream.tracing_shortcuts())
-        patches.enter_context(upstream.forward_compiled_on_use())
-        patches.enter_context(upstream.trace_log_detached())
-        patches.enter_context(upstream.range_searches_kept({}))
+        patches.enter_context(vela_replaced(print))
+        patches.enter_context(delegates_reported(print))
+        patches.enter_context(rejections_noted())
+        patches.enter_context(module_calls_through(print))
+        patches.enter_context(flatc_found())
+        patches.enter_context(shortcuts.tracing_shortcuts())
+        patches.enter_context(shortcuts.forward_compiled_on_use())
+        patches.enter_context(shortcuts.trace_log_detached())
+        patches.enter_context(shortcuts.range_searches_kept({}))
         assert all(old != new for old, new in zip(before, patched_things(), strict=True))
     assert patched_things() == before
 
@@ -77,21 +84,21 @@ def test_the_backend_calls_vela_through_its_module():
 def test_dim_order_is_executorchs():
     for order in itertools.permutations(range(4)):
         strides = torch.empty(2, 1, 3, 4).permute(order).stride()
-        assert upstream.dim_order(strides) == dim_order_from_stride(strides)
+        assert dim_order_of(strides) == dim_order_from_stride(strides)
 
 
 def test_default_vela_sections():
-    assert upstream.default_vela_section("ethos-u55-128", "Memory_Mode") == "Shared_Sram"
-    assert "U85" in upstream.default_vela_section("ethos-u85-128", "System_Config")
+    assert default_vela_section("ethos-u55-128", "Memory_Mode") == "Shared_Sram"
+    assert "U85" in default_vela_section("ethos-u85-128", "System_Config")
 
 
 def test_unknown_ini_keys(pytester):
     pytester.makeini("[pytest]\ndelegation_target = xnnpack\nmisspelt = 1")
-    assert upstream.unknown_ini_keys(pytester.parseconfig()) == ["misspelt"]
+    assert unknown_ini_keys(pytester.parseconfig()) == ["misspelt"]
 
 
 def test_a_deferred_forward_still_runs():
-    with upstream.forward_compiled_on_use():
+    with shortcuts.forward_compiled_on_use():
         traced = torch.fx.symbolic_trace(lambda x: x + 1)
     assert traced(1) == 2
 
@@ -111,7 +118,7 @@ def test_a_kept_range_is_the_searched_one():
 
     x, known = torch.randn(4000) ** 3, {}
     cases = [(x, torch.int8), (x.flip(0), torch.int8), (x * 2, torch.int8), (x, torch.int16)]
-    with upstream.range_searches_kept(known):
+    with shortcuts.range_searches_kept(known):
         kept = [parameters(*case) for case in cases]
     assert kept == [parameters(*case) for case in cases]
     assert len(known) == 3

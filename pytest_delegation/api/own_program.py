@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import upstream
 from ..backends import resolve_target
 from ..gate.verdict import judge
 from ..records.errors import DelegationError, DelegationSetupError
@@ -85,8 +84,7 @@ def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool)
             "Write it from to_executorch().buffer; if Git LFS holds it, run git lfs pull."
         )
     try:
-        with upstream.flatc_found():
-            program = upstream.deserialize_pte(data)
+        program = pte.deserialize(data)
         methods = {
             plan.name: pte.read_plan(plan, target.why_foreign)
             for plan in pte.computing_plans(program)

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import upstream
 from ..backends.protocol import Lowering, Serialized
 from ..graphs.exported import is_quantized, updated_buffers
+from ..graphs.flatc import flatc_found
 from ..graphs.graph import read_graph
+from ..graphs.rejections import rejections_noted
 from ..graphs.steps import survey
 from ..numerics.compare import compare
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import DelegationSetupError, StageFailure
 from ..records.result import Findings
+from . import shortcuts
 from .cache.reuse import Reuse
 from .eager import private_copy, run_eagerly
 from .export import export, require_eval_mode
@@ -41,7 +43,11 @@ class Outcome:
 def examine(job: Job, workspace: Workspace, evidence: Evidence | None = None) -> Outcome:
     """With `evidence` to fill, every stage runs: the cache holds no files."""
     pipeline = _Pipeline(job, workspace, evidence)
-    with upstream.tracing_shortcuts():
+    with (
+        shortcuts.fewer_collections(),
+        shortcuts.trace_log_detached(),
+        shortcuts.tracing_shortcuts(),
+    ):
         return with_room_on_the_stack(pipeline.run)
 
 
@@ -153,7 +159,12 @@ class _Pipeline:
 
     def _lower(self, program: ExportedProgram, spec: Any, updates: set[str]) -> None:
         job, lowering = self._job, self._lowering
-        with self._stage("lower"), upstream.rejections_noted(), upstream.flatc_found():
+        with (
+            self._stage("lower"),
+            rejections_noted(),
+            flatc_found(),
+            shortcuts.forward_compiled_on_use(),
+        ):
             try:
                 job.target.lower(program, spec, job.recipe, self._workspace.child, lowering)
             except Exception:
@@ -177,7 +188,7 @@ class _Pipeline:
         )
 
     def _serialize(self) -> Serialized:
-        with self._stage("serialize"), upstream.flatc_found():
+        with self._stage("serialize"), flatc_found():
             from ..graphs import pte
 
             manager = self._lowering.edge.to_executorch()

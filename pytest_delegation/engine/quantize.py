@@ -8,22 +8,23 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from .. import upstream
+from ..graphs.exported import as_module
 from ..inputs.example import Inputs
+from . import shortcuts
 
 
 def quantized_module(
     exported: ExportedProgram,
     quantizer: Any,
     samples: Iterable[Inputs],
-    known_ranges: upstream.KnownRanges | None,
+    known_ranges: shortcuts.KnownRanges | None,
 ) -> GraphModule:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    with upstream.forward_compiled_on_use():
-        prepared = prepare_pt2e(upstream.without_guards(exported), quantizer)
+    with shortcuts.forward_compiled_on_use():
+        prepared = prepare_pt2e(as_module(exported), quantizer)
     _calibrate(prepared, samples)
-    with nullcontext() if known_ranges is None else upstream.range_searches_kept(known_ranges):
+    with nullcontext() if known_ranges is None else shortcuts.range_searches_kept(known_ranges):
         converted: GraphModule = convert_pt2e(prepared)
     return converted
 

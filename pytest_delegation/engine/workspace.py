@@ -13,8 +13,8 @@ from ..isolation.child import Child
 from ..records.settings import Settings
 
 if TYPE_CHECKING:
-    from ..upstream import KnownRanges
     from .cache.store import Cache
+    from .shortcuts import KnownRanges
 
 
 class Workspace:

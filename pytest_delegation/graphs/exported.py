@@ -8,7 +8,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
-from .. import upstream
+
+def as_module(program: ExportedProgram) -> GraphModule:
+    # The guards are a `call_module` node, which the Arm passes cannot handle.
+    return program.module(check_guards=False)
 
 
 def all_nodes(program: ExportedProgram) -> Iterator[Node]:
@@ -18,10 +21,23 @@ def all_nodes(program: ExportedProgram) -> Iterator[Node]:
             yield from module.graph.nodes
 
 
+def schema_of(node: Node) -> Any:
+    """The operator schema of a call, or None for anything else."""
+    return getattr(node.target, "_schema", None)
+
+
+def _op_name(node: Node) -> str:
+    """`aten.mean.dim`, in the ATen and the Edge dialect alike."""
+    if schema := schema_of(node):
+        return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+    namespace = getattr(node.target, "namespace", None) or node.target.__module__
+    return f"{namespace.lstrip('_')}.{getattr(node.target, '__name__', node.target)}"
+
+
 def called_op(node: object) -> str:
     """The name of the op that a node calls, or "" for anything else."""
     is_call = isinstance(node, Node) and node.op == "call_function"
-    return upstream.op_name(node) if is_call else ""  # type: ignore[arg-type]
+    return _op_name(node) if is_call else ""  # type: ignore[arg-type]
 
 
 def is_quantize(node: object) -> bool:
@@ -68,7 +84,7 @@ def updated_buffers(program: ExportedProgram) -> set[str]:
     # Before functionalization an update is an in-place op, maybe on a view of the buffer.
     for node in program.graph.nodes:
         arguments = named_arguments(node)
-        for argument in upstream.schema_of(node).arguments if arguments else ():
+        for argument in schema_of(node).arguments if arguments else ():
             if argument.alias_info and argument.alias_info.is_write:
                 name = getattr(_base_of(arguments.get(argument.name)), "name", None)
                 if name in signature.inputs_to_buffers:
@@ -78,7 +94,7 @@ def updated_buffers(program: ExportedProgram) -> set[str]:
 
 def _base_of(value: Any) -> Any:
     while isinstance(value, Node):
-        schema = upstream.schema_of(value)
+        schema = schema_of(value)
         is_view = schema and schema.arguments and schema.arguments[0].alias_info
         if not is_view and value.target is not operator.getitem:
             break
@@ -87,7 +103,7 @@ def _base_of(value: Any) -> Any:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    schema = upstream.schema_of(node)
+    schema = schema_of(node)
     if schema is None:
         return {}
     return dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs

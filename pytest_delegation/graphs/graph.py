@@ -11,9 +11,17 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from .. import upstream
 from ..records.result import CpuOp
-from .exported import called_op, is_dequantize, is_quantize, module_of, user_inputs, user_outputs
+from .exported import (
+    called_op,
+    is_dequantize,
+    is_quantize,
+    module_of,
+    schema_of,
+    user_inputs,
+    user_outputs,
+)
+from .rejections import rejection_of
 from .sources import site_of
 from .steps import Step, WhyForeign, op_step
 
@@ -93,7 +101,7 @@ class _Reader:
     def _describe(self, node: Node, op: str) -> CpuOp:
         module, module_class = module_of(node)
         site = site_of(node, self._root)
-        reason = " ".join(node.meta.get(upstream.REJECTION, "").split())
+        reason = rejection_of(node)
         if "Not included in BaseTOSASupportList" in reason:
             reason = f"the backend does not support it ({reason})"
         return CpuOp(
@@ -131,6 +139,6 @@ def _contents(partition: ExportedProgram) -> str:
     ops = Counter(
         called_op(node).split(".")[1]
         for node in partition.graph.nodes
-        if upstream.schema_of(node) and not is_quantize(node) and not is_dequantize(node)
+        if schema_of(node) and not is_quantize(node) and not is_dequantize(node)
     )
     return ", ".join(f"{count} {op}" for op, count in ops.most_common())

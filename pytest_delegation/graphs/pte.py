@@ -3,11 +3,18 @@
 from typing import Any
 
 from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
 from ..inputs.example import dtype_name
 from ..records.result import CpuOp, ProgramTensor
+from .flatc import flatc_found
 from .steps import Step, WhyForeign, op_step
+
+
+def deserialize(data: bytes) -> Any:
+    with flatc_found():
+        return deserialize_pte_binary(data).program
 
 
 def kernels(program: Any) -> tuple[str, ...]:

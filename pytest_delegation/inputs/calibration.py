@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from .. import upstream
 from ..records.errors import DelegationSetupError
 from .example import Inputs, as_tensor, dtype_name, value_problem
 
@@ -71,7 +71,7 @@ def _items(data: Any) -> Iterable[Any]:
 
 
 def _arrays(tree: object) -> list[Any]:
-    return [leaf for leaf in upstream.flatten(tree)[0] if isinstance(leaf, Tensor | np.ndarray)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor | np.ndarray)]
 
 
 class _Unfit(Exception):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
-from .. import upstream
 from ..records.errors import DelegationSetupError
 from ..records.result import ExampleTensor
 from .layouts import apply_layout, canonical_strides, exact_copy
@@ -43,7 +43,7 @@ class Inputs:
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise DelegationSetupError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
         args = tuple(inputs) if isinstance(inputs, tuple) else (inputs,)
-        leaves, structure = upstream.flatten((args, dict(kwargs or {})))
+        leaves, structure = tree_flatten((args, dict(kwargs or {})))
         return cls(tuple(map(as_tensor, leaves)), structure)
 
     @property

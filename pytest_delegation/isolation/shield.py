@@ -1,6 +1,5 @@
 """Put back the global state that importing and running upstream changes."""
 
-import gc
 import io
 import logging
 import os
@@ -12,12 +11,7 @@ from unittest.mock import patch
 
 import torch
 
-from .. import upstream
 from .random_state import RandomState
-
-# Lowering allocates millions of small objects. At Python's default of 700 allocations
-# between collections, it spends a fifth of its time looking for cycles among them.
-_ALLOCATIONS_PER_COLLECTION = 700_000
 
 
 @contextmanager
@@ -26,18 +20,15 @@ def shielded() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(RandomState().restore)
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
-        undo.callback(gc.set_threshold, *gc.get_threshold())
         undo.callback(logging.disable, root.manager.disable)
         undo.callback(root.setLevel, root.level)
         undo.enter_context(patch.object(root, "handlers", list(root.handlers)))
-        undo.enter_context(upstream.trace_log_detached())
         undo.enter_context(patch.dict(os.environ))
         undo.enter_context(warnings.catch_warnings(record=True, action="ignore"))
         # An export script runs with gradients on, whatever mode the calling test is in.
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         logging.disable(logging.CRITICAL)
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         yield
 
 

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def dim_order_of(strides: Sequence[int]) -> tuple[int, ...]:
+    """The order in which ExecuTorch lays out a tensor that was traced with these strides."""
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
 def to_memory(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
     """The elements in the order in which they lie in memory, as one flat tensor."""
     return tensor.permute(tuple(dim_order)).clone(memory_format=torch.contiguous_format).view(-1)

@@ -5,7 +5,12 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
-from ..upstream import UNINTERRUPTIBLE_FUNCTIONS
+_UNINTERRUPTIBLE_FUNCTIONS = {
+    # Every import. torch and ExecuTorch cannot be imported again after half an import.
+    "_find_and_load",
+    # It swaps operator kernels for the whole process, outside its own `try`.
+    "_override_composite_implicit_decomp",
+}
 
 _RETRY_SECONDS = 0.05
 # A minute in all, so that an import that hangs is still ended.
@@ -41,6 +46,6 @@ def wrap_alarm(
 def _is_bad_moment(frame: FrameType | None) -> bool:
     # Some instructions have no line number, and pytest crashes on a traceback with one of them.
     return any(
-        line is None or caller.f_code.co_name in UNINTERRUPTIBLE_FUNCTIONS
+        line is None or caller.f_code.co_name in _UNINTERRUPTIBLE_FUNCTIONS
         for caller, line in traceback.walk_stack(frame)
     )

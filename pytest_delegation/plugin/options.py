@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from .. import upstream
 from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
@@ -55,7 +54,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def read_options(config: pytest.Config) -> Options:
-    for key in upstream.unknown_ini_keys(config):
+    for key in unknown_ini_keys(config):
         if key.startswith(("delegation_", "delegation-")):
             require_known("ini key", key, _INI_KEYS)
     ini = {key.removeprefix("delegation_"): _read_ini(config, key) for key in _INI_KEYS}
@@ -82,6 +81,10 @@ def read_options(config: pytest.Config) -> Options:
         terminal_report=config.getoption("--delegation-report"),
         report_files={name: path for name in REPORT_FORMATS if (path := flag_path(name))},
     )
+
+
+def unknown_ini_keys(config: pytest.Config) -> list[str]:
+    return sorted(config._get_unknown_ini_keys())
 
 
 def _read_ini(config: pytest.Config, key: str) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import upstream
 from ..inputs.example import Inputs
 from ..records.errors import DelegationSetupError
+from .module_calls import is_loss, module_calls_through, uncompiled
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Watcher:
         self._busy_threads: set[int] = set()
 
     def watching(self) -> AbstractContextManager[None]:
-        return upstream.module_calls_through(self._around)
+        return module_calls_through(self._around)
 
     def the_call(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
         for key, (owner, method, variable) in self._owners.items():
@@ -68,7 +68,7 @@ class Watcher:
             return call(module, *args, **kwargs)
         self._busy_threads.add(thread)
         try:
-            seen = self._notice(upstream.uncompiled(module), args, kwargs)
+            seen = self._notice(uncompiled(module), args, kwargs)
             output = call(module, *args, **kwargs)
         finally:
             self._busy_threads.discard(thread)
@@ -78,14 +78,14 @@ class Watcher:
         return output
 
     def _notice(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> _Call | None:
-        if upstream.is_loss(module) or id(module) in self._calls:
+        if is_loss(module) or id(module) in self._calls:
             return None
-        methods = [m for m in _running_methods() if upstream.uncompiled(m[0]) is not module]
+        methods = [m for m in _running_methods() if uncompiled(m[0]) is not module]
         if not methods:
             return _Call(module, Inputs.of(args, kwargs).copy(), _variable(module))
         owner, method = methods[-1]
         # A constructor may run a layer to learn a shape.
-        if method != "__init__" and not upstream.is_loss(owner):
+        if method != "__init__" and not is_loss(owner):
             self._owners.setdefault(id(owner), (owner, method, _variable(owner)))
         return None
 

@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ... import upstream
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.layout_names import LAYOUT_NAMES
@@ -117,16 +116,18 @@ class EthosUTarget:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
         from ...graphs.graph import delegate_calls, delegate_of
+        from ..edge import to_edge
         from ..quantized_io import strip_lowered
+        from .patches import delegates_reported, vela_replaced
         from .tosa_runner import TosaRunner
 
         session = vela.VelaSession(child, vela_config.given_ini(self._board), self._ini)
         try:
             with (
-                upstream.vela_replaced(session.main),
-                upstream.delegates_reported(session.note_delegate),
+                vela_replaced(session.main),
+                delegates_reported(session.note_delegate),
             ):
-                edge = upstream.to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+                edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
         except Exception:
             if session.last_input:
                 into.files["last_given_to_vela.tosa"] = session.last_input

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
-from ... import upstream
 from ...graphs.exported import called_op, user_outputs
 from ...graphs.graph import CALL_DELEGATE, delegate_of
 from ...isolation.child import Child
-from ...numerics.dim_order import from_memory, to_memory
+from ...numerics.dim_order import dim_order_of, from_memory, to_memory
 from ...numerics.programs import graph_arguments
 from ..protocol import Serialized
 from .tosa_model import run_tosa
@@ -50,14 +49,14 @@ class _Device(Interpreter):
         traced = node.meta.get("val")
         if "as_strided" in "".join(map(called_op, node.users)) and isinstance(traced, Tensor):
             # as_strided reads memory, so its argument must lie as it did when traced.
-            order = upstream.dim_order(traced.stride())
+            order = dim_order_of(traced.stride())
             return from_memory(to_memory(value, order), value.shape, order)
         return value
 
     def _run_delegate(self, call: Node) -> list[Tensor]:
         arguments: Any = call.args[1:]
         memories = [
-            to_memory(self.env[node], upstream.dim_order(node.meta["val"].stride())).numpy()
+            to_memory(self.env[node], dim_order_of(node.meta["val"].stride())).numpy()
             for node in arguments
         ]
         graph = self._graphs[delegate_of(call).processed_bytes]
@@ -66,7 +65,7 @@ class _Device(Interpreter):
             from_memory(
                 torch.from_numpy(result).to(traced.dtype),
                 traced.shape,
-                upstream.dim_order(traced.stride()),
+                dim_order_of(traced.stride()),
             )
             for result, traced in zip(results, call.meta["val"], strict=True)
         ]

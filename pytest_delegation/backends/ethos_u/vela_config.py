@@ -6,7 +6,6 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from ... import upstream
 from ...records.errors import DelegationSetupError, require_known
 from .board import EthosU
 
@@ -33,6 +32,14 @@ def find_ini(board: EthosU, working_folder: Path) -> Path:
     )
 
 
+def default_vela_section(target: str, kind: str) -> str:
+    """The `System_Config` or `Memory_Mode` that this ExecuTorch asks Vela for by default."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+    flags = dict(flag.partition("=")[::2] for flag in EthosUCompileSpec(target).compiler_flags)
+    return str(flags[f"--{kind.lower().replace('_', '-')}"])
+
+
 def require_sections(board: EthosU, ini: Path) -> None:
     config = configparser.ConfigParser()
     try:
@@ -44,7 +51,7 @@ def require_sections(board: EthosU, ini: Path) -> None:
     for kind, name in (("System_Config", board.system_config), ("Memory_Mode", board.memory_mode)):
         known = [s.removeprefix(f"{kind}.") for s in config.sections() if s.startswith(f"{kind}.")]
         needs_default = name is None and board.config_ini is not None
-        if needs_default and upstream.default_vela_section(board.name, kind) not in known:
+        if needs_default and default_vela_section(board.name, kind) not in known:
             raise DelegationSetupError(
                 f"{ini} lacks ExecuTorch's default {kind} for {board.name}. "
                 f"Give {kind.lower()}, one of: {', '.join(known) or 'none'}."

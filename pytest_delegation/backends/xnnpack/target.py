@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ... import upstream
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError
 from ...records.layout_names import LAYOUT_NAMES
@@ -57,13 +56,14 @@ class XnnpackTarget:
     ) -> None:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
+        from ..edge import to_edge
         from ..quantized_io import strip_exported
         from ..runtime import run_on_runtime
 
         if recipe.quantized_io:
             program = copy.deepcopy(program)
             strip_exported(program)
-        into.edge = upstream.to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
+        into.edge = to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
         into.run_on_host = partial(run_on_runtime, child)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
-from ... import upstream
 from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
+from ...numerics.dim_order import dim_order_of
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
 # Any other op is the user's function, and its name says nothing about its code.
@@ -92,9 +93,9 @@ def traced_strides(program: ExportedProgram, *, past_input_quantize: bool = Fals
     only_quantized = {node for node in inputs if node.users and all(map(is_quantize, node.users))}
 
     def strides(node: Node) -> list[object]:
-        tensors = [v for v in upstream.flatten(node.meta.get("val"))[0] if isinstance(v, Tensor)]
+        tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, Tensor)]
         if node in only_quantized and all(tensors[0].stride()):
-            return [upstream.dim_order(tensors[0].stride())]
+            return [dim_order_of(tensors[0].stride())]
         return [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
 
     return digest(map(strides, all_nodes(program)))
@@ -107,7 +108,7 @@ def _describe(node: Node) -> tuple[object, ...]:
     attribute = None
     if node.op == "get_attr":
         attribute = getattr(node.graph.owning_module, str(node.target), object())
-    values = upstream.flatten(node.meta.get("val"))[0]
+    values = tree_leaves(node.meta.get("val"))
     return (
         node.op,
         node.name,

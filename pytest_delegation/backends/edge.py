@@ -1,0 +1,15 @@
+"""The lowering call that all backends with a partitioner share."""
+
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from torch.export import ExportedProgram
+
+
+def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
+    return to_edge_transform_and_lower(
+        program,
+        transform_passes=passes,
+        partitioner=[partitioner],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )

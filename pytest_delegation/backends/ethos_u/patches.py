@@ -1,0 +1,28 @@
+"""The two places at which the Arm backend's calls of Vela are intercepted."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.arm import arm_vela
+from executorch.backends.arm.ethosu import EthosUBackend
+
+
+def vela_replaced(main: Callable[[list[str]], None]) -> AbstractContextManager[Any]:
+    """Have the backend call `main` in place of Vela's own, for probes too."""
+    return patch.object(arm_vela, "vela", SimpleNamespace(main=main))
+
+
+def delegates_reported(report: Callable[[bytes, bytes], None]) -> AbstractContextManager[Any]:
+    """Call `report(tosa, payload)` right after Vela has compiled a delegate."""
+    compile_tosa = EthosUBackend._compile_tosa_flatbuffer
+
+    def compile_and_report(tosa: bytes, compile_spec: Any) -> Any:
+        compiled = compile_tosa(tosa, compile_spec)
+        # Plain bytes up to ExecuTorch 1.4.
+        report(bytes(tosa), getattr(compiled, "processed_bytes", compiled))
+        return compiled
+
+    return patch.object(EthosUBackend, "_compile_tosa_flatbuffer", staticmethod(compile_and_report))

@@ -11,7 +11,7 @@ from hypothesis import settings
 from pytest_delegation.api.cases import check as run_check
 from pytest_delegation.api.keys import parse_keys
 from pytest_delegation.api.plan import build_plan
-from pytest_delegation.engine.workspace import Workspace
+from pytest_delegation.engine.resources import Resources
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.records.settings import Settings
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
@@ -28,25 +28,25 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def make_workspace(tmp_path_factory):
+def make_resources(tmp_path_factory):
     opened = []
 
     def make(folder=None, **options):
         folder = folder or tmp_path_factory.mktemp("cache")
-        opened.append(Workspace(Settings(**options), ROOT, f"run-{len(opened)}", lambda: folder))
+        opened.append(Resources(Settings(**options), ROOT, f"run-{len(opened)}", lambda: folder))
         return opened[-1]
 
     yield make
-    for workspace in opened:
-        workspace.close()
+    for resources in opened:
+        resources.close()
 
 
 @pytest.fixture(scope="session")
-def check(make_workspace):
+def check(make_resources):
     """One real check without pytest around it. It returns the result, pass or fail."""
-    shared = make_workspace()
+    shared = make_resources()
 
-    def check(model, inputs, *, layout="given", workspace=shared, artifacts=None, **options):
+    def check(model, inputs, *, layout="given", resources=shared, artifacts=None, **options):
         kwargs, calibration = options.pop("kwargs", None), options.pop("calibration", None)
         recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
         keys = {"target": "ethos-u55-128", "layouts": layout, **options}
@@ -59,7 +59,7 @@ def check(make_workspace):
             recipe=Recipe(**recipe),
             case=plan.cases[0],
             policy=plan.policy,
-            workspace=workspace,
+            resources=resources,
             artifacts=artifacts,
         )
 

@@ -33,7 +33,7 @@ class Scales(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def known(check, make_workspace, tmp_path_factory):
+def known(check, make_resources, tmp_path_factory):
     """Checks a variant of one case that is in the cache, as a later run would."""
     folder = tmp_path_factory.mktemp("known")
     shutil.copy(ROOT / "example_models/board.ini", folder)
@@ -46,11 +46,11 @@ def known(check, make_workspace, tmp_path_factory):
         case = {"model": Scales(), "inputs": torch.randn(2, 4), "target": board}
         case |= {"calibration": torch.randn(4, 4), **options}
         change(case)
-        workspace = make_workspace(folder)
+        resources = make_resources(folder)
         try:
-            return check(**case, workspace=workspace)
+            return check(**case, resources=resources)
         finally:
-            workspace.close()
+            resources.close()
 
     assert not known().reused
     return known
@@ -184,15 +184,15 @@ def test_moved_line_is_reused_and_changed_line_is_not(run):
     ],
     ids=["pooled", "fallback", "mismatch"],
 )
-def test_cold_warm_and_uncached_findings_agree(check, make_workspace, tmp_path, build):
+def test_cold_warm_and_uncached_findings_agree(check, make_resources, tmp_path, build):
     """benchmarks/agreement.py does this for all models and layouts."""
     model, x = build()
     cold, warm, uncached = (
-        [check(model, x, layout=name, workspace=workspace) for name in ("contiguous", "step_slice")]
-        for workspace in (
-            make_workspace(tmp_path),
-            make_workspace(tmp_path),
-            make_workspace(use_cache=False),
+        [check(model, x, layout=name, resources=resources) for name in ("contiguous", "step_slice")]
+        for resources in (
+            make_resources(tmp_path),
+            make_resources(tmp_path),
+            make_resources(use_cache=False),
         )
     )
     assert [r.reused for r in [cold[0], *warm, *uncached]] == [False, True, True, False, False]

@@ -40,12 +40,12 @@ def library(tools, monkeypatch):
 
 
 @pytest.fixture
-def on_fvp(check, tools, make_workspace, request):
-    workspace = make_workspace(fvp=tools, fvp_runner_override=tools / "runner.elf")
+def on_fvp(check, tools, make_resources, request):
+    resources = make_resources(fvp=tools, fvp_runner_override=tools / "runner.elf")
 
     def on_fvp(model, inputs, **options):
         check(model, inputs, artifacts=tools / "library" / request.node.name, **options)
-        return check(model, inputs, numerics="fvp", workspace=workspace, **options)
+        return check(model, inputs, numerics="fvp", resources=resources, **options)
 
     return on_fvp
 
@@ -169,7 +169,7 @@ def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, program):
 
 
 def test_missing_simulator_or_runner_fails_before_lowering(
-    check, make_workspace, tools, monkeypatch
+    check, make_resources, tools, monkeypatch
 ):
     monkeypatch.setattr("pytest_delegation.engine.pipeline.export", pytest.fail)
     for settings, message in [
@@ -178,7 +178,7 @@ def test_missing_simulator_or_runner_fails_before_lowering(
         ({"fvp": tools, "fvp_runner_override": tools / "absent"}, "absent does not exist"),
     ]:
         with pytest.raises(DelegationSetupError, match=message):
-            check(Conv(), image(), numerics="fvp", workspace=make_workspace(**settings))
+            check(Conv(), image(), numerics="fvp", resources=make_resources(**settings))
 
 
 def test_flag_with_ini_runner_and_simulator_on_path(run, pytester, tools, monkeypatch):
@@ -198,8 +198,8 @@ def test_flag_with_ini_runner_and_simulator_on_path(run, pytester, tools, monkey
 
 
 @pytest.mark.skipif("REAL_FVP_RUNNER" not in os.environ, reason="no real FVP is configured")
-def test_real_fvp(check, make_workspace):
+def test_real_fvp(check, make_resources):
     """Needs the Corstone-300 FVP on PATH, and a U55 runner ELF in REAL_FVP_RUNNER."""
-    workspace = make_workspace(fvp_runner_override=Path(os.environ["REAL_FVP_RUNNER"]).absolute())
-    result = check(Conv(), image(), layout="channels_last", numerics="fvp", workspace=workspace)
+    resources = make_resources(fvp_runner_override=Path(os.environ["REAL_FVP_RUNNER"]).absolute())
+    result = check(Conv(), image(), layout="channels_last", numerics="fvp", resources=resources)
     assert (result.status, result.numerics.runner) == ("delegated", "fvp")

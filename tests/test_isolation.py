@@ -68,31 +68,31 @@ def test_hang_is_ended():
     ],
 )
 def test_crash_of_each_tool_is_an_error_and_is_not_cached(
-    check, make_workspace, monkeypatch, task, target, stage
+    check, make_resources, monkeypatch, task, target, stage
 ):
     class Aborts:
         def __reduce__(self):
             return os.abort, ()
 
-    model, x, workspace = Conv(), image(), make_workspace()
+    model, x, resources = Conv(), image(), make_resources()
     with monkeypatch.context() as patch:
         patch.setattr(f"pytest_delegation.{task}", Aborts())
-        error = check(model, x, target=target, workspace=workspace).error
+        error = check(model, x, target=target, resources=resources).error
     assert (error.stage, "SIGABRT" in error.message) == (stage, True)
-    again = check(model, x, target=target, workspace=workspace)
+    again = check(model, x, target=target, resources=resources)
     assert (again.status, again.reused) == ("delegated", False)
 
 
 @pytest.mark.parametrize("cause", [KeyboardInterrupt, MemoryError, OSError])
 def test_failure_that_is_not_the_models_fault_is_not_cached(
-    check, make_workspace, monkeypatch, cause
+    check, make_resources, monkeypatch, cause
 ):
     def fail(*args):
         raise RuntimeError("wrapped by upstream") from cause()
 
     monkeypatch.setattr("pytest_delegation.engine.pipeline.quantized_module", fail)
-    model, x, workspace = Conv(), image(), make_workspace()
-    results = [check(model, x, workspace=workspace) for _ in range(2)]
+    model, x, resources = Conv(), image(), make_resources()
+    results = [check(model, x, resources=resources) for _ in range(2)]
     assert [(result.error.stage, result.reused) for result in results] == [("quantize", False)] * 2
 
 

@@ -34,7 +34,7 @@ def test_alarm_while_vela_works_and_under_pytest_cov(run):
 )
 def test_alarm_during_an_import(run, pytester, monkeypatch, marker, rest_of_import, finishes):
     if rest_of_import:
-        monkeypatch.setattr("pytest_delegation.plugin.alarm._MAX_RETRIES", 2)
+        monkeypatch.setattr("pytest_delegation.plugin.timeout_alarm._MAX_RETRIES", 2)
     pytester.makepyfile(
         heavy=f"""
         import pathlib, signal, time

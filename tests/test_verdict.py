@@ -6,7 +6,7 @@ from torch import nn
 
 from pytest_delegation.api.keys import parse_allow
 from pytest_delegation.gate.verdict import judge
-from pytest_delegation.graphs.steps import Step, op_step, survey
+from pytest_delegation.graphs.dataflow import FlowNode, find_fallbacks, op_node
 from pytest_delegation.records.policy import Policy
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
@@ -40,13 +40,13 @@ def verdict(findings, allow=(), **budgets):
     ],
 )
 def test_which_conversions_fall_back(chain, quantized_io, expected):
-    steps = [Step("input")]
+    steps = [FlowNode("input")]
     for name in [*chain.split(), "output"]:
         before = steps[-1:]
         steps.append(
-            op_step(CpuOp(op=NAMES[name]), before) if name in NAMES else Step(name, before)
+            op_node(CpuOp(op=NAMES[name]), before) if name in NAMES else FlowNode(name, before)
         )
-    found = survey({"forward": steps}, quantized_io=quantized_io)
+    found = find_fallbacks({"forward": steps}, quantized_io=quantized_io)
     assert ops(found) == [NAMES[name] for name in expected.split()]
 
 

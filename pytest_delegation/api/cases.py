@@ -10,11 +10,11 @@ from ..engine.case import Case
 from ..engine.eager import require_callable
 from ..engine.job import Evidence, Job
 from ..engine.pipeline import Outcome, examine
-from ..engine.workspace import Workspace
+from ..engine.resources import Resources
 from ..gate.verdict import judge
 from ..inputs.calibration import spooled
 from ..inputs.example import Inputs
-from ..isolation.shield import shielded
+from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
 from ..records.policy import Policy
 from ..records.recipe import Recipe
@@ -35,15 +35,15 @@ def check(
     recipe: Recipe,
     case: Case,
     policy: Policy,
-    workspace: Workspace,
+    resources: Resources,
     artifacts: Path | None,
 ) -> Result:
-    with shielded():
+    with global_state_restored():
         recipe.require_valid()
         example = Inputs.of(inputs, kwargs)
         require_callable(model, example)
         example.require_usable()
-        case.target.require_ready(workspace.child)
+        case.target.require_ready(resources.child)
         with spooled(calibration, model, example) as samples:
             job = Job(
                 model=model,
@@ -56,12 +56,12 @@ def check(
                 tolerance=case.tolerance,
             )
             evidence = Evidence() if artifacts else None
-            outcome = examine(job, workspace, evidence)
+            outcome = examine(job, resources, evidence)
             result = _judged(outcome, job, policy)
             # After a crash or a time-out, a second lowering that passes would prove nothing.
             if result.status != "delegated" and not outcome.transient:
-                result = _with_causes(result, job, policy, workspace)
-            if result.status != "delegated" and workspace.had_timeout and not result.reused:
+                result = _with_causes(result, job, policy, resources)
+            if result.status != "delegated" and resources.had_timeout and not result.reused:
                 result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
             if artifacts and evidence:
                 write_artifacts(artifacts, evidence, job, result)
@@ -77,12 +77,12 @@ def _judged(outcome: Outcome, job: Job, policy: Policy) -> Result:
     return replace(result, model=model, inputs=job.example().describe(), reused=outcome.reused)
 
 
-def _with_causes(result: Result, job: Job, policy: Policy, workspace: Workspace) -> Result:
+def _with_causes(result: Result, job: Job, policy: Policy, resources: Resources) -> Result:
     """Blame the layout or the batch size only after a lowering without it has passed."""
 
     def passes(variant: Job) -> bool | None:
         try:
-            outcome = examine(variant, workspace)
+            outcome = examine(variant, resources)
         except DelegationSetupError:
             return None
         # A variant that the model refuses, such as batch 1 of an unbatched input, says nothing.

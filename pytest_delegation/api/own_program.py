@@ -33,12 +33,13 @@ def assert_fully_delegated(
     Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates.
     """
     __tracebackhide__ = True
-    from ..isolation.shield import muted, shielded
+    from ..isolation.global_state import global_state_restored
+    from ..isolation.output import muted
 
     backend = resolve_target(target)
     policy = Policy(allow=parse_allow({} if allow is None else allow))
     is_file = isinstance(program, str | os.PathLike)
-    with shielded(), muted():
+    with global_state_restored(), muted():
         findings = (_read_file if is_file else _read_manager)(program, backend, quantized_io)
     name = Path(program).name if is_file else type(program).__name__
     result = judge(findings, policy, target=backend.id, device=backend.device, layout=None)
@@ -51,8 +52,8 @@ def assert_fully_delegated(
 def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
-    from ..graphs.graph import read_graph
-    from ..graphs.steps import survey
+    from ..graphs.dataflow import find_fallbacks
+    from ..graphs.lowered import read_graph
 
     if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
         raise DelegationSetupError(
@@ -64,7 +65,7 @@ def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
         name: read_graph(program, target.why_foreign, Path.cwd())
         for name, program in programs.items()
     }
-    findings = survey(methods, quantized_io=quantized_io)
+    findings = find_fallbacks(methods, quantized_io=quantized_io)
     if isinstance(manager, ExecutorchProgramManager):
         return _with_interface(findings, manager.executorch_program)
     return findings
@@ -72,7 +73,7 @@ def _read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
 
 def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
     from ..graphs import pte
-    from ..graphs.steps import survey
+    from ..graphs.dataflow import find_fallbacks
 
     try:
         data = Path(path).read_bytes()
@@ -89,7 +90,7 @@ def _read_file(path: str | os.PathLike[str], target: Target, quantized_io: bool)
             plan.name: pte.read_plan(plan, target.why_foreign)
             for plan in pte.computing_plans(program)
         }
-        return _with_interface(survey(methods, quantized_io=quantized_io), program)
+        return _with_interface(find_fallbacks(methods, quantized_io=quantized_io), program)
     except Exception as error:
         raise DelegationSetupError(
             f"{path} is a truncated or damaged .pte file, or one from a newer ExecuTorch "

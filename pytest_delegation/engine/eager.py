@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..inputs.example import Inputs, dtype_name
 from ..records.errors import DelegationSetupError, StageFailure
 from .export import TRAINING_MODE
-from .stages import stage
+from .stage_errors import errors_blamed_on
 
 _VIEW_ADVICE = (
     "The model itself rejects this layout: .view() needs strides that this tensor does not have.\n"
@@ -73,7 +73,7 @@ def _can_copy(value: object) -> bool:
 def run_eagerly(model: nn.Module, inputs: Inputs, root: Path) -> None:
     model = private_copy(model)
     try:
-        with stage("eager", root, mute=False), torch.no_grad():
+        with errors_blamed_on("eager", root, mute=False), torch.no_grad():
             inputs.pass_to(model)
     except StageFailure as failure:
         message = failure.error.message

@@ -11,11 +11,11 @@ import torch
 from torch.export import ExportedProgram
 
 from ..backends.protocol import Lowering, Serialized
+from ..graphs.dataflow import find_fallbacks
 from ..graphs.exported import is_quantized, updated_buffers
 from ..graphs.flatc import flatc_found
-from ..graphs.graph import read_graph
+from ..graphs.lowered import read_graph
 from ..graphs.rejections import rejections_noted
-from ..graphs.steps import survey
 from ..numerics.compare import compare
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import DelegationSetupError, StageFailure
@@ -26,9 +26,9 @@ from .eager import private_copy, run_eagerly
 from .export import export, require_eval_mode
 from .job import Evidence, Job
 from .quantize import quantized_module
+from .resources import Resources
 from .stack import with_room_on_the_stack
-from .stages import stage
-from .workspace import Workspace
+from .stage_errors import errors_blamed_on
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
 
@@ -40,9 +40,9 @@ class Outcome:
     transient: bool
 
 
-def examine(job: Job, workspace: Workspace, evidence: Evidence | None = None) -> Outcome:
+def examine(job: Job, resources: Resources, evidence: Evidence | None = None) -> Outcome:
     """With `evidence` to fill, every stage runs: the cache holds no files."""
-    pipeline = _Pipeline(job, workspace, evidence)
+    pipeline = _Pipeline(job, resources, evidence)
     with (
         shortcuts.fewer_collections(),
         shortcuts.trace_log_detached(),
@@ -52,14 +52,14 @@ def examine(job: Job, workspace: Workspace, evidence: Evidence | None = None) ->
 
 
 class _Pipeline:
-    def __init__(self, job: Job, workspace: Workspace, evidence: Evidence | None) -> None:
+    def __init__(self, job: Job, resources: Resources, evidence: Evidence | None) -> None:
         self._job = job
-        self._workspace = workspace
+        self._resources = resources
         self._evidence = evidence
-        self._stage = partial(stage, root=workspace.root)
+        self._stage = partial(errors_blamed_on, root=resources.root)
         self._findings = Findings()
         self._lowering = Lowering()
-        self._fvp = job.target.find_simulator(workspace.settings) if job.numerics == "fvp" else None
+        self._fvp = job.target.find_simulator(resources.settings) if job.numerics == "fvp" else None
 
     def run(self) -> Outcome:
         reuse = None
@@ -67,15 +67,15 @@ class _Pipeline:
         with ExitStack() as until_stored:
             try:
                 exported = self._export()
-                workspace = self._workspace
-                cache = None if self._evidence else workspace.cache()
-                reuse = Reuse(cache, workspace.run_id, self._job, exported, workspace.root)
+                resources = self._resources
+                cache = None if self._evidence else resources.cache()
+                reuse = Reuse(cache, resources.run_id, self._job, exported, resources.root)
                 if known := self._reuse_or_lower(exported, reuse, until_stored):
                     self._findings, reused = known, True
             except StageFailure as failure:
                 self._note(error=failure.error)
                 transient = failure.transient
-            if reuse and not transient and not self._workspace.had_timeout:
+            if reuse and not transient and not self._resources.had_timeout:
                 reuse.keep(self._findings)
         if self._evidence:
             self._evidence.files |= self._lowering.files
@@ -101,7 +101,7 @@ class _Pipeline:
             self._serialize()
             raise
         key = reuse.key_after_quantize(program, spec, reference)
-        until_stored.enter_context(reuse.claim(key, self._workspace.settings.timeout))
+        until_stored.enter_context(reuse.claim(key, self._resources.settings.timeout))
         if known := reuse.find(key):
             return known
         self._lower(program, spec, updates)
@@ -112,7 +112,7 @@ class _Pipeline:
 
     def _export(self) -> ExportedProgram:
         job = self._job
-        run_eagerly(job.model, job.example(), self._workspace.root)
+        run_eagerly(job.model, job.example(), self._resources.root)
         model = private_copy(job.model)
         with self._stage("export"):
             exported = export(model, job.example(), strict=job.recipe.strict)
@@ -143,7 +143,7 @@ class _Pipeline:
                 f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
             )
         with self._stage("quantize"):
-            known_ranges = self._workspace.known_ranges
+            known_ranges = self._resources.known_ranges
             module = quantized_module(exported, quantizer, job.calibration(), known_ranges)
             program = export(module, job.example(), strict=job.recipe.strict)
         self._keep("quantized", program, save=True)
@@ -166,7 +166,7 @@ class _Pipeline:
             shortcuts.forward_compiled_on_use(),
         ):
             try:
-                job.target.lower(program, spec, job.recipe, self._workspace.child, lowering)
+                job.target.lower(program, spec, job.recipe, self._resources.child, lowering)
             except Exception:
                 # A program that cannot take integer inputs still shows which op is in the way.
                 if lowering.edge:
@@ -177,8 +177,8 @@ class _Pipeline:
     def _inspect(self, updates: set[str], *, quantized_io: bool) -> None:
         lowered = self._lowering.edge.exported_program()
         self._keep("lowered", lowered)
-        steps = read_graph(lowered, self._job.target.why_foreign, self._workspace.root)
-        self._findings = survey({"forward": steps}, quantized_io=quantized_io)
+        flow = read_graph(lowered, self._job.target.why_foreign, self._resources.root)
+        self._findings = find_fallbacks({"forward": flow}, quantized_io=quantized_io)
         self._note(
             cpu_ops=tuple(
                 replace(op, reason=op.reason or _NO_REASON) for op in self._findings.cpu_ops

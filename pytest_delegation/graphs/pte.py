@@ -1,4 +1,4 @@
-"""Read a serialized program: its steps, kernels, inputs and outputs."""
+"""Read a serialized program: its dataflow, kernels, inputs and outputs."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from executorch.exir.tensor import get_scalar_type
 
 from ..inputs.example import dtype_name
 from ..records.result import CpuOp, ProgramTensor
+from .dataflow import FlowNode, WhyForeign, op_node
 from .flatc import flatc_found
-from .steps import Step, WhyForeign, op_step
 
 
 def deserialize(data: bytes) -> Any:
@@ -46,14 +46,14 @@ def computing_plans(program: Any) -> list[Any]:
     ]
 
 
-def read_plan(plan: Any, why_foreign: WhyForeign) -> list[Step]:
+def read_plan(plan: Any, why_foreign: WhyForeign) -> list[FlowNode]:
     reader = _Reader(plan, why_foreign)
     for index in plan.inputs:
-        reader.add(Step("input"), [index])
+        reader.add(FlowNode("input"), [index])
     for chain in plan.chains:
         for instruction in chain.instructions:
             reader.read(instruction.instr_args)
-    return [*reader.steps, *(Step("output", reader.writers([index])) for index in plan.outputs)]
+    return [*reader.flow, *(FlowNode("output", reader.writers([index])) for index in plan.outputs)]
 
 
 def _kernel(operator: Any) -> str:
@@ -62,20 +62,20 @@ def _kernel(operator: Any) -> str:
 
 class _Reader:
     def __init__(self, plan: Any, why_foreign: WhyForeign) -> None:
-        self.steps: list[Step] = []
+        self.flow: list[FlowNode] = []
         self._plan = plan
         self._why_foreign = why_foreign
-        self._writer: dict[object, Step] = {}
+        self._writer: dict[object, FlowNode] = {}
 
-    def add(self, step: Step, written: list[int]) -> None:
-        self.steps.append(step)
+    def add(self, node: FlowNode, written: list[int]) -> None:
+        self.flow.append(node)
         for index in written:
-            self._writer[index] = self._writer[self._address(index)] = step
+            self._writer[index] = self._writer[self._address(index)] = node
 
-    def writers(self, indices: list[int]) -> list[Step]:
+    def writers(self, indices: list[int]) -> list[FlowNode]:
         # A view is no instruction, only another value at the same address.
         return [
-            self._writer.get(index) or self._writer.get(self._address(index)) or Step("inner")
+            self._writer.get(index) or self._writer.get(self._address(index)) or FlowNode("inner")
             for index in indices
         ]
 
@@ -85,10 +85,10 @@ class _Reader:
         elif isinstance(call, schema.DelegateCall):
             self._read_delegate(call)
         elif isinstance(call, schema.MoveCall):
-            self.add(Step("inner", self.writers([call.move_from])), [call.move_to])
+            self.add(FlowNode("inner", self.writers([call.move_from])), [call.move_to])
         elif isinstance(call, schema.JumpFalseCall) and self._is_a_test(call.cond_value_index):
             branch = CpuOp(op="higher_order.cond")
-            self.add(Step("op", self.writers([call.cond_value_index]), branch), [])
+            self.add(FlowNode("op", self.writers([call.cond_value_index]), branch), [])
 
     def _read_kernel(self, call: Any) -> None:
         name = _kernel(self._plan.operators[call.op_index]).replace("::", ".")
@@ -96,17 +96,17 @@ class _Reader:
             name = "aten.view_copy.default"
         written = self._expanded(call.args[-1:])
         read = [index for index in self._expanded(call.args) if index not in written]
-        self.add(op_step(CpuOp(op=name), self.writers(read)), written)
+        self.add(op_node(CpuOp(op=name), self.writers(read)), written)
 
     def _read_delegate(self, call: Any) -> None:
         delegate = self._plan.delegates[call.delegate_index]
         # Inputs come first, and nothing marks where the outputs begin.
         written = [index for index in call.args[1:] if index not in self._writer]
         inputs = self.writers([index for index in call.args if index not in written])
-        step = Step("delegate", inputs)
+        node = FlowNode("delegate", inputs)
         if reason := self._why_foreign(delegate.id, delegate.compile_specs):
-            step = Step("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
-        self.add(step, written)
+            node = FlowNode("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
+        self.add(node, written)
 
     def _is_a_test(self, index: int) -> bool:
         """The jump over a `cond`'s other branch tests a constant, and is no op of its own."""

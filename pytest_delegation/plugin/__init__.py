@@ -8,20 +8,20 @@ from typing import Any
 
 import pytest
 
-from ..engine.workspace import Workspace
+from ..engine.resources import Resources
 from ..records.errors import DelegationError, DelegationSetupError
 from ..report.files import require_writable
-from .alarm import wrap_alarm
-from .attempt import CASE_PARAMETER, Attempt, CaseParameter
 from .collector import Collector
 from .fixture import Delegation
+from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
 from .marker import MARKER, read_markers
 from .options import Options, add_options, read_options
 from .payload import attach
+from .timeout_alarm import wrap_alarm
 
 _OPTIONS = pytest.StashKey[Options]()
-_WORKSPACE = pytest.StashKey[Workspace]()
-_ATTEMPT = pytest.StashKey[Attempt | None]()
+_RESOURCES = pytest.StashKey[Resources]()
+_MARKED_TEST = pytest.StashKey[MarkedTest | None]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,13 +44,13 @@ def pytest_configure(config: pytest.Config) -> None:
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)
-    workspace = config.stash[_WORKSPACE] = Workspace(
+    resources = config.stash[_RESOURCES] = Resources(
         options.settings,
         config.rootpath,
         run_id=worker["testrunuid"] if worker else uuid.uuid4().hex,
         cache_folder=partial(cache.mkdir, "delegation") if cache else None,
     )
-    config.add_cleanup(workspace.close)
+    config.add_cleanup(resources.close)
 
 
 @pytest.hookimpl(trylast=True)
@@ -70,53 +70,53 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def delegation(request: pytest.FixtureRequest) -> Delegation:
     """Checks a model for the target and layout of the current `fully_delegated` case."""
-    attempt = request.node.stash.get(_ATTEMPT, None)
-    if attempt is None:
+    marked_test = request.node.stash.get(_MARKED_TEST, None)
+    if marked_test is None:
         raise DelegationSetupError(
             f'The delegation fixture needs the marker: add @pytest.mark.{MARKER}(target="...") '
             "to the test, without enabled=False."
         )
-    attempt.uses_fixture = True
-    return Delegation(attempt)
+    marked_test.uses_fixture = True
+    return Delegation(marked_test)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     if item.get_closest_marker(MARKER) is None:
         return (yield)
-    attempt = Attempt(item, item.config.stash[_OPTIONS], item.config.stash[_WORKSPACE])
-    item.stash[_ATTEMPT] = attempt if attempt.is_marked else None
+    marked_test = MarkedTest(item, item.config.stash[_OPTIONS], item.config.stash[_RESOURCES])
+    item.stash[_MARKED_TEST] = marked_test if marked_test.is_marked else None
     yield
-    if attempt.is_marked:
-        attempt.finish_setup()
+    if marked_test.is_marked:
+        marked_test.finish_setup()
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
-    if request.scope == "function" and (attempt := request.node.stash.get(_ATTEMPT, None)):
-        attempt.seed()
+    if request.scope == "function" and (marked_test := request.node.stash.get(_MARKED_TEST, None)):
+        marked_test.seed()
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    attempt = item.stash.get(_ATTEMPT, None)
-    if attempt is None:
+    marked_test = item.stash.get(_MARKED_TEST, None)
+    if marked_test is None:
         return (yield)
-    attempt.require_case()
+    marked_test.require_case()
     yield
-    attempt.require_checked()
+    marked_test.require_checked()
     return None
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     __tracebackhide__ = True
-    attempt = pyfuncitem.stash.get(_ATTEMPT, None)
-    if attempt is None:
+    marked_test = pyfuncitem.stash.get(_MARKED_TEST, None)
+    if marked_test is None:
         return (yield)
-    with attempt.running_body():
+    with marked_test.running_body():
         return (yield)
 
 
@@ -128,7 +128,7 @@ def pytest_timeout_set_timer(item: pytest.Item) -> Generator[None, object, objec
     # pytest-timeout's thread method sets no handler: it ends the whole process.
     if handler is not before and callable(handler):
         is_marked = item.get_closest_marker(MARKER) is not None
-        wrap_alarm(handler, patient=is_marked, on_stop=item.config.stash[_WORKSPACE].note_timeout)
+        wrap_alarm(handler, patient=is_marked, on_stop=item.config.stash[_RESOURCES].note_timeout)
     return result
 
 
@@ -137,7 +137,7 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[Any]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    attempt = item.stash.get(_ATTEMPT, None)
+    marked_test = item.stash.get(_MARKED_TEST, None)
     if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
         if not item.config.getoption("fulltrace", False):
             # The message says it all, and has to fit on one screen.
@@ -148,8 +148,13 @@ def pytest_runtest_makereport(
             # xfail expects a verdict, and there is none.
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
-    if attempt:
-        attach(report, item, attempt.parameter.case if attempt.parameter else None, attempt.results)
-    if report.when == "teardown" and attempt:
-        item.stash[_ATTEMPT] = None
+    if marked_test:
+        attach(
+            report,
+            item,
+            marked_test.parameter.case if marked_test.parameter else None,
+            marked_test.results,
+        )
+    if report.when == "teardown" and marked_test:
+        item.stash[_MARKED_TEST] = None
     return report

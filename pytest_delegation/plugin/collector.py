@@ -12,7 +12,7 @@ from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
 from ..report.files import write_reports
-from ..report.run import Entry, Outcome, Run, installed_versions
+from ..report.run import Entry, PytestOutcome, Run, installed_versions
 from .options import Options
 from .payload import Payload, detach
 
@@ -25,7 +25,7 @@ _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.N
 @dataclass
 class _Seen:
     payload: Payload
-    outcome: Outcome | None = None
+    outcome: PytestOutcome | None = None
     message: str | None = None
 
 
@@ -50,7 +50,7 @@ class Collector:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
-            # A rerun replaces the attempt before it.
+            # A rerun replaces the run before it.
             self._seen.pop(report.nodeid, None)
         outcome = _outcome(report)
         if outcome:
@@ -104,7 +104,7 @@ class Collector:
             terminalreporter.write_line(f"delegation {name} report: {path}")
 
 
-def _outcome(report: pytest.TestReport) -> Outcome | None:
+def _outcome(report: pytest.TestReport) -> PytestOutcome | None:
     """What a report says of its test, if anything: a setup that passed says nothing."""
     expected_to_fail = hasattr(report, "wasxfail")
     if report.failed:

@@ -11,23 +11,23 @@ from ..records.result import Result
 if TYPE_CHECKING:
     from torch import nn
 
-    from .attempt import Attempt
+    from .marked_test import MarkedTest
 
 
 class Delegation:
     """Checks models for the current case of a test marked `fully_delegated`."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, marked_test: MarkedTest) -> None:
+        self._marked_test = marked_test
 
     @property
     def target(self) -> str:
         """The target, as in the test's id."""
-        return self._attempt.case.target.id
+        return self._marked_test.case.target.id
 
     @property
     def layout(self) -> str:
-        return self._attempt.case.layout
+        return self._marked_test.case.layout
 
     def check(
         self,
@@ -51,4 +51,4 @@ class Delegation:
             transform_passes=transform_passes,
             strict=strict,
         )
-        return self._attempt.check(model, inputs, kwargs, calibration, recipe)
+        return self._marked_test.check(model, inputs, kwargs, calibration, recipe)

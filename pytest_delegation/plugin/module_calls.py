@@ -35,17 +35,17 @@ def module_calls_through(around: Callable[..., Any]) -> Iterator[None]:
     call: Callable[..., Any] = nn.Module._call_impl
     export = _trace._export
 
-    def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def recorded_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _is_tracing():
             return call(module, *args, **kwargs)
         return around(call, module, args, kwargs)
 
-    def unwatched_export(*args: Any, **kwargs: Any) -> Any:
+    def unrecorded_export(*args: Any, **kwargs: Any) -> Any:
         with patch.object(nn.Module, "_call_impl", call):
             return export(*args, **kwargs)
 
     with (
-        patch.object(nn.Module, "_call_impl", watched_call),
-        patch.object(_trace, "_export", unwatched_export),
+        patch.object(nn.Module, "_call_impl", recorded_call),
+        patch.object(_trace, "_export", unrecorded_export),
     ):
         yield

@@ -13,7 +13,7 @@ from ..records.policy import op_family
 from ..records.result import Result, Status
 from .failure import describe_failure, failure_identity, headline, signature
 
-Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
+PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
 LEGEND = {
     "ok": "delegated",
@@ -43,7 +43,7 @@ class Entry(Result):
     nodeid: str
     test: str
     index: int
-    outcome: Outcome
+    outcome: PytestOutcome
     message: str | None
 
     @property
@@ -130,7 +130,7 @@ class Run:
     @cached_property
     def outcomes(self) -> dict[str, int]:
         counts = Counter(entry.outcome for entry in self.entries)
-        return {outcome: counts[outcome] for outcome in get_args(Outcome)}
+        return {outcome: counts[outcome] for outcome in get_args(PytestOutcome)}
 
     @property
     def verdict(self) -> str:

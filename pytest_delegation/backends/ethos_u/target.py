@@ -115,7 +115,7 @@ class EthosUTarget:
     ) -> None:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
-        from ...graphs.graph import delegate_calls, delegate_of
+        from ...graphs.lowered import delegate_calls, delegate_of
         from ..edge import to_edge
         from ..quantized_io import strip_lowered
         from .patches import delegates_reported, vela_replaced

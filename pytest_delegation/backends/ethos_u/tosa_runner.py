@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
 from ...graphs.exported import called_op, user_outputs
-from ...graphs.graph import CALL_DELEGATE, delegate_of
+from ...graphs.lowered import CALL_DELEGATE, delegate_of
 from ...isolation.child import Child
 from ...numerics.dim_order import dim_order_of, from_memory, to_memory
 from ...numerics.programs import graph_arguments

@@ -22,17 +22,17 @@ class _Call:
     variable: str
 
 
-class Watcher:
+class ModelCapture:
     def __init__(self) -> None:
         self._calls: dict[int, _Call] = {}
         # Modules whose method, called directly, called a layer; with method and variable.
         self._owners: dict[int, tuple[nn.Module, str, str]] = {}
         self._busy_threads: set[int] = set()
 
-    def watching(self) -> AbstractContextManager[None]:
+    def recording(self) -> AbstractContextManager[None]:
         return module_calls_through(self._around)
 
-    def the_call(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    def model_call(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
         for key, (owner, method, variable) in self._owners.items():
             if key not in self._calls:
                 raise _asking_for_a_check(

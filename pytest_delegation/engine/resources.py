@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .shortcuts import KnownRanges
 
 
-class Workspace:
+class Resources:
     def __init__(
         self, settings: Settings, root: Path, run_id: str, cache_folder: Callable[[], Path] | None
     ) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.plugin.watch import Watcher
+from pytest_delegation.plugin.model_capture import ModelCapture
 from tiny_models import Conv, image
 
 
@@ -21,11 +21,11 @@ class Predicts(Conv):
         return self(x)
 
 
-def watched(body):
-    watcher = Watcher()
-    with watcher.watching():
+def captured(body):
+    capture = ModelCapture()
+    with capture.recording():
         body()
-    return watcher.the_call()
+    return capture.model_call()
 
 
 def test_first_good_call_is_copied_with_its_strides_and_keywords():
@@ -38,7 +38,7 @@ def test_first_good_call_is_copied_with_its_strides_and_keywords():
             model(torch.ones(2))
         nn.MSELoss()(model(input=x), model(image(size=8)[..., ::2]))
 
-    seen, args, kwargs = watched(body)
+    seen, args, kwargs = captured(body)
     assert (seen, args) == (model, ())
     assert torch.equal(kwargs["input"], before)
     assert kwargs["input"].stride() == x.stride()
@@ -48,34 +48,34 @@ def test_first_good_call_is_copied_with_its_strides_and_keywords():
 def test_a_layer_is_not_taken_for_its_model(method):
     net = Predicts()
     with pytest.raises(DelegationSetupError, match=rf"(?s)Predicts.{method}.*check\(net, "):
-        watched(lambda: getattr(net, method)(image()))
+        captured(lambda: getattr(net, method)(image()))
 
 
 def test_constructors_helpers_and_own_methods_do_not_hide_the_model():
     def helper(model):
         return model.predict_through_forward(image())
 
-    assert isinstance(watched(lambda: helper(Predicts()))[0], Predicts)
+    assert isinstance(captured(lambda: helper(Predicts()))[0], Predicts)
 
 
 def test_a_compiled_model_is_the_model():
     model = Conv()
     compiled = torch.compile(model, backend="eager")
-    assert watched(lambda: (compiled(image()), model(image())))[0] is model
+    assert captured(lambda: (compiled(image()), model(image())))[0] is model
 
 
 def test_the_line_to_write_names_no_variable_of_pytests():
-    watcher = Watcher()
-    with watcher.watching():
+    capture = ModelCapture()
+    with capture.recording():
         assert nn.ReLU()(image()).shape == nn.Tanh()(image()).shape
     with pytest.raises(DelegationSetupError, match=r"check\(model, "):
-        watcher.the_call()
+        capture.model_call()
 
 
 def test_several_models_are_refused():
     first, second = Conv(), nn.ReLU()
     with pytest.raises(DelegationSetupError, match=r"(?s)Conv, ReLU.*check\(first.*check\(second"):
-        watched(lambda: second(first(image())))
+        captured(lambda: second(first(image())))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -91,7 +91,7 @@ def test_several_models_are_refused():
 def test_tracing_is_ignored_and_undisturbed(trace):
     other, model, graphs = nn.Sequential(Conv(), nn.ReLU()), Conv(), []
     unpatched = nn.Module._call_impl
-    seen, _, _ = watched(lambda: (graphs.append(trace(other)), model(image())))
+    seen, _, _ = captured(lambda: (graphs.append(trace(other)), model(image())))
     assert seen is model
     assert str(graphs[0]) == str(trace(other))
     assert nn.Module._call_impl is unpatched

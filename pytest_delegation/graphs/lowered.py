@@ -1,4 +1,4 @@
-"""Read the steps of a lowered graph, with where each op came from."""
+"""Read the dataflow of a lowered graph, with where each op came from."""
 
 import operator
 import re
@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from ..records.result import CpuOp
+from .dataflow import FlowNode, WhyForeign, op_node
 from .exported import (
     called_op,
     is_dequantize,
@@ -23,7 +24,6 @@ from .exported import (
 )
 from .rejections import rejection_of
 from .sources import site_of
-from .steps import Step, WhyForeign, op_step
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
@@ -42,61 +42,64 @@ def delegate_calls(module: GraphModule) -> Iterator[Node]:
             yield from delegate_calls(branch)
 
 
-def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[Step]:
+def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[FlowNode]:
     reader = _Reader(why_foreign, root)
     for node in user_inputs(program):
-        reader.add(node, Step("input", detail=_shape(node)))
+        reader.add(node, FlowNode("input", detail=_shape(node)))
     reader.read(program.graph_module)
     returned = [node for node in user_outputs(program) if isinstance(node, Node)]
     state = [n for n in program.graph.output_node().all_input_nodes if n not in returned]
     return [
-        *reader.steps,
-        Step("inner", [reader.step_of[node] for node in state]),
-        *(Step("output", [reader.step_of[node]], detail=_shape(node)) for node in returned),
+        *reader.flow,
+        FlowNode("inner", [reader.flow_node_of[node] for node in state]),
+        *(
+            FlowNode("output", [reader.flow_node_of[node]], detail=_shape(node))
+            for node in returned
+        ),
     ]
 
 
 class _Reader:
     def __init__(self, why_foreign: WhyForeign, root: Path) -> None:
-        self.steps: list[Step] = []
-        self.step_of: dict[Node, Step] = {}
+        self.flow: list[FlowNode] = []
+        self.flow_node_of: dict[Node, FlowNode] = {}
         self._why_foreign = why_foreign
         self._root = root
 
-    def add(self, node: Node, step: Step) -> None:
-        self.steps.append(step)
-        self.step_of[node] = step
+    def add(self, node: Node, flow_node: FlowNode) -> None:
+        self.flow.append(flow_node)
+        self.flow_node_of[node] = flow_node
 
     def read(self, module: GraphModule, *, is_branch: bool = False) -> None:
         for node in module.graph.nodes:
-            if node in self.step_of or (node.op == "output" and not is_branch):
+            if node in self.flow_node_of or (node.op == "output" and not is_branch):
                 continue
-            inputs = [self.step_of[source] for source in node.all_input_nodes]
+            inputs = [self.flow_node_of[source] for source in node.all_input_nodes]
             if node.target is operator.getitem:
-                self.step_of[node] = inputs[0]
+                self.flow_node_of[node] = inputs[0]
             elif branch := _submodule(node):
                 self.read(branch, is_branch=True)
-                self.step_of[node] = self.step_of[branch.graph.output_node()]
+                self.flow_node_of[node] = self.flow_node_of[branch.graph.output_node()]
             else:
-                self.add(node, self._step(node, inputs))
+                self.add(node, self._convert(node, inputs))
 
-    def _step(self, node: Node, inputs: list[Step]) -> Step:
+    def _convert(self, node: Node, inputs: list[FlowNode]) -> FlowNode:
         if node.op not in ("call_function", "call_module", "call_method"):
-            return Step("inner", inputs)
+            return FlowNode("inner", inputs)
         op = called_op(node) or f"{node.op}.{node.target}"
         if op in _MEMORY_PLANNING:
-            return Step("inner")
+            return FlowNode("inner")
         if op == CALL_DELEGATE:
             delegate = delegate_of(node)
             if reason := self._why_foreign(delegate.backend_id, delegate.compile_specs):
-                return Step(
+                return FlowNode(
                     "op", inputs, CpuOp(op=f"delegate.{delegate.backend_id}", reason=reason)
                 )
-            return Step("delegate", inputs, detail=_contents(delegate.original_module))
+            return FlowNode("delegate", inputs, detail=_contents(delegate.original_module))
         described = self._describe(node, op)
         if op == "executorch.exir.memory.view":
             described = replace(described, op="aten.view_copy.default")
-        return op_step(described, inputs)
+        return op_node(described, inputs)
 
     def _describe(self, node: Node, op: str) -> CpuOp:
         module, module_class = module_of(node)

@@ -13,7 +13,7 @@ import pytest
 
 from ..api.plan import Plan
 from ..engine.case import Case
-from ..engine.workspace import Workspace
+from ..engine.resources import Resources
 from ..records.errors import DelegationError, DelegationSetupError
 from ..records.policy import Policy
 from ..records.recipe import Recipe
@@ -36,15 +36,15 @@ class CaseParameter:
     all_ids: frozenset[str]
 
 
-class Attempt:
-    def __init__(self, item: pytest.Item, options: Options, workspace: Workspace) -> None:
+class MarkedTest:
+    def __init__(self, item: pytest.Item, options: Options, resources: Resources) -> None:
         self.results: list[Result] = []
         self.uses_fixture = False
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         self.parameter: CaseParameter | None = parameters.get(CASE_PARAMETER)
         self._item = item
         self._artifacts = options.artifacts
-        self._workspace = workspace
+        self._resources = resources
         self._plan: Plan | None = None
         self._misuse: str | None = None
         self._seeded = False
@@ -95,7 +95,7 @@ class Attempt:
     def running_body(self) -> Iterator[None]:
         """Around the test function. Without the fixture, check the model that it called."""
         __tracebackhide__ = True
-        from .watch import Watcher
+        from .model_capture import ModelCapture
 
         # pytest-randomly seeds again between the fixtures and the body.
         if self._after_setup:
@@ -103,12 +103,12 @@ class Attempt:
         if self.uses_fixture:
             yield
             return
-        watcher = Watcher()
-        with watcher.watching():
+        capture = ModelCapture()
+        with capture.recording():
             yield
         # The body can still ask for the fixture by name.
         if not self.uses_fixture:
-            model, args, kwargs = watcher.the_call()
+            model, args, kwargs = capture.model_call()
             self.check(model, args, kwargs, None, Recipe())
 
     def require_checked(self) -> None:
@@ -141,7 +141,7 @@ class Attempt:
                 recipe=recipe,
                 case=case,
                 policy=policy,
-                workspace=self._workspace,
+                resources=self._resources,
                 artifacts=self._artifacts_folder(),
             )
         except DelegationSetupError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from ..graphs.sources import frames_in, users_site
-from ..isolation.shield import muted
+from ..isolation.output import muted
 from ..records.errors import DelegationSetupError, StageFailure, ToolError
 from ..records.result import Stage, StageError
 
@@ -32,23 +32,26 @@ _NOT_THE_MODELS_FAULT = (
 
 
 @contextmanager
-def stage(name: Stage, root: Path, *, mute: bool = True) -> Iterator[None]:
-    """Run a stage. The user's own code runs unmuted, so that `breakpoint()` works in it."""
+def errors_blamed_on(stage: Stage, root: Path, *, mute: bool = True) -> Iterator[None]:
+    """Raise a `StageFailure` for whatever goes wrong inside.
+
+    The user's own code runs with `mute=False`, so that `breakpoint()` works in it.
+    """
     try:
         with muted() if mute else nullcontext():
             yield
     except (DelegationSetupError, StageFailure):
         raise
     except (Exception, SystemExit) as error:
-        raise _failure(name, error, root) from error
+        raise _failure(stage, error, root) from error
 
 
-def _failure(name: Stage, error: BaseException, root: Path) -> StageFailure:
+def _failure(stage: Stage, error: BaseException, root: Path) -> StageFailure:
     chain = [error]
     while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
         chain.append(chain[-1].__cause__)
     if tool := next((link for link in chain if isinstance(link, ToolError)), None):
-        return StageFailure(StageError(stage=name, message=str(tool)), transient=tool.transient)
+        return StageFailure(StageError(stage=stage, message=str(tool)), transient=tool.transient)
     cause = chain[-1]
     message = f"{type(cause).__name__}: {_shortened(str(cause))}"
     if passes := _FAILED_PASS.findall("\n".join(map(str, chain))):
@@ -56,7 +59,7 @@ def _failure(name: Stage, error: BaseException, root: Path) -> StageFailure:
     frames = [(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
     site = users_site(frames + frames_in(str(cause)), root)
     return StageFailure(
-        StageError(stage=name, message=message, source=site.source, source_line=site.line),
+        StageError(stage=stage, message=message, source=site.source, source_line=site.line),
         transient=isinstance(cause, _NOT_THE_MODELS_FAULT) or "allocate" in message,
     )
 

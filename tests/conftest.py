@@ -8,9 +8,10 @@ import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
-from pytest_delegation.api.cases import check as run_check
+from pytest_delegation.api.cases import prepared, run_case
 from pytest_delegation.api.keys import parse_keys
 from pytest_delegation.api.plan import build_plan
+from pytest_delegation.api.request import Request
 from pytest_delegation.engine.resources import Resources
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.records.settings import Settings
@@ -51,17 +52,9 @@ def check(make_resources):
         recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
         keys = {"target": "ethos-u55-128", "layouts": layout, **options}
         plan = build_plan(parse_keys(keys))
-        return run_check(
-            model,
-            inputs,
-            kwargs=kwargs,
-            calibration=calibration,
-            recipe=Recipe(**recipe),
-            case=plan.cases[0],
-            policy=plan.policy,
-            resources=resources,
-            artifacts=artifacts,
-        )
+        request = Request(model, inputs, kwargs, calibration, Recipe(**recipe))
+        with prepared(request, plan.cases, resources) as ready:
+            return run_case(ready, plan.cases[0], plan.policy, resources, artifacts)
 
     return check
 

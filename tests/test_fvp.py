@@ -171,7 +171,7 @@ def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, program):
 def test_missing_simulator_or_runner_fails_before_lowering(
     check, make_resources, tools, monkeypatch
 ):
-    monkeypatch.setattr("pytest_delegation.engine.pipeline.export", pytest.fail)
+    monkeypatch.setattr("pytest_delegation.engine.export.export", pytest.fail)
     for settings, message in [
         ({"fvp": tools / "absent"}, "simulator .* was not found.*setup.sh"),
         ({"fvp": tools}, "runner ELF .* is not set.*build_executor_runner.sh"),

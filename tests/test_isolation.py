@@ -90,7 +90,7 @@ def test_failure_that_is_not_the_models_fault_is_not_cached(
     def fail(*args):
         raise RuntimeError("wrapped by upstream") from cause()
 
-    monkeypatch.setattr("pytest_delegation.engine.pipeline.quantized_module", fail)
+    monkeypatch.setattr("pytest_delegation.engine.quantize.quantized_module", fail)
     model, x, resources = Conv(), image(), make_resources()
     results = [check(model, x, resources=resources) for _ in range(2)]
     assert [(result.error.stage, result.reused) for result in results] == [("quantize", False)] * 2

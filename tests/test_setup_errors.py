@@ -16,7 +16,7 @@ U55 = "ethos-u55-128"
 @pytest.fixture
 def refused(check, monkeypatch):
     def refused(message, model=None, inputs=None, **options):
-        monkeypatch.setattr("pytest_delegation.engine.pipeline.export", pytest.fail)
+        monkeypatch.setattr("pytest_delegation.engine.export.export", pytest.fail)
         with pytest.raises(DelegationSetupError, match=message):
             check(model or Conv(), image() if inputs is None else inputs, **options)
 

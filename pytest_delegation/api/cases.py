@@ -1,24 +1,24 @@
-"""One check from the user's objects to a verdict. It knows nothing of pytest."""
+"""From the user's objects to a `Result`: the way that the plugin, `check` and the command share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..artifacts.folder import write_artifacts
+from ..diagnose.causes import with_causes
+from ..engine import pipeline
 from ..engine.case import Case
 from ..engine.eager import require_callable
-from ..engine.job import Evidence, Job
-from ..engine.pipeline import Outcome, examine
+from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.verdict import judge
 from ..inputs.calibration import spooled
 from ..inputs.example import Inputs
 from ..isolation.global_state import global_state_restored
-from ..records.errors import DelegationSetupError
 from ..records.policy import Policy
-from ..records.recipe import Recipe
-from ..records.result import Findings, Result
+from ..records.result import Result
+from .request import Request
 
 _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
@@ -26,78 +26,56 @@ _AFTER_TIMEOUT = (
 )
 
 
-def check(
-    model: Any,
-    inputs: object,
-    *,
-    kwargs: Mapping[str, Any] | None,
-    calibration: object,
-    recipe: Recipe,
+@contextmanager
+def prepared(
+    request: Request, cases: Iterable[Case], resources: Resources
+) -> Iterator[ModelUnderTest]:
+    """Refuse misuse before anything slow starts, and read the calibration data once."""
+    with ExitStack() as open_files:
+        with global_state_restored():
+            request.recipe.require_valid()
+            example = Inputs.of(request.inputs, request.kwargs)
+            require_callable(request.model, example)
+            example.require_usable()
+            for target in dict.fromkeys(case.target for case in cases):
+                target.require_ready(resources.child)
+            samples = None
+            if request.calibration is not None:
+                spool = spooled(request.calibration, request.model, example)
+                samples = open_files.enter_context(spool)
+        yield ModelUnderTest(
+            name=type(request.model).__name__,
+            module=request.model,
+            example=example,
+            calibration=samples,
+            recipe=request.recipe,
+        )
+
+
+def run_case(
+    model: ModelUnderTest,
     case: Case,
     policy: Policy,
     resources: Resources,
-    artifacts: Path | None,
+    artifacts: Path | None = None,
 ) -> Result:
     with global_state_restored():
-        recipe.require_valid()
-        example = Inputs.of(inputs, kwargs)
-        require_callable(model, example)
-        example.require_usable()
-        case.target.require_ready(resources.child)
-        with spooled(calibration, model, example) as samples:
-            job = Job(
-                model=model,
-                given_example=example,
-                given_calibration=samples,
-                recipe=recipe,
-                target=case.target,
-                layout=case.layout,
-                numerics=case.numerics,
-                tolerance=case.tolerance,
-            )
-            evidence = Evidence() if artifacts else None
-            outcome = examine(job, resources, evidence)
-            result = _judged(outcome, job, policy)
-            # After a crash or a time-out, a second lowering that passes would prove nothing.
-            if result.status != "delegated" and not outcome.transient:
-                result = _with_causes(result, job, policy, resources)
-            if result.status != "delegated" and resources.had_timeout and not result.reused:
-                result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
-            if artifacts and evidence:
-                write_artifacts(artifacts, evidence, job, result)
-                result = replace(result, artifacts=artifacts.name)
-            return result
-
-
-def _judged(outcome: Outcome, job: Job, policy: Policy) -> Result:
-    result = judge(
-        outcome.findings, policy, target=job.target.id, device=job.target.device, layout=job.layout
-    )
-    model = type(job.model).__name__
-    return replace(result, model=model, inputs=job.example().describe(), reused=outcome.reused)
-
-
-def _with_causes(result: Result, job: Job, policy: Policy, resources: Resources) -> Result:
-    """Blame the layout or the batch size only after a lowering without it has passed."""
-
-    def passes(variant: Job) -> bool | None:
-        try:
-            outcome = examine(variant, resources)
-        except DelegationSetupError:
-            return None
-        # A variant that the model refuses, such as batch 1 of an unbatched input, says nothing.
-        if outcome.transient or (_fails_eagerly(outcome.findings) and not _fails_eagerly(result)):
-            return None
-        return _judged(outcome, variant, policy).status == "delegated"
-
-    canonical = all(tensor.is_canonical for tensor in result.inputs)
-    batch = job.given_example.batch_size or 1
-    return replace(
-        result,
-        layout_is_cause=False if canonical else passes(replace(job, layout="contiguous")),
-        batch_one_passes=passes(replace(job, first_row_only=True)) if batch > 1 else None,
-    )
-
-
-def _fails_eagerly(findings: Findings) -> bool:
-    return findings.error is not None and findings.error.stage == "eager"
+        evaluation = pipeline.evaluate(model, case, resources, keep_files=artifacts is not None)
+        target, layout = case.target, case.layout
+        result = replace(
+            judge(
+                evaluation.findings, policy, target=target.id, device=target.device, layout=layout
+            ),
+            model=model.name,
+            inputs=model.example.in_layout(layout).describe(),
+            reused=evaluation.reused,
+        )
+        # After a crash or a time-out, a second lowering that passes would prove nothing.
+        if result.status != "delegated" and not evaluation.transient:
+            result = with_causes(result, model, case, policy, resources)
+        if result.status != "delegated" and resources.had_timeout and not result.reused:
+            result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
+        if artifacts:
+            write_artifacts(artifacts, evaluation.files, model, case, result)
+            result = replace(result, artifacts=artifacts.name)
+        return result

@@ -42,7 +42,7 @@ def assert_fully_delegated(
     with global_state_restored(), muted():
         findings = (_read_file if is_file else _read_manager)(program, backend, quantized_io)
     name = Path(program).name if is_file else type(program).__name__
-    result = judge(findings, policy, target=backend.id, device=backend.device, layout=None)
+    result = judge(findings, policy, target=backend.id, device=backend.device)
     result = replace(result, model=name)
     if result.status != "delegated":
         raise DelegationError(describe_failure(result), result)

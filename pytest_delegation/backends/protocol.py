@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -24,20 +24,24 @@ class Serialized:
     pte: bytes
     inputs: tuple[ProgramTensor | None, ...]
     outputs: tuple[ProgramTensor | None, ...]
+    kernels: tuple[str, ...] = ()
 
 
 # Runs a lowered program on the flat list of its inputs, and returns its flat outputs.
 Runner = Callable[[Serialized, list[Any]], list[Any]]
 
 
-@dataclass
-class Lowering:
-    """Filled in as the work goes, so that a failure still leaves what came before it."""
+@dataclass(frozen=True, kw_only=True)
+class Lowered:
+    """What a backend made of a program. With an `error`, as much as it had made by then."""
 
+    # An `EdgeProgramManager`.
     edge: Any = None
     estimates: Estimates | None = None
     run_on_host: Runner | None = None
-    files: dict[str, bytes] = field(default_factory=dict)
+    # The tools' inputs and logs, by the names that they get among the artifacts.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    error: BaseException | None = None
 
 
 class Simulator(Protocol):
@@ -65,20 +69,20 @@ class Target(Protocol):
     repro_template: str
 
     def require_ready(self, child: Child) -> None:
-        """Raise a setup error for a missing tool or a bad setting. Cached runs pay for this too."""
+        """Raise a setup error for a missing tool or a bad setting. Called for cached cases too."""
 
     def find_simulator(self, settings: Settings) -> Simulator:
         """The runner for `numerics="fvp"`. Raises a setup error if a part of it is missing."""
 
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Every setting that can change a finding, for the cache's keys."""
 
     def compile_spec(self) -> Any: ...
 
     def default_quantizer(self, compile_spec: Any) -> Any: ...
 
-    def lower(
-        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
-    ) -> None: ...
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        """Raise on failure, or return the error if there is anything to show with it."""
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         """Why a delegate would not run on this target, or None if it would."""

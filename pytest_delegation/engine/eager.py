@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..inputs.example import Inputs, dtype_name
 from ..records.errors import DelegationSetupError, StageFailure
-from .export import TRAINING_MODE
 from .stage_errors import errors_blamed_on
 
+TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."
 _VIEW_ADVICE = (
     "The model itself rejects this layout: .view() needs strides that this tensor does not have.\n"
     "Write .reshape() in its place."

@@ -1,4 +1,6 @@
-"""Export the model, and refuse a graph that was traced in training mode."""
+"""The export stage, and the mistakes that only an exported graph shows."""
+
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -7,8 +9,19 @@ from torch.export import ExportedProgram
 from ..graphs.exported import all_nodes, called_op, is_quantized, module_of, named_arguments
 from ..inputs.example import Inputs
 from ..records.errors import DelegationSetupError
+from ..records.recipe import Recipe
+from .eager import TRAINING_MODE, private_copy
+from .model import ModelUnderTest
+from .stage_errors import errors_blamed_on
 
-TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."
+
+def export_model(model: ModelUnderTest, root: Path) -> ExportedProgram:
+    module = private_copy(model.module)
+    with errors_blamed_on("export", root):
+        exported = export(module, model.example, strict=model.recipe.strict)
+    _require_eval_mode(exported)
+    _require_fitting_recipe(exported, model.recipe)
+    return exported
 
 
 def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram:
@@ -16,7 +29,7 @@ def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram
     return torch.export.export(model, args, kwargs, strict=strict)
 
 
-def require_eval_mode(program: ExportedProgram) -> None:
+def _require_eval_mode(program: ExportedProgram) -> None:
     """Judge by the graph, because a converted model always has `.training == True`."""
     for node in all_nodes(program):
         op = called_op(node)
@@ -34,3 +47,15 @@ def require_eval_mode(program: ExportedProgram) -> None:
             )
             place = module_of(node)[0] or "forward"
             raise DelegationSetupError(f"{op} in {place} {TRAINING_MODE}{advice}")
+
+
+def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:
+    if is_quantized(program) and recipe.quantizer:
+        raise DelegationSetupError(
+            "The model is already quantized, so quantizer would go unused. Drop it, "
+            "or pass the float model."
+        )
+    if recipe.quantized_io and not recipe.quantize and not is_quantized(program):
+        raise DelegationSetupError(
+            "quantized_io=True needs a quantized model: drop quantize=False."
+        )

@@ -1,16 +1,46 @@
-"""Prepare, calibrate and convert."""
+"""The quantize stage: prepare, calibrate, convert and export again."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from ..backends.protocol import Target
 from ..graphs.exported import as_module
 from ..inputs.example import Inputs
+from ..records.errors import DelegationSetupError
 from . import shortcuts
+from .export import export
+from .model import ModelUnderTest
+from .resources import Resources
+from .stage_errors import errors_blamed_on
+
+
+def quantize_model(
+    exported: ExportedProgram,
+    model: ModelUnderTest,
+    target: Target,
+    spec: Any,
+    resources: Resources,
+) -> ExportedProgram:
+    recipe, root = model.recipe, resources.root
+    with errors_blamed_on("quantize", root):
+        # It prints when first imported, and the user's function below is not muted.
+        import_module("torchao.quantization.pt2e")
+    with errors_blamed_on("quantize", root, mute=recipe.quantizer is None):
+        quantizer = (recipe.quantizer or target.default_quantizer)(spec)
+    if not hasattr(quantizer, "annotate"):
+        raise DelegationSetupError(
+            f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
+        )
+    with errors_blamed_on("quantize", root):
+        samples = model.calibration_samples()
+        module = quantized_module(exported, quantizer, samples, resources.known_ranges)
+        return export(module, model.example, strict=recipe.strict)
 
 
 def quantized_module(

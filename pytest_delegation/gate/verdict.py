@@ -9,7 +9,7 @@ from ..records.result import Budget, CpuOp, Findings, Result, Status
 
 
 def judge(
-    findings: Findings, policy: Policy, *, target: str, device: str, layout: str | None
+    findings: Findings, policy: Policy, *, target: str, device: str, layout: str | None = None
 ) -> Result:
     findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, policy.allow))
     if _falls_back(findings) and findings.error and findings.error.stage == "numerics":

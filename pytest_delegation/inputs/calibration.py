@@ -39,10 +39,7 @@ class Spool:
 
 @contextmanager
 def spooled(data: object, model: nn.Module, example: Inputs) -> Iterator[Iterable[Inputs]]:
-    """Read `data` once. Without any, the example input is the only sample."""
-    if data is None:
-        yield [example]
-        return
+    """Read `data` once, into samples that can be iterated over again and again."""
     with tempfile.TemporaryFile() as file:
         spool = Spool(file, example, _Reader(model, example).samples(data))
         if not file.tell():

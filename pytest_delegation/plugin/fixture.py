@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..api.request import Request
 from ..records.recipe import Recipe
 from ..records.result import Result
 
@@ -51,4 +52,4 @@ class Delegation:
             transform_passes=transform_passes,
             strict=strict,
         )
-        return self._marked_test.check(model, inputs, kwargs, calibration, recipe)
+        return self._marked_test.run(Request(model, inputs, kwargs, calibration, recipe))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..api.plan import Plan
+from ..api.request import Request
 from ..engine.case import Case
 from ..engine.resources import Resources
 from ..records.errors import DelegationError, DelegationSetupError
 from ..records.policy import Policy
-from ..records.recipe import Recipe
 from ..records.result import Result, StageError
 from ..report.failure import describe_failure
 from .marker import MARKER, read_markers
@@ -108,8 +108,7 @@ class MarkedTest:
             yield
         # The body can still ask for the fixture by name.
         if not self.uses_fixture:
-            model, args, kwargs = capture.model_call()
-            self.check(model, args, kwargs, None, Recipe())
+            self.run(Request(*capture.model_call()))
 
     def require_checked(self) -> None:
         for result in self.results:
@@ -120,37 +119,22 @@ class MarkedTest:
                 f"Nothing was checked in this {MARKER} test. Call delegation.check(model, inputs)."
             )
 
-    def check(
-        self,
-        model: Any,
-        inputs: object,
-        kwargs: Mapping[str, Any] | None,
-        calibration: object,
-        recipe: Recipe,
-    ) -> Result:
+    def run(self, request: Request) -> Result:
+        """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True
-        from ..api.cases import check
+        from ..api.cases import prepared, run_case
 
         case, policy = self.require_case()
         try:
-            result = check(
-                model,
-                inputs,
-                kwargs=kwargs,
-                calibration=calibration,
-                recipe=recipe,
-                case=case,
-                policy=policy,
-                resources=self._resources,
-                artifacts=self._artifacts_folder(),
-            )
+            with prepared(request, [case], self._resources) as model:
+                result = run_case(model, case, policy, self._resources, self._artifacts_folder())
         except DelegationSetupError as error:
             self.results.append(
                 Result(
                     target=case.target.id,
                     layout=case.layout,
                     status="error",
-                    model=type(model).__name__,
+                    model=type(request.model).__name__,
                     error=StageError(stage="setup", message=str(error)),
                 )
             )

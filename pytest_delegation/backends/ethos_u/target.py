@@ -13,7 +13,7 @@ from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.layout_names import LAYOUT_NAMES
 from ...records.settings import Settings
-from ..protocol import Lowering, Simulator, require_module
+from ..protocol import Lowered, Simulator, require_module
 from . import vela, vela_config
 from .board import EthosU
 
@@ -110,42 +110,11 @@ class EthosUTarget:
         quantizer.set_global(arm.get_symmetric_quantization_config())
         return quantizer
 
-    def lower(
-        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
-    ) -> None:
-        from executorch.backends.arm.ethosu import EthosUPartitioner
-
-        from ...graphs.lowered import delegate_calls, delegate_of
-        from ..edge import to_edge
-        from ..quantized_io import strip_lowered
-        from .patches import delegates_reported, vela_replaced
-        from .tosa_runner import TosaRunner
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        from .lowering import lower_with_vela
 
         session = vela.VelaSession(child, vela_config.given_ini(self._board), self._ini)
-        try:
-            with (
-                vela_replaced(session.main),
-                delegates_reported(session.note_delegate),
-            ):
-                edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
-        except Exception:
-            if session.last_input:
-                into.files["last_given_to_vela.tosa"] = session.last_input
-            raise
-        finally:
-            into.files["vela.log"] = session.log.encode(errors="replace")
-        if session.crash:
-            raise session.crash
-        into.edge = edge
-        calls = delegate_calls(edge.exported_program().graph_module)
-        compiled = [session.by_payload[delegate_of(call).processed_bytes] for call in calls]
-        into.files |= {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
-        if compiled:
-            into.estimates = vela.combine([each.estimate for each in compiled])
-        if recipe.quantized_io:
-            into.edge = strip_lowered(edge)
-        graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
-        into.run_on_host = TosaRunner(into.edge.exported_program(), graphs, child)
+        return lower_with_vela(program, spec, recipe, session, child)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != "EthosUBackend":

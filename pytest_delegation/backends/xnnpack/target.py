@@ -12,7 +12,7 @@ from ...isolation.child import Child
 from ...records.errors import DelegationSetupError
 from ...records.layout_names import LAYOUT_NAMES
 from ...records.settings import Settings
-from ..protocol import Lowering, Simulator
+from ..protocol import Lowered, Simulator
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -51,9 +51,7 @@ class XnnpackTarget:
 
         return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
 
-    def lower(
-        self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child, into: Lowering
-    ) -> None:
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         from ..edge import to_edge
@@ -63,8 +61,8 @@ class XnnpackTarget:
         if recipe.quantized_io:
             program = copy.deepcopy(program)
             strip_exported(program)
-        into.edge = to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
-        into.run_on_host = partial(run_on_runtime, child)
+        edge = to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
+        return Lowered(edge=edge, run_on_host=partial(run_on_runtime, child))
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != "XnnpackBackend":

@@ -1,0 +1,49 @@
+"""Lower for an Ethos-U, and collect Vela's figures and TOSA graphs on the way."""
+
+from dataclasses import replace
+from typing import Any
+
+from executorch.backends.arm.ethosu import EthosUPartitioner
+from torch.export import ExportedProgram
+
+from ...graphs.lowered import delegate_calls, delegate_of
+from ...isolation.child import Child
+from ...records.recipe import Recipe
+from ..edge import to_edge
+from ..protocol import Lowered
+from ..quantized_io import strip_lowered
+from .patches import delegates_reported, vela_replaced
+from .tosa_runner import TosaRunner
+from .vela import VelaSession, combine
+
+
+def lower_with_vela(
+    program: ExportedProgram, spec: Any, recipe: Recipe, session: VelaSession, child: Child
+) -> Lowered:
+    try:
+        with vela_replaced(session.main), delegates_reported(session.note_delegate):
+            edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+    except (Exception, SystemExit) as error:
+        last = {"last_given_to_vela.tosa": session.last_input} if session.last_input else {}
+        return Lowered(files=_log_file(session) | last, error=error)
+    if session.crash:
+        return Lowered(files=_log_file(session), error=session.crash)
+    calls = delegate_calls(edge.exported_program().graph_module)
+    compiled = [session.by_payload[delegate_of(call).processed_bytes] for call in calls]
+    tosa_files = {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
+    lowered = Lowered(
+        edge=edge,
+        estimates=combine([each.estimate for each in compiled]) if compiled else None,
+        files=_log_file(session) | tosa_files,
+    )
+    graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
+    try:
+        final = strip_lowered(edge) if recipe.quantized_io else edge
+        runner = TosaRunner(final.exported_program(), graphs, child)
+    except Exception as error:
+        return replace(lowered, error=error)
+    return replace(lowered, edge=final, run_on_host=runner)
+
+
+def _log_file(session: VelaSession) -> dict[str, bytes]:
+    return {"vela.log": session.log.encode(errors="replace")}

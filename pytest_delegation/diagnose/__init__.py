@@ -1,0 +1,1 @@
+"""Explain a failure by evaluating variants of the model and the case."""

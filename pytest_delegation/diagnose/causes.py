@@ -1,0 +1,41 @@
+"""Blame the layout or the batch size, but only after a lowering without it has passed."""
+
+from dataclasses import replace
+
+from ..engine import pipeline
+from ..engine.case import Case
+from ..engine.model import ModelUnderTest
+from ..engine.resources import Resources
+from ..gate.verdict import judge
+from ..inputs.example import Inputs
+from ..records.errors import DelegationSetupError
+from ..records.policy import Policy
+from ..records.result import Findings, Result
+
+
+def with_causes(
+    failure: Result, model: ModelUnderTest, case: Case, policy: Policy, resources: Resources
+) -> Result:
+    def passes(model: ModelUnderTest, case: Case) -> bool | None:
+        try:
+            variant = pipeline.evaluate(model, case, resources)
+        except DelegationSetupError:
+            return None
+        # A variant that the model refuses, such as batch 1 of an unbatched input, says nothing.
+        if variant.transient or (_fails_eagerly(variant.findings) and not _fails_eagerly(failure)):
+            return None
+        target = case.target
+        result = judge(variant.findings, policy, target=target.id, device=target.device)
+        return result.status == "delegated"
+
+    layout_is_cause: bool | None = False
+    if not all(tensor.is_canonical for tensor in failure.inputs):
+        layout_is_cause = passes(model, replace(case, layout="contiguous"))
+    batch_one_passes = None
+    if (model.example.batch_size or 1) > 1:
+        batch_one_passes = passes(model.with_inputs(Inputs.first_row), case)
+    return replace(failure, layout_is_cause=layout_is_cause, batch_one_passes=batch_one_passes)
+
+
+def _fails_eagerly(findings: Findings) -> bool:
+    return findings.error is not None and findings.error.stage == "eager"

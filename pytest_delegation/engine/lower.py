@@ -1,0 +1,62 @@
+"""The lower and serialize stages, and what their programs show."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from ..backends.protocol import Lowered, Serialized, Target
+from ..graphs.dataflow import find_fallbacks
+from ..graphs.exported import updated_buffers
+from ..graphs.flatc import flatc_found
+from ..graphs.lowered import read_graph
+from ..graphs.rejections import rejections_noted
+from ..isolation.child import Child
+from ..records.recipe import Recipe
+from ..records.result import Findings
+from . import shortcuts
+
+_NO_REASON = "the partitioner did not take it, and gave no reason"
+
+
+def lower_program(
+    program: ExportedProgram, recipe: Recipe, target: Target, spec: Any, child: Child
+) -> Lowered:
+    with rejections_noted(), flatc_found(), shortcuts.forward_compiled_on_use():
+        return target.lower(program, spec, recipe, child)
+
+
+def read_lowered(
+    lowered: Lowered, updates: set[str], recipe: Recipe, target: Target, root: Path
+) -> Findings:
+    """`updates` are the buffers that the model writes to."""
+    program = lowered.edge.exported_program()
+    flow = read_graph(program, target.why_foreign, root)
+    # A program that could not be given integer inputs still shows which op is in the way.
+    quantized_io = recipe.quantized_io and lowered.error is None
+    findings = find_fallbacks({"forward": flow}, quantized_io=quantized_io)
+    return replace(
+        findings,
+        cpu_ops=tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops),
+        estimates=lowered.estimates,
+        lost_buffer_updates=tuple(sorted(updates - updated_buffers(program))),
+    )
+
+
+def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
+    """The `.pte`, and the graph from which it was emitted."""
+    # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+    from ..graphs import pte
+
+    with flatc_found():
+        manager = lowered.edge.to_executorch()
+        program = manager.executorch_program
+        (plan,) = pte.computing_plans(program)
+        serialized = Serialized(
+            pte=manager.buffer,
+            inputs=pte.tensors(plan, plan.inputs),
+            outputs=pte.tensors(plan, plan.outputs),
+            kernels=pte.kernels(program),
+        )
+    return serialized, manager.exported_program()

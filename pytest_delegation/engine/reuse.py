@@ -1,0 +1,93 @@
+"""Decide when two lowerings are the same, at two points of the pipeline."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch.export import ExportedProgram
+
+from ..graphs.exported import all_nodes
+from ..graphs.sources import site_of
+from ..inputs.example import Inputs
+from ..numerics.reference import Reference
+from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
+from .case import Case
+from .evaluation import Evaluation
+from .model import ModelUnderTest
+from .resources import Resources
+
+
+class Reuse:
+    """The cache as one case sees it. A key is None where nothing may be reused."""
+
+    def __init__(
+        self,
+        model: ModelUnderTest,
+        case: Case,
+        exported: ExportedProgram,
+        resources: Resources,
+        *,
+        enabled: bool,
+    ) -> None:
+        self._model = model
+        self._resources = resources
+        self._cache = resources.cache() if enabled else None
+        self._common: str | None = None
+        recipe = model.recipe
+        # No key covers the code of the user's passes, or the FVP and its runner ELF.
+        if self._cache is None or recipe.transform_passes or case.numerics == "fvp":
+            return
+        versions = tool_versions(case.target.tools)
+        with suppress(Opaque):
+            self._common = digest(
+                versions if versions and not recipe.quantizer else resources.run_id,
+                case.target.fingerprint(),
+                (recipe.quantize, recipe.quantized_io, recipe.strict),
+                (case.numerics, case.tolerance),
+                code_and_weights(exported),
+            )
+            self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
+
+    def key_after_export(self, exported: ExportedProgram) -> str | None:
+        if self._common is None or self._model.recipe.quantizer:
+            return None
+        with suppress(Opaque):
+            return digest(
+                self._common,
+                traced_strides(exported),
+                map(_values_and_strides, self._model.compared_samples().values()),
+                map(_values_and_strides, self._model.calibration_samples()),
+            )
+        return None
+
+    def key_after_quantize(
+        self, program: ExportedProgram, compile_spec: object, reference: Reference | None
+    ) -> str | None:
+        """Layouts converge here: the quantize op's output is dense, whatever its input was."""
+        if self._common is None:
+            return None
+        # The user's quantizer function may have changed the compile spec.
+        spec = repr(getattr(compile_spec, "__dict__", None)) if self._model.recipe.quantizer else ""
+        with suppress(Opaque):
+            return digest(
+                self._common,
+                code_and_weights(program),
+                traced_strides(program, past_input_quantize=True),
+                spec,
+                reference,
+            )
+        return None
+
+    def find_or_run(self, key: str | None, run: Callable[[], Evaluation]) -> Evaluation:
+        if self._cache is None or key is None:
+            return run()
+        with self._cache.claim(key, patience=self._resources.settings.timeout):
+            if findings := self._cache.get(key, self._sites):
+                return Evaluation(findings, reused=True)
+            evaluation = run()
+            if not evaluation.transient and not self._resources.had_timeout:
+                self._cache.put(key, self._sites, evaluation.findings)
+            return evaluation
+
+
+def _values_and_strides(inputs: Inputs) -> tuple[object, ...]:
+    return inputs.leaves, inputs.describe()

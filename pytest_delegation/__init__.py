@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.own_program import assert_fully_delegated
-    from .backends.ethos_u.board import EthosU
+    from .backends import EthosU
     from .plugin.fixture import Delegation
     from .records.errors import DelegationError, DelegationSetupError
     from .records.result import Result
@@ -23,7 +23,7 @@ _HOMES = {
     "Delegation": ".plugin.fixture",
     "DelegationError": ".records.errors",
     "DelegationSetupError": ".records.errors",
-    "EthosU": ".backends.ethos_u.board",
+    "EthosU": ".backends",
     "Result": ".records.result",
     "assert_fully_delegated": ".api.own_program",
 }

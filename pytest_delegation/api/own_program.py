@@ -17,7 +17,7 @@ from ..report.failure import describe_failure
 from .keys import parse_allow
 
 if TYPE_CHECKING:
-    from ..backends.ethos_u.board import EthosU
+    from ..backends import EthosU
     from ..backends.protocol import Target
 
 

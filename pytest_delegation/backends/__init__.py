@@ -6,6 +6,8 @@ from .ethos_u.target import EthosUTarget
 from .protocol import Target
 from .xnnpack.target import XnnpackTarget
 
+__all__ = ["TARGET_NAMES", "EthosU", "resolve_target"]
+
 TARGET_NAMES = (*ACCELERATORS, XnnpackTarget.name)
 
 

@@ -8,9 +8,10 @@ import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
-from pytest_delegation.api.cases import prepared, run_case
+from pytest_delegation.api.cases import run_case
 from pytest_delegation.api.keys import parse_keys
 from pytest_delegation.api.plan import build_plan
+from pytest_delegation.api.prepare import prepared
 from pytest_delegation.api.request import Request
 from pytest_delegation.engine.resources import Resources
 from pytest_delegation.records.recipe import Recipe

@@ -1,7 +1,5 @@
-"""From the user's objects to a `Result`: the way that the plugin, `check` and the command share."""
+"""One case from a model to its `Result`. The plugin, `check` and the command all call this."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,47 +7,17 @@ from ..artifacts.folder import write_artifacts
 from ..diagnose.causes import with_causes
 from ..engine import pipeline
 from ..engine.case import Case
-from ..engine.eager import require_callable
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.verdict import judge
-from ..inputs.calibration import spooled
-from ..inputs.example import Inputs
 from ..isolation.global_state import global_state_restored
 from ..records.policy import Policy
 from ..records.result import Result
-from .request import Request
 
 _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
     "Run this test alone to confirm the failure."
 )
-
-
-@contextmanager
-def prepared(
-    request: Request, cases: Iterable[Case], resources: Resources
-) -> Iterator[ModelUnderTest]:
-    """Refuse misuse before anything slow starts, and read the calibration data once."""
-    with ExitStack() as open_files:
-        with global_state_restored():
-            request.recipe.require_valid()
-            example = Inputs.of(request.inputs, request.kwargs)
-            require_callable(request.model, example)
-            example.require_usable()
-            for target in dict.fromkeys(case.target for case in cases):
-                target.require_ready(resources.child)
-            samples = None
-            if request.calibration is not None:
-                spool = spooled(request.calibration, request.model, example)
-                samples = open_files.enter_context(spool)
-        yield ModelUnderTest(
-            name=type(request.model).__name__,
-            module=request.model,
-            example=example,
-            calibration=samples,
-            recipe=request.recipe,
-        )
 
 
 def run_case(

@@ -12,7 +12,7 @@ class Request:
     """The arguments of `delegation.check` as they were given, not yet validated."""
 
     model: Any
-    inputs: object
+    inputs: object = None
     kwargs: Mapping[str, Any] | None = None
     calibration: object = None
     recipe: Recipe = field(default_factory=Recipe)

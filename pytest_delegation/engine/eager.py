@@ -23,9 +23,9 @@ _VIEW_ADVICE = (
 
 def require_callable(model: object, inputs: Inputs) -> None:
     if not isinstance(model, nn.Module):
-        hint = " Pass its .module()." if isinstance(model, torch.export.ExportedProgram) else ""
         raise DelegationSetupError(
-            f"The model must be a torch.nn.Module instance, not {type(model).__name__}.{hint}"
+            "The model must be a torch.nn.Module instance or an ExportedProgram, "
+            f"not {type(model).__name__}."
         )
     args, kwargs = inputs.arguments()
     try:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 
-from ..graphs.sources import frames_in, users_site
+from ..graphs.sources import Frame, frames_in, users_site
 from ..isolation.output import muted
 from ..records.errors import DelegationSetupError, StageFailure, ToolError
 from ..records.result import Stage, StageError
@@ -56,7 +56,7 @@ def _failure(stage: Stage, error: BaseException, root: Path) -> StageFailure:
     message = f"{type(cause).__name__}: {_shortened(str(cause))}"
     if passes := _FAILED_PASS.findall("\n".join(map(str, chain))):
         message += f"\n(raised in {passes[-1]})"
-    frames = [(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
+    frames = [Frame(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
     site = users_site(frames + frames_in(str(cause)), root)
     return StageFailure(
         StageError(stage=stage, message=message, source=site.source, source_line=site.line),

@@ -65,6 +65,13 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
     return [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
 
 
+def root_class(program: ExportedProgram) -> str | None:
+    """The name of the class that was exported, if any node remembers it."""
+    stacks = (node.meta.get("nn_module_stack") or {} for node in program.graph.nodes)
+    roots = (kind for stack in stacks for path, kind in stack.values() if not path)
+    return next(filter(None, map(_class_name, roots)), None)
+
+
 def module_of(node: Node) -> tuple[str | None, str | None]:
     """Path and class name of the innermost module that made the node. The root has no path."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
@@ -73,9 +80,13 @@ def module_of(node: Node) -> tuple[str | None, str | None]:
     path, kind = stack[-1]
     # Inside a branch of `torch.cond`, paths begin with torch's name for the model.
     path = path.removeprefix("_export_root").lstrip(".")
+    return path or None, _class_name(kind)
+
+
+def _class_name(kind: object) -> str | None:
     name = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
     # The root of a second export is torch's own wrapper, which tells the user nothing.
-    return path or None, None if "GraphModule" in name else name
+    return None if "GraphModule" in name else name
 
 
 def updated_buffers(program: ExportedProgram) -> set[str]:

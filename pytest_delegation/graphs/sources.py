@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_FRAME = re.compile(r'File "(.+?)", line (\d+)(?:, in .*\n    (?! *File ")(.*))?')
 _NOT_THE_USERS = re.compile(
     r"^<|/(site|dist)-packages/(torch|torchao|executorch|sympy|numpy)/|/executorch/(backends|exir)/"
     r"|/pytest_delegation/|/lib/python3[\d.]*/(?!site-packages|dist-packages)"
@@ -20,20 +20,27 @@ class Site(NamedTuple):
     line: str | None = None
 
 
-def frames_in(text: str) -> list[tuple[str, int]]:
-    return [(file, int(number)) for file, number in _FRAME.findall(text)]
+class Frame(NamedTuple):
+    file: str
+    number: int
+    # As a traceback quotes it. For a saved program, the file may be gone or edited since.
+    text: str = ""
 
 
-def users_site(frames: Iterable[tuple[str, int]], root: Path) -> Site:
+def frames_in(traceback: str) -> list[Frame]:
+    return [Frame(file, int(number), text) for file, number, text in _FRAME.findall(traceback)]
+
+
+def users_site(frames: Iterable[Frame], root: Path) -> Site:
     """The innermost frame that is neither upstream's nor the plugin's."""
-    own = [frame for frame in frames if not _NOT_THE_USERS.search(frame[0])]
+    own = [frame for frame in frames if not _NOT_THE_USERS.search(frame.file)]
     if not own:
         return Site()
-    file, number = own[-1]
+    file, number, text = own[-1]
     shown = file.rpartition("/site-packages/")[2]
     if shown == file and Path(file).is_relative_to(root):
         shown = str(Path(file).relative_to(root))
-    return Site(f"{shown}:{number}", linecache.getline(file, number).strip() or None)
+    return Site(f"{shown}:{number}", (text or linecache.getline(file, number)).strip() or None)
 
 
 def site_of(node: Node, root: Path) -> Site:

@@ -11,6 +11,7 @@ from ..records.result import Result
 
 if TYPE_CHECKING:
     from torch import nn
+    from torch.export import ExportedProgram
 
     from .marked_test import MarkedTest
 
@@ -32,8 +33,8 @@ class Delegation:
 
     def check(
         self,
-        model: nn.Module,
-        inputs: Any,
+        model: nn.Module | ExportedProgram,
+        inputs: Any = None,
         *,
         kwargs: Mapping[str, Any] | None = None,
         calibration: Any = None,

@@ -122,7 +122,8 @@ class MarkedTest:
     def run(self, request: Request) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True
-        from ..api.cases import prepared, run_case
+        from ..api.cases import run_case
+        from ..api.prepare import prepared
 
         case, policy = self.require_case()
         try:

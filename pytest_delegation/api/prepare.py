@@ -1,0 +1,66 @@
+"""Validate what the user gave, and bring it into the form that the engine takes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from torch.export import ExportedProgram
+
+from ..engine.case import Case
+from ..engine.eager import require_callable
+from ..engine.model import ModelUnderTest
+from ..engine.resources import Resources
+from ..graphs.exported import as_module, root_class
+from ..inputs.calibration import spooled
+from ..inputs.example import Inputs
+from ..isolation.global_state import global_state_restored
+from ..records.errors import DelegationSetupError
+from .request import Request
+
+
+@contextmanager
+def prepared(
+    request: Request, cases: Sequence[Case], resources: Resources
+) -> Iterator[ModelUnderTest]:
+    """Refuse misuse before anything slow starts, and read the calibration data once."""
+    with ExitStack() as open_files:
+        with global_state_restored():
+            name = type(request.model).__name__
+            if isinstance(request.model, ExportedProgram):
+                name = root_class(request.model) or name
+                request = _with_module(request, request.model)
+            request.recipe.require_valid()
+            example = Inputs.of(request.inputs, request.kwargs)
+            require_callable(request.model, example)
+            example.require_usable()
+            _require_tools(cases, resources)
+            samples = None
+            if request.calibration is not None:
+                spool = spooled(request.calibration, request.model, example)
+                samples = open_files.enter_context(spool)
+        yield ModelUnderTest(
+            name=name,
+            module=request.model,
+            example=example,
+            calibration=samples,
+            recipe=request.recipe,
+        )
+
+
+def _with_module(request: Request, program: ExportedProgram) -> Request:
+    """Each layout needs an export of its own, so the program becomes a module again."""
+    if request.inputs is None:
+        if program.example_inputs is None:
+            raise DelegationSetupError(
+                "The exported program holds no example inputs. Pass inputs along with it."
+            )
+        args, kwargs = program.example_inputs
+        request = replace(request, inputs=args, kwargs=request.kwargs or kwargs)
+    return replace(request, model=as_module(program))
+
+
+def _require_tools(cases: Sequence[Case], resources: Resources) -> None:
+    for target, numerics in dict.fromkeys((case.target, case.numerics) for case in cases):
+        target.require_ready(resources.child)
+        if numerics == "fvp":
+            target.find_simulator(resources.settings)

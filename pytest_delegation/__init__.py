@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api.library import check
     from .api.own_program import assert_fully_delegated
     from .backends import EthosU
     from .plugin.fixture import Delegation
@@ -17,8 +18,10 @@ __all__ = [
     "EthosU",
     "Result",
     "assert_fully_delegated",
+    "check",
 ]
 
+# Imported on first use, so that `check` needs no pytest and a pytest run starts quickly.
 _HOMES = {
     "Delegation": ".plugin.fixture",
     "DelegationError": ".records.errors",
@@ -26,6 +29,7 @@ _HOMES = {
     "EthosU": ".backends",
     "Result": ".records.result",
     "assert_fully_delegated": ".api.own_program",
+    "check": ".api.library",
 }
 
 

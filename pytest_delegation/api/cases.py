@@ -1,5 +1,8 @@
-"""One case from a model to its `Result`. The plugin, `check` and the command all call this."""
+"""From a model to a `Result` per case. The plugin, `check` and the command all come here."""
 
+import uuid
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +14,13 @@ from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.verdict import judge
 from ..isolation.global_state import global_state_restored
+from ..records.errors import DelegationSetupError
 from ..records.policy import Policy
 from ..records.result import Result
+from ..records.settings import Settings
+from .plan import Plan
+from .prepare import prepared
+from .request import Request
 
 _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
@@ -47,3 +55,29 @@ def run_case(
             write_artifacts(artifacts, evaluation.files, model, case, result)
             result = replace(result, artifacts=artifacts.name)
         return result
+
+
+def run_plan(
+    request: Request,
+    plan: Plan,
+    settings: Settings,
+    *,
+    cache: Path | None = None,
+    artifacts: Callable[[Case], Path | None] = lambda case: None,
+) -> Generator[Result, None, None]:
+    """A whole run without pytest. Its child process and temporary files end with it."""
+    resources = Resources(
+        settings, Path.cwd(), uuid.uuid4().hex, (lambda: cache) if cache else None
+    )
+    with closing(resources), ExitStack() as open_files:
+        try:
+            model = open_files.enter_context(prepared(request, plan.cases, resources))
+        except DelegationSetupError:
+            raise
+        except Exception as error:
+            # Reading a Dataset or a generator runs the user's code.
+            raise DelegationSetupError(
+                f"Reading the inputs or calibration data raised {type(error).__name__}: {error}"
+            ) from error
+        for case in plan.cases:
+            yield run_case(model, case, plan.policy, resources, artifacts(case))

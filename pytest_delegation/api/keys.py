@@ -85,3 +85,4 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "enabled": _enabled,
     **{name: partial(_budget, name) for name in BUDGETS},
 }
+MARKER_KEYS = tuple(_PARSERS)

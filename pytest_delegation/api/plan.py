@@ -45,10 +45,10 @@ def _require_measurable(target: Target, budgets: Mapping[str, int], numerics: st
         if name in ESTIMATE_BUDGETS and not target.has_estimates:
             raise DelegationSetupError(
                 f"{name} cannot be measured on {target.id}, which gives no estimates. "
-                "Check that target in a test without this budget."
+                "Check that target apart, without this budget."
             )
     if numerics == "fvp" and not target.has_simulator:
         raise DelegationSetupError(
-            f'There is no FVP for {target.id}. Use numerics="host", or --delegation-numerics=fvp, '
-            "which leaves such targets on the host."
+            f'There is no FVP for {target.id}. Use numerics="host" for it. Under pytest, '
+            "--delegation-numerics=fvp leaves such targets on the host."
         )

@@ -1,4 +1,4 @@
-"""What the checks of one pytest process share: settings, the child process and the cache."""
+"""What the cases of one run share in a process: settings, the child process and the cache."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class Resources:
     def __init__(
         self, settings: Settings, root: Path, run_id: str, cache_folder: Callable[[], Path] | None
     ) -> None:
+        """Source files are named relative to `root`. Processes of one run have one `run_id`."""
         self.settings = settings
         self.root = root
         self.run_id = run_id

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..records.errors import ToolError
+from ..records.settings import TIMEOUT_SETTING
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Child:
             outcome, value = process.exchange((self.timeout, pickle.dumps((function, args))))
         except TimeoutError:
             outcome = "lost"
-            value = f"timed out after {self.timeout:g} s; the ini key delegation_timeout sets this"
+            value = f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}"
         except (EOFError, OSError, pickle.UnpicklingError):
             outcome, value = "lost", describe_exit(process.wait_for_exit())
         except BaseException:

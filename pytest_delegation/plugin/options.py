@@ -1,6 +1,5 @@
 """Declare the flags and ini keys, and read them into `Options`."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import pytest
 from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
-from ..records.settings import DEFAULT_TIMEOUT, Settings
+from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
 from ..report.files import REPORT_FORMATS
 
 # pytest has had the type "float" since 8.4.
@@ -66,8 +65,9 @@ def read_options(config: pytest.Config) -> Options:
             raise DelegationSetupError(f"--delegation-{name} needs a path.")
         return None if value is None else _path(config.invocation_params.dir, value)
 
+    timeout = DEFAULT_TIMEOUT if ini["timeout"] in (None, "") else ini["timeout"]
     settings = Settings(
-        timeout=_timeout(ini["timeout"]),
+        timeout=valid_timeout("delegation_timeout", timeout),
         fvp=flag_path("fvp") or (_path(home, ini["fvp"]) if ini["fvp"] else None),
         fvp_runners=dict(_runner(home, line) for line in ini["fvp_runner"] or ()),
         fvp_runner_override=flag_path("fvp-runner"),
@@ -107,14 +107,6 @@ def _marker_defaults(ini: dict[str, Any]) -> dict[str, Any]:
             except DelegationSetupError as error:
                 raise DelegationSetupError(f"In the ini key delegation_{key}: {error}") from None
     return defaults
-
-
-def _timeout(seconds: Any) -> float:
-    if seconds in (None, ""):
-        return DEFAULT_TIMEOUT
-    if not 0 < seconds < math.inf:
-        raise DelegationSetupError(f"delegation_timeout must be above 0 seconds, not {seconds}.")
-    return float(seconds)
 
 
 def _runner(home: Path, line: str) -> tuple[str, Path]:

@@ -1,10 +1,15 @@
 """How the engine runs its tools. The same for all cases of a run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .errors import DelegationSetupError
+
 DEFAULT_TIMEOUT = 600.0
+# How messages refer to it.
+TIMEOUT_SETTING = "the ini key delegation_timeout (without pytest, the option timeout)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,3 +23,9 @@ class Settings:
     def runner_for(self, target_id: str, target_name: str) -> Path | None:
         runners = self.fvp_runners
         return self.fvp_runner_override or runners.get(target_id) or runners.get(target_name)
+
+
+def valid_timeout(name: str, seconds: object) -> float:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise DelegationSetupError(f"{name} must be above 0 seconds, not {seconds!r}.")
+    return float(seconds)

@@ -20,7 +20,7 @@ from ...isolation.child import describe_exit, with_last_output
 from ...numerics.dim_order import from_memory, to_memory
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.result import ProgramTensor
-from ...records.settings import Settings
+from ...records.settings import TIMEOUT_SETTING, Settings
 from ..protocol import Serialized, Target
 from .corstone import Corstone, corstone_for
 from .fvp_log import logged_failure, missing_sign
@@ -28,7 +28,10 @@ from .fvp_log import logged_failure, missing_sign
 # A longer command line reaches the runner as no arguments at all.
 _MAX_COMMAND_LINE = 254
 _SECONDS_TO_STOP = 3
-_GUIDE = "docs/fvp.md in pytest-delegation has the steps."
+_GUIDE = (
+    "Without pytest, the options are fvp and fvp_runner (--fvp, --fvp-runner). "
+    "docs/fvp.md in pytest-delegation has the steps."
+)
 
 
 @dataclass
@@ -114,8 +117,8 @@ class FvpRunner:
             raise ToolError(failure)
         if status is None:
             problem = (
-                f"timed out after {self.timeout:g} s. Raise the time limit with the ini key "
-                "delegation_timeout, and check that the runner was built with --pte=semihosting."
+                f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}, "
+                "and check that the runner was built with --pte=semihosting."
             )
         elif status:
             problem = f"{describe_exit(status)}. Check that it is the FVP for this target."

@@ -2,6 +2,8 @@
 
 import re
 
+from ...records.settings import TIMEOUT_SETTING
+
 _BUILD = "Rebuild the runner with"
 _POOL = "--extra_build_flags=-DET_ARM_BAREMETAL"
 
@@ -56,8 +58,7 @@ _FAILURES = (
     (
         r"CPU time has been exceeded",
         "The simulator reached its time limit.",
-        "Raise the ini key delegation_timeout, and check that the runner was built with "
-        "--pte=semihosting.",
+        f"Raise {TIMEOUT_SETTING}, and check that the runner was built with --pte=semihosting.",
     ),
     (
         r"libpython3[\d.]*\.so",

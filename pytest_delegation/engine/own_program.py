@@ -1,0 +1,65 @@
+"""Findings of a program that the user's own export script has lowered."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+
+from ..backends.protocol import Target
+from ..graphs import pte
+from ..graphs.dataflow import find_fallbacks
+from ..graphs.lowered import read_graph
+from ..records.errors import DelegationSetupError
+from ..records.result import Findings
+
+
+def read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
+    if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
+        raise DelegationSetupError(
+            "assert_fully_delegated takes an EdgeProgramManager, an ExecutorchProgramManager or "
+            f"the path of a .pte, not {type(manager).__name__}. For a model, use delegation.check."
+        )
+    programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
+    methods = {
+        name: read_graph(program, target.why_foreign, Path.cwd())
+        for name, program in programs.items()
+    }
+    findings = find_fallbacks(methods, quantized_io=quantized_io)
+    if isinstance(manager, ExecutorchProgramManager):
+        return _with_interface(findings, manager.executorch_program)
+    return findings
+
+
+def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise DelegationSetupError(f"Cannot read the .pte file {path}: {error.strerror}.") from None
+    if data[4:6] != b"ET":
+        raise DelegationSetupError(
+            f"{path} is not an ExecuTorch .pte file: it lacks the format's identifier. "
+            "Write it from to_executorch().buffer; if Git LFS holds it, run git lfs pull."
+        )
+    try:
+        program = pte.deserialize(data)
+        methods = {
+            plan.name: pte.read_plan(plan, target.why_foreign)
+            for plan in pte.computing_plans(program)
+        }
+        return _with_interface(find_fallbacks(methods, quantized_io=quantized_io), program)
+    except Exception as error:
+        raise DelegationSetupError(
+            f"{path} is a truncated or damaged .pte file, or one from a newer ExecuTorch "
+            f"({type(error).__name__}). Export it again."
+        ) from error
+
+
+def _with_interface(findings: Findings, program: Any) -> Findings:
+    findings = replace(findings, kernels=pte.kernels(program))
+    plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
+    for plan in plans[:1]:
+        inputs, outputs = pte.tensors(plan, plan.inputs), pte.tensors(plan, plan.outputs)
+        findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
+    return findings

@@ -4,7 +4,8 @@ import inspect
 import itertools
 import os
 import re
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -54,7 +55,8 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(rejections_noted())
         patches.enter_context(module_calls_through(print))
         patches.enter_context(flatc_found())
-        patches.enter_context(shortcuts.tracing_shortcuts())
+        patches.enter_context(shortcuts.guards_not_optimized())
+        patches.enter_context(shortcuts.composite_ops_registered_once())
         patches.enter_context(shortcuts.forward_compiled_on_use())
         patches.enter_context(shortcuts.trace_log_detached())
         patches.enter_context(shortcuts.range_searches_kept({}))
@@ -122,3 +124,43 @@ def test_a_kept_range_is_the_searched_one():
         kept = [parameters(*case) for case in cases]
     assert kept == [parameters(*case) for case in cases]
     assert len(known) == 3
+
+
+SHORTCUT_TARGETS = [
+    (PyExprCSEPass, "count"),
+    (PyExprCSEPass, "replace"),
+    (torch._dynamo.guards, "PyExprCSEPass"),
+    (torch.fx.graph_module, "_forward_from_src"),
+    (HistogramObserver, "_non_linear_param_search"),
+]
+
+
+@contextmanager
+def all_shortcuts():
+    with (
+        shortcuts.guards_not_optimized(),
+        shortcuts.forward_compiled_on_use(),
+        shortcuts.range_searches_kept({}),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(("owner", "name"), SHORTCUT_TARGETS)
+def test_a_shortcut_steps_aside_when_its_target_is_gone_or_changed(monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    with all_shortcuts():
+        assert not hasattr(owner, name)
+
+    def changed(new_parameter):
+        pass
+
+    monkeypatch.setattr(owner, name, changed, raising=False)
+    with all_shortcuts():
+        assert getattr(owner, name) is changed
+
+
+def test_a_shortcut_steps_aside_when_its_module_is_gone(monkeypatch):
+    count = PyExprCSEPass.count
+    monkeypatch.setitem(sys.modules, "torch._dynamo.guards", None)
+    with shortcuts.guards_not_optimized():
+        assert PyExprCSEPass.count is count

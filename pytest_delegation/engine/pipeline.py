@@ -39,7 +39,8 @@ def evaluate(
     with (
         shortcuts.fewer_collections(),
         shortcuts.trace_log_detached(),
-        shortcuts.tracing_shortcuts(),
+        shortcuts.guards_not_optimized(),
+        shortcuts.composite_ops_registered_once(),
     ):
         evaluation = with_room_on_the_stack(stages.from_export)
     return evaluation.with_files({"fvp.log": simulator.log.encode()} if simulator else {})

@@ -1,76 +1,29 @@
-"""Patches of upstream that only save time. None changes a graph, and each is undone on exit."""
+"""Patches of upstream that only save time. benchmarks/shortcuts.py measures each.
+
+None changes a graph, and each is undone on exit. One whose target has moved does nothing, so that
+a new torch makes a check slower and never breaks it.
+"""
 
 import gc
 import hashlib
+import inspect
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-from torch._dynamo.guards import PyExprCSEPass
-from torch._export import utils
-from torch.fx import graph_module
+import torch
+from torch import Tensor
 
-# Lowering allocates millions of small objects. At Python's default of 700 allocations
-# between collections, it spends a fifth of its time looking for cycles among them.
+# The quantization range that was chosen for each state of an observer.
+KnownRanges = dict[tuple[object, ...], tuple[Tensor, ...]]
+
+# Lowering allocates millions of small objects. At Python's default threshold, much of its time
+# goes into looking for cycles among them.
 _ALLOCATIONS_PER_COLLECTION = 700_000
-
-# The quantization range that was chosen for each histogram.
-KnownRanges = dict[tuple[object, ...], tuple[float, ...]]
-
-
-def trace_log_detached() -> AbstractContextManager[Any]:
-    """torch dumps every graph to this logger once it has a handler, and pytest 9 gives it one."""
-    return patch.object(logging.getLogger("torch.__trace"), "handlers", [])
-
-
-def forward_compiled_on_use() -> AbstractContextManager[Any]:
-    """Every pass generates and compiles a `forward`, and hardly any of them is ever called."""
-    compile_forward = graph_module._forward_from_src
-
-    class Deferred:
-        def __init__(self, *source: Any, **options: Any) -> None:
-            self._compiled = cache(lambda: compile_forward(*source, **options))
-
-        def __get__(self, module: object, owner: type | None = None) -> Any:
-            return self._compiled().__get__(module, owner)
-
-    return patch.object(graph_module, "_forward_from_src", Deferred)
-
-
-@contextmanager
-def tracing_shortcuts() -> Iterator[None]:
-    """Skip work whose result tracing does not use. No graph changes."""
-    with (
-        # Dynamo optimizes the Python code of its guards, which export then throws away.
-        patch.object(PyExprCSEPass, "count", lambda self, expressions: None),
-        patch.object(PyExprCSEPass, "replace", lambda self, expression: ([], expression)),
-        # This looks up every composite op, again for each namespace, only to register it.
-        patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)),
-    ):
-        yield
-
-
-def range_searches_kept(known: KnownRanges) -> AbstractContextManager[Any]:
-    """An observer's search for its range is slow, and most layouts give it the same histogram."""
-    from torchao.quantization.pt2e.observer import HistogramObserver
-
-    search = HistogramObserver._non_linear_param_search
-
-    def search_once(observer: Any) -> Any:
-        if type(observer) is not HistogramObserver:
-            return search(observer)
-        # All that the search reads.
-        histogram = hashlib.sha256(observer.histogram.numpy().tobytes()).digest()
-        low, high = observer.min_val, observer.max_val
-        key = histogram, low.item(), high.item(), low.dtype, observer.bins, observer.dst_nbins
-        if key not in known:
-            known[key] = tuple(end.item() for end in search(observer))
-        return tuple(map(low.new_tensor, known[key]))
-
-    return patch.object(HistogramObserver, "_non_linear_param_search", search_once)
 
 
 @contextmanager
@@ -81,3 +34,83 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def trace_log_detached() -> AbstractContextManager[Any]:
+    """torch dumps every graph to this logger once it has a handler, and pytest 9 gives it one."""
+    return patch.object(logging.getLogger("torch.__trace"), "handlers", [])
+
+
+def composite_ops_registered_once() -> AbstractContextManager[Any]:
+    """Export looks up every composite op, again for each namespace, only to register it."""
+    return _replaced("torch._export.utils", "_materialize_cpp_cia_ops", [], cache)
+
+
+@contextmanager
+def guards_not_optimized() -> Iterator[None]:
+    """Dynamo optimizes the Python code of its guards, which export then throws away."""
+    optimizer = "torch._dynamo.guards:PyExprCSEPass"
+    with (
+        _replaced(optimizer, "count", ["self", "exprs"], lambda _: lambda self, exprs: None),
+        _replaced(optimizer, "replace", ["self", "expr"], lambda _: lambda self, expr: ([], expr)),
+    ):
+        yield
+
+
+def forward_compiled_on_use() -> AbstractContextManager[Any]:
+    """Every pass generates and compiles a `forward`, and hardly any of them is ever called."""
+
+    def deferred(compile_forward: Callable[..., Any]) -> type:
+        class Deferred:
+            def __init__(self, *source: Any, **options: Any) -> None:
+                self._compiled = cache(lambda: compile_forward(*source, **options))
+
+            def __get__(self, module: object, owner: type | None = None) -> Any:
+                return self._compiled().__get__(module, owner)
+
+        return Deferred
+
+    parameters = ["src", "globals", "co_fields"]
+    return _replaced("torch.fx.graph_module", "_forward_from_src", parameters, deferred)
+
+
+def range_searches_kept(known: KnownRanges) -> AbstractContextManager[Any]:
+    """An observer's search for its range is slow, and most layouts give it the same histogram."""
+
+    def once(search: Callable[[Any], tuple[Tensor, ...]]) -> Callable[[Any], tuple[Tensor, ...]]:
+        def search_once(observer: Any) -> tuple[Tensor, ...]:
+            # A subclass may read state of its own.
+            if not type(observer).__module__.startswith("torchao."):
+                return search(observer)
+            key = _state_of(observer)
+            if key not in known:
+                known[key] = tuple(end.clone() for end in search(observer))
+            return tuple(end.clone() for end in known[key])
+
+        return search_once
+
+    observer = "torchao.quantization.pt2e.observer:HistogramObserver"
+    return _replaced(observer, "_non_linear_param_search", ["self"], once)
+
+
+def _state_of(observer: torch.nn.Module) -> tuple[object, ...]:
+    plain = int | float | str | torch.dtype
+    settings = [item for item in vars(observer).items() if isinstance(item[1], plain)]
+    buffers = [
+        (name, buffer.dtype, hashlib.sha256(buffer.double().numpy().tobytes()).digest())
+        for name, buffer in observer.named_buffers()
+    ]
+    return type(observer), *settings, *buffers
+
+
+def _replaced(
+    owner_name: str, name: str, parameters: list[str], replacement_for: Callable[[Any], Any]
+) -> AbstractContextManager[Any]:
+    """Replace a function, provided that it is where it was and has the parameters that it had."""
+    try:
+        owner = pkgutil.resolve_name(owner_name)
+        original = getattr(owner, name)
+        is_known = list(inspect.signature(original).parameters) == parameters
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return nullcontext()
+    return patch.object(owner, name, replacement_for(original)) if is_known else nullcontext()

@@ -4,10 +4,13 @@ import sys
 import pytest
 
 from records import HOSTILE
+from support import ROOT
 from tiny_models import Sorts, image, miscompiled
 
 WITHOUT_PLUGIN = (
-    "import runpy, sys; sys.modules['pytest_delegation'] = None; runpy.run_path(sys.argv[1])"
+    "import runpy, sys; sys.modules['pytest_delegation'] = None;"
+    f"runpy.run_path({str(ROOT / 'tests/injected_fault.py')!r})['inject']();"
+    "runpy.run_path(sys.argv[1])"
 )
 
 

@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 import pytest
 
 from records import HOSTILE
-from tiny_models import miscompiled
 
 MIXED = f"""
     from small_models import FlattensWithView
@@ -34,7 +33,6 @@ FILES = ("--delegation-markdown=new/r.md", "--delegation-html=new/r.html", "--ju
 
 
 def test_every_format_agrees_with_and_without_xdist(run, pytester):
-    miscompiled()  # Skips on a release without one.
     contents = []
     for options in ((), ("-n", "2")):
         done = run(MIXED, "--delegation-report", "--delegation-no-cache", *FILES, *options)

@@ -1,11 +1,9 @@
 """The smallest models that show each behaviour, since every lowering takes a second or more."""
 
-import pytest
 import torch
 from torch import nn
 
-from installed import EXECUTORCH
-from small_models import DenseBlock
+import injected_fault
 
 
 def image(batch=1, channels=3, size=6):
@@ -70,10 +68,16 @@ class CrashesVela(Conv):
         return self.conv(x)[:, :0].relu()
 
 
+class Miscompiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.miscompiled = nn.Conv2d(3, 4, 3, padding=1)
+
+    def forward(self, x):
+        return self.miscompiled(x)
+
+
 def miscompiled():
-    """A model and an input that this release delegates fully, and gets wrong."""
-    if EXECUTORCH < (1, 3):
-        return nn.Conv1d(4, 4, 3, padding=1), torch.randn(1, 4, 4).permute(0, 2, 1)
-    if EXECUTORCH < (1, 5):
-        pytest.skip("no model is known that this release gets wrong")
-    return DenseBlock().eval(), image()
+    """A model and an input that are delegated fully, and come out wrong."""
+    injected_fault.inject()
+    return Miscompiled(), image()

@@ -2,12 +2,14 @@ import json
 import sys
 import textwrap
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
+import ready_findings
 from pytest_delegation.api.cases import run_case
 from pytest_delegation.api.keys import parse_keys
 from pytest_delegation.api.plan import build_plan
@@ -20,8 +22,29 @@ from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 
 pytest_plugins = ["pytester"]
 
+# This plugin ends each run with full garbage collections, which are slow once torch is loaded.
+NO_GC = "-pno:unraisableexception"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "check" in item.fixturenames:
+            item.add_marker("real")
+
+
+@pytest.fixture(autouse=True)
+def only_real_tests_lower(request, monkeypatch):
+    """Keeps the quick tier quick."""
+
+    def refuse(*arguments):
+        pytest.fail("This test reached export. Use ready findings, or mark it `real`.")
+
+    if not request.node.get_closest_marker("real"):
+        monkeypatch.setattr("pytest_delegation.engine.pipeline.export_model", refuse)
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +67,14 @@ def make_resources(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def check(make_resources):
+def check(start_check):
     """One real check without pytest around it. It returns the result, pass or fail."""
+    return start_check
+
+
+@pytest.fixture(scope="session")
+def start_check(make_resources):
+    """`check` for the quick tier, where it must be refused before export."""
     shared = make_resources()
 
     def check(model, inputs, *, layout="given", resources=shared, artifacts=None, **options):
@@ -58,6 +87,20 @@ def check(make_resources):
             return run_case(ready, plan.cases[0], plan.policy, resources, artifacts)
 
     return check
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """Ready findings in place of the engine's. The list holds what each was asked for."""
+    calls = []
+
+    def evaluate(model, case, resources, **options):
+        samples = [sample.tensors for sample in model.calibration_samples()]
+        calls.append(SimpleNamespace(model=model, samples=samples, case=case, resources=resources))
+        return ready_findings.evaluate(model, case, resources, **options)
+
+    monkeypatch.setattr(ready_findings.SEAM, evaluate)
+    return calls
 
 
 @dataclass
@@ -79,8 +122,12 @@ class Finished:
 
 
 @pytest.fixture
-def run(pytester, monkeypatch):
-    """Run pytest on test code, as a user would, and read the JSON report."""
+def run(pytester, monkeypatch, request):
+    """Run pytest on test code, as a user would, and read the JSON report.
+
+    The findings are ready-made, unless the test is marked `real`.
+    """
+    engine = () if request.node.get_closest_marker("real") else ("-p", "ready_findings")
 
     def forget_only_the_users_modules(snapshot):
         # torch cannot be imported twice, and it imports parts of itself at any time.
@@ -98,7 +145,7 @@ def run(pytester, monkeypatch):
             pytester.makepyfile(test_user=HEADER + textwrap.dedent(code))
         report = pytester.path / "report.json"
         runner = pytester.runpytest_subprocess if separately else pytester.runpytest_inprocess
-        result = runner(f"--delegation-json={report}", *plugins, *options)
+        result = runner(f"--delegation-json={report}", *engine, *plugins, NO_GC, *options)
         return Finished(result, json.loads(report.read_text()) if report.exists() else None)
 
     return run

@@ -14,6 +14,7 @@ WITHOUT_PLUGIN = (
 )
 
 
+@pytest.mark.real
 def test_files_of_a_pass_and_of_a_failure(run, pytester):
     code = f"""
         @once

@@ -143,6 +143,7 @@ def test_users_functions_are_not_reused_across_runs(known, options):
     assert [(result.status, result.reused) for result in results] == [("delegated", False)] * 2
 
 
+@pytest.mark.real
 def test_users_operator_cannot_be_fingerprinted():
     @torch.library.custom_op("user::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
@@ -158,6 +159,7 @@ def test_users_operator_cannot_be_fingerprinted():
         fingerprint.code_and_weights(torch.export.export(Custom(), (image(),)))
 
 
+@pytest.mark.real
 def test_moved_line_is_reused_and_changed_line_is_not(run):
     code = """
         class Net(Conv):
@@ -228,6 +230,7 @@ def test_least_recently_used_entries_go_first(tmp_path):
     assert sorted(file.stem for file in tmp_path.iterdir()) == ["a", "c"]
 
 
+@pytest.mark.real
 def test_workers_share_one_lowering(run):
     code = """
         @marked("ethos-u55-128", layouts=["given", "contiguous"])

@@ -181,6 +181,7 @@ def test_missing_simulator_or_runner_fails_before_lowering(
             check(Conv(), image(), numerics="fvp", resources=make_resources(**settings))
 
 
+@pytest.mark.real
 def test_flag_with_ini_runner_and_simulator_on_path(run, pytester, tools, monkeypatch):
     code = """
         @marked(["ethos-u55-128", "xnnpack"], layouts="given")

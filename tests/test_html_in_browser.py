@@ -10,7 +10,7 @@ from pytest_delegation.records.result import GraphNode
 from pytest_delegation.report import html
 from records import HOSTILE, entry, fallback, run_of
 
-pytestmark = pytest.mark.browser
+pytestmark = pytest.mark.system
 
 
 @pytest.fixture(scope="module")

@@ -96,6 +96,7 @@ def test_failure_that_is_not_the_models_fault_is_not_cached(
     assert [(result.error.stage, result.reused) for result in results] == [("quantize", False)] * 2
 
 
+@pytest.mark.real
 def test_time_limit_comes_from_ini_and_is_not_cached(run):
     code = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
     (case,) = run(code, "-o", "delegation_timeout=0.001").cases
@@ -103,6 +104,7 @@ def test_time_limit_comes_from_ini_and_is_not_cached(run):
     run(None).result.assert_outcomes(passed=1)
 
 
+@pytest.mark.real
 @only_on((1, 6))
 @pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["serial", "xdist"])
 def test_velas_segfault_fails_one_case(run, options):
@@ -116,6 +118,7 @@ def test_velas_segfault_fails_one_case(run, options):
     assert "Vela was killed by SIGSEGV" in crashed["error"]["message"]
 
 
+@pytest.mark.real
 def test_ctrl_c_leaves_nothing_and_writes_a_partial_report(run, pytester, monkeypatch):
     pytester.makepyfile(
         test_user=HEADER
@@ -168,6 +171,7 @@ def test_users_objects_are_unchanged(check):
     assert (in_training.num_batches_tracked, in_training.training) == (0, True)
 
 
+@pytest.mark.real
 def test_global_state_is_unchanged_and_a_pass_is_silent(run):
     """In a new process, because much of it happens when ExecuTorch is first imported."""
     code = """

@@ -58,6 +58,7 @@ def test_constructors_helpers_and_own_methods_do_not_hide_the_model():
     assert isinstance(captured(lambda: helper(Predicts()))[0], Predicts)
 
 
+@pytest.mark.real
 def test_a_compiled_model_is_the_model():
     model = Conv()
     compiled = torch.compile(model, backend="eager")
@@ -78,6 +79,7 @@ def test_several_models_are_refused():
         captured(lambda: second(first(image())))
 
 
+@pytest.mark.real
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "trace",
@@ -97,6 +99,7 @@ def test_tracing_is_ignored_and_undisturbed(trace):
     assert nn.Module._call_impl is unpatched
 
 
+@pytest.mark.real
 def test_existing_tests_are_checked(run):
     done = run(
         """

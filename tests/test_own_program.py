@@ -17,6 +17,8 @@ from pytest_delegation.graphs.flatc import flatc_found
 from support import ops
 from tiny_models import Branches, Conv, Split, image
 
+pytestmark = pytest.mark.real
+
 U55 = "ethos-u55-128"
 FORMS = pytest.mark.parametrize("form", ["edge", "executorch", "pte"])
 

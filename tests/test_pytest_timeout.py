@@ -8,6 +8,7 @@ import pytest
 LIMIT = "--timeout=300"
 
 
+@pytest.mark.real
 def test_alarm_while_vela_works_and_under_pytest_cov(run):
     code = """
         class Hangs:
@@ -48,6 +49,7 @@ def test_alarm_during_an_import(run, pytester, monkeypatch, marker, rest_of_impo
     assert (pytester.path / "finished").exists() == finishes
 
 
+@pytest.mark.real
 def test_alarm_while_torch_swaps_kernels(run):
     code = """
         import signal, time
@@ -82,6 +84,7 @@ def test_alarm_at_an_instruction_without_a_line_number(run):
     assert "Failed: Timeout" in done.output
 
 
+@pytest.mark.real
 def test_after_an_alarm_nothing_is_stored_and_a_failure_says_so(run):
     code = """
         import signal

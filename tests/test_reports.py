@@ -1,4 +1,4 @@
-"""Reports of real runs."""
+"""Reports of whole pytest runs."""
 
 from xml.etree import ElementTree
 
@@ -90,6 +90,7 @@ def test_unwritable_path_is_refused_at_start(run, flag, path):
     assert f"--delegation-{flag}: cannot write" in done.output
 
 
+@pytest.mark.real
 def test_warnings_show_without_any_flag_and_do_not_break_w_error(run):
     code = """
         @once

@@ -14,11 +14,10 @@ U55 = "ethos-u55-128"
 
 
 @pytest.fixture
-def refused(check, monkeypatch):
+def refused(start_check):
     def refused(message, model=None, inputs=None, **options):
-        monkeypatch.setattr("pytest_delegation.engine.export.export", pytest.fail)
         with pytest.raises(DelegationSetupError, match=message):
-            check(model or Conv(), image() if inputs is None else inputs, **options)
+            start_check(model or Conv(), image() if inputs is None else inputs, **options)
 
     return refused
 
@@ -99,11 +98,13 @@ def test_missing_tool(refused, monkeypatch, module, tool):
     refused(f"{tool}.* is missing.*pip install .*ethos-u", numerics="off")
 
 
+@pytest.mark.real
 @only_on((1, 1))
 def test_u65_needs_a_later_release(refused):
     refused("U65 needs 1.2 or later", target="ethos-u65-256")
 
 
+@pytest.mark.real
 @only_on((1, 2))
 def test_u65_needs_a_system_config(refused):
     refused('system_config="Ethos_U65_High_End"', target="ethos-u65-256")

@@ -14,6 +14,7 @@ from support import HEADER, ROOT
 PASSING = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
 
 
+@pytest.mark.real
 def test_spaces_and_non_ascii_letters_in_every_path(run, pytester, monkeypatch):
     project, temporary = pytester.mkdir("mön  projet"), pytester.mkdir("tmp  dïr --x")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
@@ -34,6 +35,7 @@ def test_a(delegation, monkeypatch):
     run(None, "--delegation-artifacts=ärt ifacts").result.assert_outcomes(passed=2)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("options", [("-pno:cacheprovider",), ("-o", "cache_dir=/proc/read-only")])
 def test_without_a_writable_cache_layouts_still_share_work(run, pytester, options):
     """/proc stands for a read-only checkout, since permissions do not stop root."""
@@ -53,6 +55,7 @@ def test_without_a_writable_cache_layouts_still_share_work(run, pytester, option
     }
 
 
+@pytest.mark.real
 def test_with_pytest_randomly_all_runs_see_the_same_values(run):
     code = """
         import numpy as np
@@ -76,7 +79,8 @@ def test_rerun_case_appears_once(run):
     assert (case["model"], case["outcome"], case["index"]) == ("Conv", "passed", 0)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.real
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.system)])
 def test_installed_and_not_activated(tmp_path, source):
     """The new venv borrows torch and ExecuTorch from this one, to save the download."""
 

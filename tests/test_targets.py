@@ -20,6 +20,7 @@ from tiny_models import Conv, Split, image
 U55 = "ethos-u55-128"
 
 
+@pytest.mark.real
 def test_the_targets_are_those_that_vela_knows():
     assert set(ACCELERATORS) == {accelerator.value for accelerator in Accelerator}
 

@@ -27,6 +27,8 @@ from pytest_delegation.numerics.dim_order import dim_order_of
 from pytest_delegation.plugin.module_calls import module_calls_through
 from pytest_delegation.plugin.options import unknown_ini_keys
 
+pytestmark = pytest.mark.real
+
 
 def patched_things():
     return [

@@ -1,0 +1,74 @@
+"""A stand-in for `evaluate`, for tests of what happens to findings. It is a pytest plugin too.
+
+A model's class chooses the findings, which are those that a real lowering of it gives in outline.
+
+PYTEST_DONT_REWRITE, because the outer test run has imported it already.
+"""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+
+from pytest_delegation.engine.evaluation import Evaluation
+from pytest_delegation.records.result import (
+    Comparison,
+    CpuOp,
+    Estimates,
+    Findings,
+    Numerics,
+    StageError,
+)
+
+SEAM = "pytest_delegation.engine.pipeline.evaluate"
+
+
+def evaluate(model, case, resources, *, keep_files=False):
+    # Channels-last is cheaper, so that figures differ between layouts.
+    cycles = 1500 if case.layout == "channels_last" else 2000
+    passing = Findings(
+        delegates=1,
+        numerics=numerics(case, steps_off=0),
+        estimates=Estimates(
+            sram_bytes=1024, flash_bytes=512, dram_bytes=0, cycles=cycles, per_delegate=()
+        )
+        if case.target.has_estimates
+        else None,
+    )
+    return Evaluation(
+        {
+            "Conv": passing,
+            "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
+            "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
+            "FlattensWithView": Findings(error=StageError(stage="eager", message="No view.")),
+        }[model.name]
+    )
+
+
+def numerics(case, steps_off):
+    if case.numerics == "off":
+        return None
+    limit = 2.0 if case.tolerance is None else case.tolerance
+    figures = {"matches": steps_off <= limit, "max_steps": steps_off, "limit_steps": limit}
+    comparison = Comparison(
+        **figures,
+        output=0,
+        sample="the example input",
+        step_size=0.1,
+        elements=4,
+        elements_off=int(steps_off > limit),
+        worst_index=(0, 0),
+        expected="0",
+        actual=str(steps_off / 10),
+        channels_off=(),
+    )
+    return Numerics(**figures, runner="tosa", sqnr_db=40.0, comparisons=(comparison,))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    # Patching imports torch, which an unmarked test must be able to do without.
+    if item.get_closest_marker("fully_delegated") is None:
+        return (yield)
+    with patch(SEAM, evaluate):
+        return (yield)

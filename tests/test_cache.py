@@ -4,11 +4,13 @@ import os
 import shutil
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+import pytest_delegation
 from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.engine.cache import fingerprint
@@ -32,6 +34,11 @@ class Scales(nn.Module):
         return self.linear(x) * self.factor
 
 
+def passes_anew(result):
+    """A check that fails early is not reused either, and would show nothing about the key."""
+    return (result.status, result.reused) == ("delegated", False)
+
+
 @pytest.fixture(scope="module")
 def known(check, make_resources, tmp_path_factory):
     """Checks a variant of one case that is in the cache, as a later run would."""
@@ -52,7 +59,7 @@ def known(check, make_resources, tmp_path_factory):
         finally:
             resources.close()
 
-    assert not known().reused
+    assert passes_anew(known())
     return known
 
 
@@ -89,7 +96,11 @@ CHANGES = {
 
 @pytest.mark.parametrize("part", CHANGES)
 def test_miss_after_a_change(known, part):
-    assert not known(CHANGES[part]).reused
+    result = known(CHANGES[part])
+    assert (result.status, result.reused) == (
+        "fallback" if part == "quantize" else "delegated",
+        False,
+    )
 
 
 @pytest.mark.parametrize("setting", ["system_config", "memory_mode"])
@@ -106,12 +117,19 @@ def test_miss_after_an_upgrade(known, monkeypatch, tool):
         "_released_version",
         lambda name, module: real(name, module) + name * (name == tool),
     )
-    assert not known().reused
+    assert passes_anew(known())
 
 
 def test_miss_after_a_change_to_the_plugin(known, monkeypatch):
     monkeypatch.setattr(fingerprint, "_own_source", lambda: "edited")
-    assert not known().reused
+    assert passes_anew(known())
+
+
+def test_the_plugins_digest_covers_every_layer(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read.append(file))
+    fingerprint._own_source.__wrapped__()
+    assert set(read) == set(Path(pytest_delegation.__file__).parent.rglob("*.py"))
 
 
 def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
@@ -123,7 +141,8 @@ def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
 
     monkeypatch.setattr(metadata.PathDistribution, "read_text", as_editable)
     monkeypatch.setattr(fingerprint, "_released_version", fingerprint._released_version.__wrapped__)
-    assert [known().reused, known().reused] == [False, False]
+    assert passes_anew(known())
+    assert passes_anew(known())
 
 
 @pytest.mark.parametrize(
@@ -231,9 +250,34 @@ def test_least_recently_used_entries_go_first(tmp_path):
 
 
 @pytest.mark.real
-def test_workers_share_one_lowering(run):
+def test_workers_share_one_lowering(run, pytester):
+    """Whichever worker comes first stops before quantizing, until the other waits for its lock."""
+    pytester.makeconftest("""
+        from pathlib import Path
+        import filelock
+        from pytest_delegation.engine import pipeline
+        from pytest_delegation.engine.cache import store
+        from support import wait_until
+
+        class TellsWhenItWaits(filelock.FileLock):
+            def acquire(self):
+                try:
+                    return super().acquire(blocking=False)
+                except filelock.Timeout:
+                    Path("waiting").touch()
+                    return super().acquire()
+
+        def quantize_late(*arguments, quantize=pipeline.quantize_model):
+            wait_until(Path("waiting").exists)
+            return quantize(*arguments)
+
+        store.FileLock = TellsWhenItWaits
+        pipeline.quantize_model = quantize_late
+    """)
     code = """
         @marked("ethos-u55-128", layouts=["given", "contiguous"])
         def test_a(delegation): delegation.check(Conv(), image())
     """
-    assert sorted(case["reused"] for case in run(code, "-n", "2").cases) == [False, True]
+    done = run(code, "-n", "2", separately=True)
+    done.result.assert_outcomes(passed=2)
+    assert sorted(case["reused"] for case in done.cases) == [False, True]

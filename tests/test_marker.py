@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_delegation.records.layout_names import LAYOUT_NAMES
+from support import HEADER
 
 
 def collected(run, code, *options):
@@ -138,3 +139,8 @@ def test_collection_and_unmarked_tests_import_no_torch(run, pytester):
     done = run(None, "-k", "test_plain", "--delegation-report", separately=True)
     done.result.assert_outcomes(passed=1, deselected=17)
     assert "No test marked fully_delegated ran" in done.output
+
+
+def test_the_plugin_can_be_switched_off_by_its_name(run, pytester):
+    pytester.makepyfile(test_user=HEADER + "@once\ndef test_a(): pass")
+    assert "test_user.py::test_a" in pytester.runpytest("-pno:delegation", "--co", "-q").outlines

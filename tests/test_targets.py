@@ -113,4 +113,6 @@ def test_xnnpack_runs_on_the_runtime(check, options, dtype):
 def test_xnnpack_faults(check):
     pooled = check(KeywordSpotter(3).eval(), image(), target="xnnpack", layout="channels_last")
     assert (ops(pooled), pooled.layout_is_cause) == (["aten.as_strided_copy.default"], True)
-    assert check(Conv(), image(), target="xnnpack", layout="transpose").status != "delegated"
+    transposed = check(Conv(), image(), target="xnnpack", layout="transpose")
+    assert (transposed.error.stage, transposed.layout_is_cause) == ("numerics", True)
+    assert "Expected shape (1, 4, 6, 8), but received (1, 4, 8, 6)" in transposed.error.message

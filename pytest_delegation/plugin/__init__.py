@@ -39,7 +39,9 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         options = config.stash[_OPTIONS] = read_options(config)
         if worker is None:
-            require_writable(options.report_files, options.artifacts, "--delegation-")
+            require_writable(
+                options.report_files, {"artifacts": options.artifacts}, "--delegation-"
+            )
             config.pluginmanager.register(Collector(options), "delegation-collector")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None

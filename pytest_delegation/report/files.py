@@ -19,13 +19,14 @@ def write_reports(run: Run, files: Mapping[str, Path]) -> None:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def require_writable(files: Mapping[str, Path], artifacts: Path | None, flag_prefix: str) -> None:
+def require_writable(
+    files: Mapping[str, Path], folders: Mapping[str, Path | None], flag_prefix: str
+) -> None:
     """Create the parent folders now, so that no run is wasted on a path that cannot be written."""
-    if len(set(files.values())) < len(files):
+    if len({file.resolve() for file in files.values()}) < len(files):
         raise DelegationSetupError("Two reports have the same path. Give each its own file.")
     places = {name: file.parent for name, file in files.items()}
-    if artifacts:
-        places["artifacts"] = artifacts
+    places |= {name: folder for name, folder in folders.items() if folder}
     for name, folder in places.items():
         try:
             if name in files and files[name].exists():

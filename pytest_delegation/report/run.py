@@ -78,7 +78,7 @@ class Entry(Result):
     @property
     def row_name(self) -> str:
         """The node id without target and layout."""
-        case = f"{self.target}-{self.layout}"
+        case = f"{self.target}-{self.layout}" if self.layout else self.target
         name = self.nodeid.replace(f"[{case}]", "").replace(f"-{case}]", "]")
         return f"{name} (check {self.index + 1})" if self.index else name
 
@@ -211,8 +211,8 @@ def list_places(entries: Iterable[Entry], most: int) -> list[str]:
     layouts: dict[str, list[str]] = {}
     for entry in entries:
         name = f"{entry.row_name} on {entry.target}" if entry.target else entry.row_name
-        layouts.setdefault(name, []).append(entry.layout or "no layout")
-    lines = [f"{name}: {', '.join(names)}" for name, names in layouts.items()]
+        layouts.setdefault(name, []).extend([entry.layout] if entry.layout else [])
+    lines = [f"{name}: {', '.join(names)}" if names else name for name, names in layouts.items()]
     return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most} more"]
 
 

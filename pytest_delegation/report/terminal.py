@@ -21,7 +21,11 @@ _HEADINGS = {
 
 
 def render(run: Run) -> list[str]:
-    lines = [*_matrix(run)]
+    return [*_wrapped(_matrix(run)), *failures_and_verdict(run)]
+
+
+def failures_and_verdict(run: Run) -> list[str]:
+    lines: list[str] = []
     for failure in run.failures:
         body = str(failure.entries[0].diagnosis).splitlines()[1:]
         lines += ["-" * _WIDTH, failure.title, *(f"  in {p}" for p in failure.places(5)), *body]

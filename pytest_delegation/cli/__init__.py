@@ -1,0 +1,23 @@
+"""The `pytest-delegation` command. It imports torch only once there is a model to check."""
+
+import sys
+from collections.abc import Sequence
+
+from ..records.errors import DelegationSetupError
+from .arguments import build_parser
+from .check import run_check
+
+_PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    options = parser.parse_args(arguments)
+    try:
+        return _PASSED if run_check(options).verdict == "passed" else _FAILED
+    except DelegationSetupError as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return _MISUSE
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return _INTERRUPTED

@@ -1,0 +1,131 @@
+"""The command's options and its help. An option that is not given is None."""
+
+import argparse
+import textwrap
+from importlib.metadata import version
+from pathlib import Path
+
+from ..api.keys import NUMERICS
+from ..backends import TARGET_NAMES
+from ..records.layout_names import LAYOUT_NAMES
+from ..records.settings import DEFAULT_TIMEOUT
+from ..report.files import REPORT_FORMATS
+
+_CHECK_DESCRIPTION = """\
+Quantize, export and lower a model under several input layouts. It fails if an
+op stays on the CPU, the numbers come out wrong, or a budget is exceeded.
+
+MODEL is one of:
+  file.py:function  a function without arguments that returns (model, inputs)
+  model.pt2         a program from torch.export.save, with its example inputs.
+                    Loading one can run code: check only files that you trust
+  model.pte         a finished program. It shows only where each op runs, and
+                    takes --target, --allow, --max-delegates, --quantized-io
+                    and the report files"""
+
+_CHECK_EPILOG = f"""\
+targets:
+{textwrap.indent(textwrap.fill(", ".join(TARGET_NAMES), 76, break_on_hyphens=False), "  ")}
+
+examples:
+  pytest-delegation check model.pt2 --target ethos-u55-128,ethos-u85-256
+  pytest-delegation check models.py:build --target ethos-u55-128 \\
+      --layouts given --calibration frames.npy --max-sram 65536
+  pytest-delegation check model.pte --target ethos-u55-128 --allow aten.topk=1
+
+exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pytest-delegation",
+        description="Check that a PyTorch model runs wholly and correctly on an Arm Ethos-U NPU.",
+        epilog="For its options and examples: pytest-delegation check --help",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("pytest-delegation"))
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    check = commands.add_parser(
+        "check",
+        help="check a .pt2, a .pte or a file.py:function on one or more targets",
+        usage="%(prog)s MODEL --target A,B [options]",
+        description=_CHECK_DESCRIPTION,
+        epilog=_CHECK_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    check.add_argument("model", metavar="MODEL", help="what to check; see above")
+    for add_group in (_add_cases, _add_limits, _add_recipe, _add_board, _add_reports, _add_tools):
+        add_group(check)
+    return parser
+
+
+def _add_cases(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("cases").add_argument
+    add("--target", type=_names, action="extend", required=True, metavar="A,B", help="see below")
+    layouts = f"strides of the input (default: all that suit the target): {', '.join(LAYOUT_NAMES)}"
+    add("--layouts", type=_names, action="extend", metavar="A,B", help=layouts)
+
+
+def _add_limits(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what passes").add_argument
+    allow = "CPU ops that you accept, with the most of each: aten.argmax=1"
+    add("--allow", type=_counted_ops, action="extend", metavar="OP=N,...", help=allow)
+    add("--numerics", choices=NUMERICS, help="where to compare the numbers (default: host)")
+    tolerance = "largest difference, in quantization steps (default: measured)"
+    add("--tolerance", type=float, metavar="STEPS", help=tolerance)
+    add("--max-delegates", type=int, metavar="N", help="most parts that run on the target")
+    add("--max-sram", type=int, metavar="BYTES", help="most SRAM, as Vela estimates it")
+    add("--max-flash", type=int, metavar="BYTES", help="most flash, as Vela estimates it")
+    add("--max-cycles", type=int, metavar="N", help="most NPU cycles, as Vela estimates them")
+
+
+def _add_recipe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("recipe").add_argument
+    calibration = "stacked input samples (default: the example input)"
+    add("--calibration", type=Path, metavar="FILE.npy", help=calibration)
+    for flag, description in {
+        "--quantized-io": "the program takes and returns integers",
+        "--no-quantize": "lower the float model as it is",
+        "--no-strict": "export with strict=False",
+    }.items():
+        add(flag, action="store_true", default=None, help=description)
+
+
+def _add_board(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("board, for every Ethos-U target").add_argument
+    add("--system-config", metavar="NAME", help="a System_Config of Vela's ini file")
+    add("--memory-mode", metavar="NAME", help="a Memory_Mode of it, such as Sram_Only")
+    add("--config-ini", metavar="FILE.ini", help="your own Vela ini file")
+    flags = "more for Vela, as in --extra-flags=--optimise=Size"
+    add("--extra-flags", action="append", metavar="FLAGS", help=flags)
+
+
+def _add_reports(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reports").add_argument
+    for name in REPORT_FORMATS:
+        add(f"--{name}", type=Path, metavar="PATH", help=f"write the {name} report")
+    add("--artifacts", type=Path, metavar="DIR", help="keep each case's .pte, graphs and logs")
+
+
+def _add_tools(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tools").add_argument
+    add("--cache-dir", type=Path, metavar="DIR", help="keep findings there, for quicker reruns")
+    timeout = f"for one call of Vela or a runner (default: {DEFAULT_TIMEOUT:g})"
+    add("--timeout", type=float, metavar="SECONDS", help=timeout)
+    add("--fvp", type=Path, metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
+    add("--fvp-runner", type=Path, metavar="PATH", help="the semihosting runner ELF")
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _counted_ops(text: str) -> list[tuple[str, int]]:
+    pairs = (entry.partition("=") for entry in _names(text))
+    try:
+        return [(op, int(count)) for op, _, count in pairs]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"give each op with the most of it, as in aten.argmax=1, not {text!r}"
+        ) from None

@@ -1,0 +1,67 @@
+"""`pytest-delegation check`: print each case as it ends, and then the reports."""
+
+from argparse import Namespace
+from contextlib import closing
+from pathlib import Path
+
+from ..records.errors import DelegationSetupError
+from ..records.result import Result
+from ..report import target_table, terminal
+from ..report.files import REPORT_FORMATS, require_writable, write_reports
+from ..report.run import Entry, Run, installed_versions
+from .cases import results_of
+from .model_source import ModelSource
+
+
+def run_check(options: Namespace) -> Run:
+    source = ModelSource.parse(options.model)
+    files = {name: path for name in REPORT_FORMATS if (path := getattr(options, name))}
+    _require_apart(files, [source.file, options.calibration, options.config_ini])
+    folders = {"artifacts": options.artifacts, "cache-dir": options.cache_dir}
+    require_writable(files, folders, "--")
+    # If this run is killed, an earlier run's "passed" must not stand in for it.
+    write_reports(Run((), complete=False, versions={}), files)
+    entries: list[Entry] = []
+    complete = False
+    try:
+        with closing(results_of(options, source)) as results:
+            for result in results:
+                entries.append(_entry(options.model, result))
+                print(_case_line(entries[-1]), flush=True)
+        complete = True
+    except DelegationSetupError as error:
+        unchecked = Result(target=None, layout=None, status="not_checked")
+        entries.append(_entry(options.model, unchecked, str(error)))
+        raise
+    finally:
+        run = Run(tuple(entries), complete=complete, versions=installed_versions())
+        write_reports(run, files)
+    print("", *target_table.render(entries), "", *terminal.failures_and_verdict(run), sep="\n")
+    for name, path in files.items():
+        print(f"{name} report: {path}")
+    return run
+
+
+def _require_apart(reports: dict[str, Path], inputs: list[str | Path | None]) -> None:
+    read = {Path(file).resolve() for file in inputs if file}
+    for name, path in reports.items():
+        if path.resolve() in read:
+            raise DelegationSetupError(f"--{name} would overwrite {path}. Choose another path.")
+
+
+def _entry(model: str, result: Result, message: str | None = None) -> Entry:
+    """MODEL, as it was typed, stands where a test's id would."""
+    case = "-".join(filter(None, (result.target, result.layout)))
+    return Entry(
+        **vars(result),
+        nodeid=f"{model}[{case}]" if case else model,
+        test=model,
+        index=0,
+        outcome="passed" if result.status == "delegated" else "failed",
+        message=message,
+    )
+
+
+def _case_line(entry: Entry) -> str:
+    status = f"{entry.status}{'*' * entry.reused}"
+    return f"{status:<14}{entry.target}  {entry.layout or ''}".rstrip()

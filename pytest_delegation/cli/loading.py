@@ -1,0 +1,124 @@
+"""Load a model or its data from the user's files. Whatever goes wrong is told in one line."""
+
+import sys
+import traceback
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import util
+from itertools import takewhile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..graphs.sources import Frame, users_site
+from ..isolation.global_state import global_state_restored
+from ..isolation.output import muted
+from ..isolation.random_state import seed_all
+from ..records.errors import DelegationSetupError, require_known
+from .model_source import ModelSource, require_readable
+
+_MAX_QUOTED = 200
+
+
+def load_model(source: ModelSource) -> tuple[Any, Any]:
+    """The model and its inputs. A saved program brings its own."""
+    if source.function:
+        return _call_function(source.file, source.function)
+    return _load_pt2(source.file), None
+
+
+def load_array(file: Path) -> Any:
+    require_readable(file)
+    try:
+        # Mapped, so that a large data set is never all in memory. This reads no pickles.
+        return np.lib.format.open_memmap(file, mode="c")  # type: ignore[no-untyped-call]
+    except Exception as error:
+        raise DelegationSetupError(
+            f"{file} is not a whole .npy file of numbers ({_one_line(error)}). "
+            "Write it with np.save."
+        ) from None
+
+
+def _load_pt2(file: Path) -> torch.export.ExportedProgram:
+    if not zipfile.is_zipfile(file):
+        raise DelegationSetupError(
+            f"{file} is truncated, or not a .pt2 file. Write it with torch.export.save; "
+            "if Git LFS holds it, run git lfs pull."
+        )
+    try:
+        with global_state_restored(), muted():
+            _register_quantized_ops()
+            return torch.export.load(file)
+    except Exception as error:
+        raise DelegationSetupError(
+            f"torch {torch.__version__} cannot load {file} ({type(error).__name__}). Write it "
+            "with this release's torch.export.save, or use file.py:function if it has custom ops."
+        ) from None
+
+
+def _register_quantized_ops() -> None:
+    """A program that was saved after quantizing names them."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+
+def _call_function(file: Path, name: str) -> tuple[Any, Any]:
+    # As under the marker, so that random weights are the same in every run.
+    seed_all()
+    with _users_code(f"Importing {file}"):
+        module = _import_file(file.absolute())
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [n for n, v in vars(module).items() if _defined_in(v, module)]
+        require_known(f"function in {file}:", name, own)
+    seed_all()
+    with _users_code(f"{file}:{name}"):
+        returned = function()  # type: ignore[misc]
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        found = type(returned).__name__
+        if isinstance(returned, tuple | list):
+            found = f"{len(returned)} values"
+        raise DelegationSetupError(f"{file}:{name} must return (model, inputs), not {found}.")
+    return returned[0], returned[1]
+
+
+def _defined_in(value: object, module: ModuleType) -> bool:
+    return callable(value) and getattr(value, "__module__", None) == module.__name__
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import it as a part of its package, if it has one, with the imports that a script has."""
+    packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents)]
+    top = file.parents[len(packages)]
+    sys.path[:0] = [str(top), str(Path.cwd())]
+    name = ".".join([*(folder.name for folder in reversed(packages)), file.stem.replace(".", "_")])
+    # A file named like a module that is in use, such as random.py, must not replace it.
+    while name in sys.modules:
+        name += "_"
+    spec = util.spec_from_file_location(name, file)
+    assert spec is not None
+    assert spec.loader is not None
+    # Dynamo finds a function's globals through `sys.modules`.
+    module = sys.modules[name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _users_code(action: str) -> Iterator[None]:
+    try:
+        yield
+    # A script that calls sys.exit(0) must not end the command as if it had passed.
+    except (Exception, SystemExit) as error:
+        walked = traceback.walk_tb(error.__traceback__)
+        frames = [Frame(frame.f_code.co_filename, line) for frame, line in walked]
+        source = users_site(frames, Path.cwd()).source
+        place = f" at {source}" if source else ""
+        raise DelegationSetupError(f"{action} raised{place}: {_one_line(error)}") from None
+
+
+def _one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MAX_QUOTED]}"

@@ -1,0 +1,45 @@
+"""The command's MODEL argument. Telling its kind needs no torch, so a slip is refused at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..records.errors import DelegationSetupError
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    file: Path
+    # Only in a `.py` file.
+    function: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> ModelSource:
+        file, _, function = text.rpartition(":")
+        # Colons in a row, because pytest writes them so.
+        file = file.rstrip(":")
+        return cls(Path(file), function) if file.endswith(".py") else cls(Path(text))
+
+    @property
+    def kind(self) -> str:
+        return self.file.suffix.lower()
+
+    def require_usable(self) -> None:
+        require_readable(self.file)
+        if self.kind == ".py" and not self.function:
+            raise DelegationSetupError(
+                f"Name the function that returns (model, inputs), as in {self.file}:build."
+            )
+        if self.kind not in (".py", ".pt2", ".pte"):
+            raise DelegationSetupError(
+                f"{self.file} is not a .pt2, a .pte or a file.py:function. For a checkpoint, "
+                "write a function that loads it and returns (model, inputs)."
+            )
+
+
+def require_readable(file: Path) -> None:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise DelegationSetupError(f"Cannot read {file}: {error.strerror}.") from None

@@ -8,7 +8,10 @@ import sysconfig
 import tempfile
 
 import pytest
+import torch
+from executorch.backends.arm.ethosu import EthosUCompileSpec
 
+import plain_recipe
 from support import HEADER, ROOT
 
 PASSING = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
@@ -118,3 +121,10 @@ def test_model():
     environment = {"PATH": os.defpath, "HOME": str(tmp_path)}
     call(python, "-m", "pytest", "--delegation-html=report.html", cwd=user, env=environment)
     assert "1 case: 1 delegated" in (user / "report.html").read_text()
+
+    # In a new process, nothing has registered the quantized ops that this program names.
+    x = torch.randn(1, 4)
+    converted = plain_recipe.quantize(torch.nn.Linear(4, 4), x, EthosUCompileSpec("ethos-u55-128"))
+    torch.export.save(torch.export.export(converted, (x,)), user / "model.pt2")
+    arguments = ("check", "model.pt2", "--target=ethos-u55-128", "--layouts=given")
+    call(venv / "bin/pytest-delegation", *arguments, cwd=user, env=environment)

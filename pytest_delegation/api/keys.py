@@ -44,7 +44,7 @@ def _listed(key: str, value: Any) -> list[Any]:
 def _targets(value: Any) -> list[Target]:
     given = _listed("target", value)
     targets = [resolve_target(each) for n, each in enumerate(given) if each not in given[:n]]
-    # Two boards can differ in no more than the folder of their ini files.
+    # Ids name the ini file but not its folder, so two boards can have the same id.
     seen: Counter[str] = Counter()
     for target in targets:
         seen[target.id] += 1

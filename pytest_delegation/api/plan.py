@@ -17,7 +17,7 @@ class Plan:
 
 
 def build_plan(keys: Mapping[str, Any], default_numerics: str = "host") -> Plan:
-    """A default of "fvp" leaves a target without a simulator on the host; the key refuses it."""
+    """For a target without a simulator, "fvp" means "host" as a default, and an error as a key."""
     policy = build_policy(keys)
     numerics = keys.get("numerics", default_numerics)
     for target in keys["target"]:

@@ -65,7 +65,7 @@ class Target(Protocol):
     has_simulator: bool
     # Distribution name to top-level module, for each tool whose version can change a finding.
     tools: dict[str, str]
-    # Its path in the package.
+    # The path in the package of the template for `repro.py`.
     repro_template: str
 
     def require_ready(self, child: Child) -> None:

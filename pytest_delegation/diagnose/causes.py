@@ -21,7 +21,7 @@ def with_causes(
             variant = pipeline.evaluate(model, case, resources)
         except DelegationSetupError:
             return None
-        # A variant that the model refuses, such as batch 1 of an unbatched input, says nothing.
+        # No conclusion follows from a crash, or from an input that the model itself refuses.
         if variant.transient or (_fails_eagerly(variant.findings) and not _fails_eagerly(failure)):
             return None
         target = case.target

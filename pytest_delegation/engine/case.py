@@ -1,4 +1,4 @@
-"""How a model is to be lowered and compared, once."""
+"""One target and layout for a model, and how to compare its numbers there."""
 
 from dataclasses import dataclass
 

@@ -30,7 +30,7 @@ from .stage_errors import errors_blamed_on
 def evaluate(
     model: ModelUnderTest, case: Case, resources: Resources, *, keep_files: bool = False
 ) -> Evaluation:
-    """Take the model through all stages. A stage that fails is a finding, and raises nothing.
+    """Take the model through all stages. A failed stage is returned as a finding.
 
     With `keep_files` every stage runs, because the cache holds no files.
     """
@@ -83,7 +83,7 @@ class _Stages:
         try:
             reference = self._reference(exported if quantizes else None, program)
         except StageFailure as failure:
-            # A failure of lowering says more than one of the reference, so it goes first.
+            # Lower all the same: if that fails too, its error is the more useful one.
             lowered = rest(None).with_files(files)
             return lowered if lowered.findings.error else lowered.ended_by(failure)
         key = reuse.key_after_quantize(program, spec, reference)

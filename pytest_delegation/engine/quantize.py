@@ -29,7 +29,7 @@ def quantize_model(
 ) -> ExportedProgram:
     recipe, root = model.recipe, resources.root
     with errors_blamed_on("quantize", root):
-        # It prints when first imported, and the user's function below is not muted.
+        # torchao prints when first imported. Do that muted, before the user's function can.
         import_module("torchao.quantization.pt2e")
     with errors_blamed_on("quantize", root, mute=recipe.quantizer is None):
         quantizer = (recipe.quantizer or target.default_quantizer)(spec)
@@ -60,7 +60,7 @@ def quantized_module(
 
 
 def _calibrate(prepared: GraphModule, samples: Iterable[Inputs]) -> None:
-    """A stateful model gets its first state back, because it is compared from there."""
+    """Reset the buffers afterwards, since a stateful model is compared from its first state."""
     read = {node.target for node in prepared.graph.find_nodes(op="get_attr")}
     state = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in read]
     with torch.no_grad():

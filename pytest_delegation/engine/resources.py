@@ -43,7 +43,7 @@ class Resources:
         return self._cache
 
     def note_timeout(self) -> None:
-        """From now on, a finding may come from the state that the stopped test left in torch."""
+        """pytest-timeout stopped a test, which can leave torch broken. Cache nothing more."""
         self.had_timeout = True
 
     def close(self) -> None:
@@ -53,5 +53,5 @@ class Resources:
         with suppress(OSError):
             if self._cache_folder and os.access(folder := self._cache_folder(), os.W_OK):
                 return folder
-        # Layouts still share their work within this run.
+        # With a temporary cache, layouts can still share one lowering within this run.
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="delegation-")))

@@ -62,7 +62,7 @@ class Reuse:
     def key_after_quantize(
         self, program: ExportedProgram, compile_spec: object, reference: Reference | None
     ) -> str | None:
-        """Layouts converge here: the quantize op's output is dense, whatever its input was."""
+        """Many layouts share this key, since the input's quantize op makes its output dense."""
         if self._common is None:
             return None
         # The user's quantizer function may have changed the compile spec.

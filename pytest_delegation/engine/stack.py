@@ -1,4 +1,4 @@
-"""Spare deeply recursive code a slow path in CPython.
+"""Keep deeply recursive code off a slow path of CPython's frame allocator.
 
 CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses the end of a
 chunk. Tracing does that all the time, and can lose a third of its speed to page faults.

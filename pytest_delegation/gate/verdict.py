@@ -13,7 +13,7 @@ def judge(
 ) -> Result:
     findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, policy.allow))
     if _falls_back(findings) and findings.error and findings.error.stage == "numerics":
-        # A runner often cannot run a split program. The split is the thing to mend.
+        # Runners often fail on a program with CPU ops. Report the ops, which are the real fault.
         warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
         findings = replace(findings, error=None, warnings=(*findings.warnings, warning))
     budgets = _budgets(findings, policy.budgets)

@@ -1,4 +1,4 @@
-"""Questions to an exported program."""
+"""Read the nodes, inputs, outputs and buffers of an exported program."""
 
 import operator
 from collections.abc import Iterator

@@ -73,7 +73,7 @@ class _Reader:
             self._writer[index] = self._writer[self._address(index)] = node
 
     def writers(self, indices: list[int]) -> list[FlowNode]:
-        # A view is no instruction, only another value at the same address.
+        # A view has no instruction that writes it, so its writer is found by address.
         return [
             self._writer.get(index) or self._writer.get(self._address(index)) or FlowNode("inner")
             for index in indices

@@ -1,1 +1,1 @@
-"""Run a lowered program and compare it with the quantized model."""
+"""Compare what a lowered program computes with the quantized model."""

@@ -69,7 +69,7 @@ def build_reference(
 
 
 def _measured_nodes(program: ExportedProgram) -> list[Any]:
-    """The outputs, but an argmax's scores in its place: a near tie can fall either way."""
+    """The outputs, with an argmax replaced by its scores, since a near tie can fall either way."""
     return [n.args[0] if called_op(n) in _CHOICE_SIGNS else n for n in user_outputs(program)]
 
 

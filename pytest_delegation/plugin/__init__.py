@@ -142,12 +142,12 @@ def pytest_runtest_makereport(
     marked_test = item.stash.get(_MARKED_TEST, None)
     if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
         if not item.config.getoption("fulltrace", False):
-            # The message says it all, and has to fit on one screen.
+            # Show the diagnosis alone: a traceback through the plugin would bury it.
             report.longrepr = bare = call.excinfo.getrepr(style="value", chain=False)
             if bare.reprcrash and isinstance(call.excinfo.value, DelegationError):
                 bare.reprcrash.message = str(call.excinfo.value)
         if isinstance(call.excinfo.value, DelegationSetupError):
-            # xfail expects a verdict, and there is none.
+            # xfail may excuse a model that fails, but not a check that never took place.
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
     if marked_test:

@@ -50,7 +50,7 @@ class Collector:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
-            # A rerun replaces the run before it.
+            # With pytest-rerunfailures, only a test's last run counts.
             self._seen.pop(report.nodeid, None)
         outcome = _outcome(report)
         if outcome:

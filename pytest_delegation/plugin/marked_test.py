@@ -77,7 +77,7 @@ class MarkedTest:
         return cases[self.parameter.case.id], self._plan.policy
 
     def seed(self) -> None:
-        """Once, after wider-scoped fixtures and before the test's own."""
+        """Seed once, after wider-scoped fixtures and before the test's own."""
         from ..isolation.random_state import RandomState, seed_all
 
         if not self._seeded:

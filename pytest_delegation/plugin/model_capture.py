@@ -25,7 +25,7 @@ class _Call:
 class ModelCapture:
     def __init__(self) -> None:
         self._calls: dict[int, _Call] = {}
-        # Modules whose method, called directly, called a layer; with method and variable.
+        # Models reached through a method such as `predict`: the model, method and variable name.
         self._owners: dict[int, tuple[nn.Module, str, str]] = {}
         self._busy_threads: set[int] = set()
 

@@ -34,7 +34,7 @@ def wrap_alarm(
             signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
             return
         try:
-            # Under a debugger, it returns.
+            # pytest-timeout's handler raises, except under a debugger.
             handler(number, frame)
         except BaseException:
             on_stop()

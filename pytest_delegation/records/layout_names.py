@@ -1,4 +1,4 @@
-"""The layouts' names, apart from `layouts` so that collection needs no torch."""
+"""The layouts' names, apart from `inputs.layouts` so that reading options needs no torch."""
 
 LAYOUT_NAMES = (
     "given",

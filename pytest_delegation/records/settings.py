@@ -8,7 +8,7 @@ from pathlib import Path
 from .errors import DelegationSetupError
 
 DEFAULT_TIMEOUT = 600.0
-# How messages refer to it.
+# What a message about a time-out tells the user to raise.
 TIMEOUT_SETTING = "the ini key delegation_timeout (without pytest, the option timeout)"
 
 

@@ -193,7 +193,7 @@ class Run:
 
     @cached_property
     def unused_allow(self) -> dict[str, list[str]]:
-        """By test, the ops that no case needed. A case that was not lowered might have."""
+        """By test, the allowed ops that no case needed, if all of its cases were lowered."""
         tests: dict[str, list[Entry]] = {}
         for entry in self.entries:
             tests.setdefault(entry.test, []).append(entry)

@@ -38,7 +38,7 @@ def failures_and_verdict(run: Run) -> list[str]:
 
 
 def warnings(run: Run) -> list[str]:
-    """Shown even without `--delegation-report`: they qualify a pass."""
+    """Shown even without `--delegation-report`, since they say that a pass proves little."""
     return _wrapped(_warnings(run))
 
 

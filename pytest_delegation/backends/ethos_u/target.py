@@ -37,7 +37,7 @@ class EthosUTarget:
         self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
         self._board = board
         self._flags = list(board.extra_flags or ())
-        # Taken at collection, before any test changes it.
+        # A relative config_ini is found from here, even if a test changes the folder later.
         self._working_folder = Path.cwd()
 
     @property
@@ -57,7 +57,7 @@ class EthosUTarget:
                 f'Write target=EthosU("{self.name}", system_config="Ethos_U65_High_End").'
             )
         install = f'"executorch[ethos-u]=={version("executorch")}"'
-        # The extra begins with 1.3, where its own pins contradict each other.
+        # Before 1.3 there is no ethos-u extra, and that of 1.3 cannot be installed.
         if release < (1, 4):
             install = "ethos-u-vela==5.1.0 tosa-tools==2026.2.1"
         require_module("ethosu.vela.vela", "Vela (ethos-u-vela)", install)

@@ -48,7 +48,7 @@ class _Device(Interpreter):
             return lambda *args: _Device(value, self._graphs, self._child).run(*args)
         traced = node.meta.get("val")
         if "as_strided" in "".join(map(called_op, node.users)) and isinstance(traced, Tensor):
-            # as_strided reads memory, so its argument must lie as it did when traced.
+            # as_strided reads raw memory, so its argument needs the dim order it was traced with.
             order = dim_order_of(traced.stride())
             return from_memory(to_memory(value, order), value.shape, order)
         return value

@@ -37,7 +37,7 @@ class VelaSession:
         self.by_payload: dict[bytes, Compiled] = {}
         self.log = ""
         self.last_input = b""
-        # A probing pass swallows exceptions, and would take a crash for a refusal.
+        # Passes that call Vela to test a graph swallow its errors, so a crash is kept here.
         self.crash: ToolError | None = None
         self._child = child
         self._given_ini = given_ini
@@ -95,7 +95,7 @@ def _read_estimate(folder: Path) -> Estimate:
 
     flash, dram = used("on_chip_flash") + used("off_chip_flash"), used("dram")
     if row["weights_storage_area"] == "DRAM":
-        # The firmware image still holds the weights, and a flash budget must be able to fail.
+        # Vela then reports no flash, but the firmware image still has to hold the weights.
         with np.load(folder / "out_vela.npz") as compiled:
             flash = compiled["weight_data"].nbytes
         dram = max(0, dram - flash)

@@ -62,7 +62,7 @@ def require_sections(board: EthosU, ini: Path) -> None:
 
 
 def _require_family(board: EthosU, config: configparser.ConfigParser) -> None:
-    """The nearest name that tells a family decides, along the chain of `inherit`."""
+    """Refuse a system config whose name, or else an inherited one's, names another NPU."""
     family = board.name.split("-")[1].upper()
     section: str | None = f"System_Config.{board.system_config}"
     for _ in config.sections():

@@ -20,7 +20,7 @@ from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
 from ...numerics.dim_order import dim_order_of
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
-# Any other op is the user's function, and its name says nothing about its code.
+# An op in any other namespace is the user's own. Its code can change unseen, so it is not cached.
 _UPSTREAM_NAMESPACES = {
     "aten",
     "prims",
@@ -129,7 +129,7 @@ def _name(function: object) -> str:
 
 
 def tool_versions(target_tools: Mapping[str, str]) -> list[str] | None:
-    """The versions of all tools, or None if one of them may have changed under its version."""
+    """The versions of all tools, or None if one is editable and so can change at any time."""
     versions = [_released_version(*tool) for tool in (_CORE_TOOLS | dict(target_tools)).items()]
     known = [version for version in versions if version]
     system = [platform.python_version(), platform.system(), platform.machine()]
@@ -150,7 +150,7 @@ def _released_version(distribution: str, module: str) -> str | None:
     }
     if origin.get("dir_info", {}).get("editable") or folders != {home}:
         return None
-    # The record lists each file's hash, which tells two builds of one version apart.
+    # RECORD lists each file's hash, which tells two builds of one version apart.
     return digest(distribution, installed.version, _package_files(installed))
 
 

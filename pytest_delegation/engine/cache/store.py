@@ -22,7 +22,7 @@ Sites = Sequence[tuple[str | None, str | None]]
 
 
 class Cache:
-    """An entry is a checksum line and JSON. Trouble with the disk only ever costs time."""
+    """An entry is a checksum line and JSON. A disk error counts as a miss."""
 
     def __init__(self, folder: Path, size_limit: int = SIZE_LIMIT) -> None:
         self._folder = folder

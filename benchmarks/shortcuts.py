@@ -5,7 +5,6 @@ and without each one, back to back in one process, and each variant has a cache 
 """
 
 import gc
-import logging
 import os
 import random
 import sys
@@ -34,8 +33,6 @@ SHORTCUTS = [
     "guards_not_optimized",
     "forward_compiled_on_use",
     "range_searches_kept",
-    "composite_ops_registered_once",
-    "trace_log_detached",
 ]
 PLAN = build_plan(parse_keys({"target": TARGET, "layouts": list(LAYOUTS)}))
 
@@ -60,8 +57,6 @@ def new_resources():
     return closing(Resources(Settings(), Path.cwd(), "benchmark", None))
 
 
-# As pytest 9 does.
-logging.getLogger("torch.__trace").addHandler(logging.NullHandler())
 seconds = Counter()
 shuffler = random.Random(0)
 with new_resources() as resources:
@@ -74,6 +69,7 @@ with ExitStack() as stack:
             for name in shuffler.sample(list(variants), len(variants)):
                 with without(name):
                     seconds[name] += cpu_seconds(make_model, case, variants[name])
+        print(f"Done: {make_model.__name__}", flush=True)
 print(f"With all shortcuts: {seconds[None]:.0f} s of CPU time. Each one saves:")
 for name in SHORTCUTS:
     print(f"{name:<32}{1 - seconds[None] / seconds[name]:6.1%}")

@@ -14,7 +14,6 @@ from executorch.backends.arm.ethosu import EthosUBackend
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
-from torch._logging._internal import trace_log
 from torch.export import _trace
 from torchao.quantization.pt2e.observer import HistogramObserver
 
@@ -41,9 +40,7 @@ def patched_things():
         os.environ.get("FLATC_EXECUTABLE"),
         PyExprCSEPass.count,
         PyExprCSEPass.replace,
-        torch._export.utils._materialize_cpp_cia_ops,
         torch.fx.graph_module._forward_from_src,
-        id(trace_log.handlers),
         HistogramObserver._non_linear_param_search,
     ]
 
@@ -58,9 +55,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(module_calls_through(print))
         patches.enter_context(flatc_found())
         patches.enter_context(shortcuts.guards_not_optimized())
-        patches.enter_context(shortcuts.composite_ops_registered_once())
         patches.enter_context(shortcuts.forward_compiled_on_use())
-        patches.enter_context(shortcuts.trace_log_detached())
         patches.enter_context(shortcuts.range_searches_kept({}))
         assert all(old != new for old, new in zip(before, patched_things(), strict=True))
     assert patched_things() == before
@@ -74,7 +69,6 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         (WhyNoPartition.__call__, ["self", "node", "reason"]),
         (PyExprCSEPass.count, ["self", "exprs"]),
         (PyExprCSEPass.replace, ["self", "expr"]),
-        (torch._export.utils._materialize_cpp_cia_ops, []),
     ],
 )
 def test_signatures(function, parameters):

@@ -36,12 +36,7 @@ def evaluate(
     """
     simulator = case.target.find_simulator(resources.settings) if case.numerics == "fvp" else None
     stages = _Stages(model.in_layout(case.layout), case, resources, simulator, keep_files)
-    with (
-        shortcuts.fewer_collections(),
-        shortcuts.trace_log_detached(),
-        shortcuts.guards_not_optimized(),
-        shortcuts.composite_ops_registered_once(),
-    ):
+    with shortcuts.fewer_collections(), shortcuts.guards_not_optimized():
         evaluation = with_room_on_the_stack(stages.from_export)
     return evaluation.with_files({"fvp.log": simulator.log.encode()} if simulator else {})
 

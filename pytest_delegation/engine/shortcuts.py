@@ -7,7 +7,6 @@ a new torch makes a check slower and never breaks it.
 import gc
 import hashlib
 import inspect
-import logging
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -34,16 +33,6 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
-
-
-def trace_log_detached() -> AbstractContextManager[Any]:
-    """torch dumps every graph to this logger once it has a handler, and pytest 9 gives it one."""
-    return patch.object(logging.getLogger("torch.__trace"), "handlers", [])
-
-
-def composite_ops_registered_once() -> AbstractContextManager[Any]:
-    """Export looks up every composite op, again for each namespace, only to register it."""
-    return _replaced("torch._export.utils", "_materialize_cpp_cia_ops", [], cache)
 
 
 @contextmanager

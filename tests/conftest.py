@@ -1,3 +1,5 @@
+import atexit
+import gc
 import json
 import sys
 import textwrap
@@ -34,6 +36,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "check" in item.fixturenames:
             item.add_marker("real")
+
+
+def pytest_collection_finish():
+    # torch is loaded by now. Without this, every full garbage collection walks all of it.
+    gc.freeze()
+    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(autouse=True)
@@ -128,10 +136,12 @@ def run(pytester, monkeypatch, request):
     The findings are ready-made, unless the test is marked `real`.
     """
     engine = () if request.node.get_closest_marker("real") else ("-p", "ready_findings")
+    loaded_before = set(sys.modules)
 
     def forget_only_the_users_modules(snapshot):
         # torch cannot be imported twice, and it imports parts of itself at any time.
-        for name, module in list(sys.modules.items()):
+        for name in sys.modules.keys() - loaded_before:
+            module = sys.modules[name]
             if str(pytester.path) in str(vars(module).get("__file__") if module else ""):
                 del sys.modules[name]
 

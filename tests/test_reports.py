@@ -12,7 +12,7 @@ MIXED = f"""
     @pytest.mark.parametrize("text", [{HOSTILE!r}])
     def test_passes(delegation, text): delegation.check(Conv(), image())
     def test_fallback(delegation): delegation.check(Sorts(), image())
-    def test_mismatch(delegation): delegation.check(*miscompiled())
+    def test_mismatch(delegation): delegation.check(Miscompiled(), image())
     def test_error(delegation): delegation.check(FlattensWithView(), image())
     @pytest.mark.xfail(raises=DelegationError, strict=True)
     def test_expected(delegation): delegation.check(Sorts(), image())

@@ -95,14 +95,14 @@ class MarkedTest:
     def running_body(self) -> Iterator[None]:
         """Around the test function. Without the fixture, check the model that it called."""
         __tracebackhide__ = True
-        from .model_capture import ModelCapture
-
         # pytest-randomly seeds again between the fixtures and the body.
         if self._after_setup:
             self._after_setup.restore()
         if self.uses_fixture:
             yield
             return
+        from .model_capture import ModelCapture
+
         capture = ModelCapture()
         with capture.recording():
             yield

@@ -21,6 +21,7 @@ def test_result_and_error(run):
     assert [(c["index"], c["status"]) for c in done.cases] == [(0, "delegated"), (1, "fallback")]
 
 
+@pytest.mark.real
 def test_failure_shows_the_diagnosis_alone_and_works_with_lf(run):
     code = """
         @once

@@ -28,4 +28,6 @@ def global_state_restored() -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         logging.disable(logging.CRITICAL)
+        # torch's trace log is not stopped by that, and pytest 9 would print it under each failure.
+        undo.enter_context(patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         yield

@@ -49,6 +49,7 @@ def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
     # It imports ExecuTorch, which a run that finds everything in the cache never needs.
     from ..graphs import pte
 
+    _register_quantized_kernels()
     with flatc_found():
         manager = lowered.edge.to_executorch()
         program = manager.executorch_program
@@ -60,3 +61,10 @@ def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
             kernels=pte.kernels(program),
         )
     return serialized, manager.exported_program()
+
+
+def _register_quantized_kernels() -> None:
+    """A quantize op on the CPU needs them. Arm's quantizer loads them, but it may not have run."""
+    # The kernels' library links against the runtime's, which must be loaded first.
+    import executorch.extension.pybindings.portable_lib
+    import executorch.kernels.quantized  # noqa: F401

@@ -2,6 +2,9 @@
 
 The machine's speed drifts by more than a shortcut gains. So every case is run with all shortcuts
 and without each one, back to back in one process, and each variant has a cache of its own.
+
+That cannot show what `fewer_collections` saves, as one variant would collect the garbage of
+another. It gets a whole run without it and one with it, in which the collector itself is timed.
 """
 
 import gc
@@ -28,7 +31,6 @@ from pytest_delegation.records.settings import Settings
 from workload import LAYOUTS, MODELS, TARGET, build
 
 SHORTCUTS = [
-    "fewer_collections",
     "with_room_on_the_stack",
     "guards_not_optimized",
     "forward_compiled_on_use",
@@ -57,11 +59,32 @@ def new_resources():
     return closing(Resources(Settings(), Path.cwd(), "benchmark", None))
 
 
+def share_outside_collector(left_out):
+    times = []
+
+    def note_time(phase, details):
+        times.append(time.process_time())
+
+    gc.collect()
+    gc.callbacks.append(note_time)
+    start = time.process_time()
+    with new_resources() as resources, without(left_out):
+        for make_model in MODELS:
+            for case in PLAN.cases:
+                with prepared(Request(*build(make_model)), [case], resources) as model:
+                    run_case(model, case, PLAN.policy, resources)
+    gc.callbacks.remove(note_time)
+    collecting = sum(times[1::2]) - sum(times[::2])
+    return 1 - collecting / (time.process_time() - start)
+
+
 seconds = Counter()
 shuffler = random.Random(0)
 with new_resources() as resources:
     # The first lowering pays for the imports.
     cpu_seconds(MODELS[0], PLAN.cases[0], resources)
+saved = 1 - share_outside_collector("fewer_collections") / share_outside_collector(None)
+print(f"fewer_collections saves {saved:.1%}", flush=True)
 with ExitStack() as stack:
     variants = {name: stack.enter_context(new_resources()) for name in (None, *SHORTCUTS)}
     for make_model in MODELS:

@@ -141,3 +141,13 @@ def test_calibration_does_not_advance_a_stateful_model(check):
     result = check(Recurrent(), torch.randn(1, 8))
     assert result.numerics.matches
     assert result.numerics.sqnr_db > 30
+
+
+def test_a_factor_that_the_quantizer_folds_leaves_the_float_model_alone(check):
+    class Doubles(Conv):
+        def forward(self, x):
+            return self.conv(x) * 2.0
+
+    found = check(Doubles(), image()).numerics
+    assert found.sqnr_db > 30
+    assert found.limit_steps < 10

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from ..backends.protocol import Simulator
 from ..graphs.exported import is_quantized, updated_buffers
 from ..numerics.compare import compare
+from ..numerics.programs import Program
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import StageFailure
 from . import shortcuts
@@ -66,6 +67,8 @@ class _Stages:
         model, target = self.model, self.case.target
         quantizes = model.recipe.quantize and not is_quantized(exported)
         program = exported
+        # Copied now, because the quantizer folds a factor into the weights in place.
+        float_program = Program(exported) if quantizes else None
         try:
             with errors_blamed_on("lower", self.resources.root):
                 spec = target.compile_spec()
@@ -76,7 +79,7 @@ class _Stages:
         files = self._snapshot("quantized", program) if quantizes else {}
         rest = partial(self._from_lower, program, spec, updated_buffers(exported))
         try:
-            reference = self._reference(exported if quantizes else None, program)
+            reference = self._reference(float_program, program)
         except StageFailure as failure:
             # Lower all the same: if that fails too, its error is the more useful one.
             lowered = rest(None).with_files(files)
@@ -131,13 +134,13 @@ class _Stages:
         return so_far.with_findings(numerics=numerics, warnings=warnings)
 
     def _reference(
-        self, float_program: ExportedProgram | None, program: ExportedProgram
+        self, float_program: Program | None, program: ExportedProgram
     ) -> Reference | None:
         """Made before lowering, which may change the program in place."""
         if self.case.numerics == "off":
             return None
         with errors_blamed_on("numerics", self.resources.root):
-            return build_reference(float_program, program, self.model.compared_samples())
+            return build_reference(float_program, Program(program), self.model.compared_samples())
 
     def _snapshot(self, stage: str, program: ExportedProgram) -> dict[str, bytes]:
         return snapshot(stage, program) if self.keep_files else {}

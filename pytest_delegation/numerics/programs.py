@@ -1,39 +1,88 @@
 """Run an exported program's graph without changing the program or its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Interpreter, Node
 
+from ..graphs.exported import is_quantized, updated_buffers, user_inputs, user_outputs
 from ..inputs.layouts import exact_copy
 
 
-def graph_arguments(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:
-    """One value per placeholder. Inputs and buffers are copies, since graphs write to them."""
-    supply = iter(leaves)
-    state = {**program.state_dict, **program.constants}
-    arguments = []
-    for spec in program.graph_signature.input_specs:
-        value = next(supply) if spec.kind == InputKind.USER_INPUT else state[str(spec.target)]
-        is_writable = isinstance(value, Tensor) and spec.kind != InputKind.PARAMETER
-        arguments.append(exact_copy(value) if is_writable else value)
-    return arguments
+class Program:
+    """A copy of an exported program. Each later stage changes the graph or weights that it gets."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        signature = program.graph_signature
+        copies: dict[Node, Node] = {}
+        self.module = program.graph_module
+        self.graph = Graph()
+        self.graph.output(self.graph.graph_copy(program.graph, copies))
+        self.inputs = [copies[node] for node in user_inputs(program)]
+        self.outputs: list[Any] = [copies.get(n, n) for n in user_outputs(program)]
+        self.is_quantized = is_quantized(program)
+        self.out_spec = program.call_spec.out_spec
+
+        values = {**program.state_dict, **program.constants}
+        placeholders = self.graph.find_nodes(op="placeholder")
+        stored = {
+            node: str(spec.target)
+            for node, spec in zip(placeholders, signature.input_specs, strict=True)
+            if spec.kind != InputKind.USER_INPUT
+        }
+        self.stored = {node: _copied(values[name]) for node, name in stored.items()}
+        parameters = set(signature.parameters)
+        self.writable = [node for node, name in stored.items() if name not in parameters]
+        self.is_stateful = bool(updated_buffers(program))
+        # A functional graph returns a buffer's next value, where any other writes to the buffer.
+        by_name = {node.name: copy for node, copy in copies.items()}
+        buffers = {name: node for node, name in stored.items()}
+        self.next_state = {
+            by_name[result]: buffers[name] for result, name in signature.buffers_to_mutate.items()
+        }
+
+    def values_of(self, leaves: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
+        """What the nodes compute in a first call."""
+        return Run(self).values_of(leaves, nodes)
 
 
-def values_of(program: ExportedProgram, leaves: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
-    """What the given nodes compute. Anything that is no node is returned as it is."""
-    wanted = {node: None for node in nodes if isinstance(node, torch.fx.Node)}
+class Run:
+    """Calls of a program, one after another, from its initial state."""
 
-    class Recorder(torch.fx.Interpreter):
-        def run_node(self, node: torch.fx.Node) -> Any:
-            value = super().run_node(node)
-            if node in wanted:
-                wanted[node] = value
-            return value
+    def __init__(self, program: Program, interpreter: Interpreter | None = None) -> None:
+        self.env: dict[Node, Any] = {}
+        self._program = program
+        self._interpreter = interpreter or Interpreter(program.module, graph=program.graph)
+        self._stored = program.stored | {n: _copied(program.stored[n]) for n in program.writable}
 
-    with torch.no_grad():
-        Recorder(program.graph_module).run(*graph_arguments(program, leaves))
-    return [wanted[node] if isinstance(node, torch.fx.Node) else node for node in nodes]
+    def steps(self, leaves: Sequence[Any]) -> Iterator[Node]:
+        """One call. Each node is yielded once computed, and its value in `env` may be replaced."""
+        program = self._program
+        self.env = self._stored | dict(zip(program.inputs, map(_copied, leaves), strict=True))
+        self._interpreter.env = self.env
+        for node in program.graph.nodes:
+            if node.op == "output":
+                break
+            if node.op != "placeholder":
+                with torch.no_grad():
+                    self.env[node] = self._interpreter.run_node(node)
+            yield node
+            if node in program.next_state:
+                self._stored[program.next_state[node]] = self.env[node]
+            for finished in self._interpreter.user_to_last_uses.get(node, ()):
+                del self.env[finished]
+
+    def values_of(self, leaves: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
+        """One call, and what the nodes compute in it. What is no node is returned as it is."""
+        wanted = {node for node in nodes if isinstance(node, Node)}
+        values = {node: self.env[node] for node in self.steps(leaves) if node in wanted}
+        # A value may be a buffer, which the next call writes to.
+        return [_copied(values[node]) if isinstance(node, Node) else node for node in nodes]
+
+
+def _copied(value: Any) -> Any:
+    return exact_copy(value) if isinstance(value, Tensor) else value

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
-from ..graphs.exported import called_op, is_quantized, user_inputs, user_outputs
+from ..graphs.exported import called_op
 from ..inputs.example import Inputs
 from .limits import Choice, Expectation, expect
-from .programs import values_of
+from .programs import Program
 from .quantization import Quantization
 
 _POOR_SQNR_DB = 10.0
@@ -37,7 +36,7 @@ class Reference:
 
 
 def build_reference(
-    float_program: ExportedProgram | None, program: ExportedProgram, samples: dict[str, Inputs]
+    float_program: Program | None, program: Program, samples: dict[str, Inputs]
 ) -> Reference:
     """`program` is the one to be lowered; `float_program` is what it was quantized from."""
     models = _Models(float_program, program)
@@ -62,27 +61,27 @@ def build_reference(
     return Reference(
         samples=built,
         input_quantization=models.input_quantization,
-        output_quantization=tuple(map(Quantization.of, user_outputs(program))),
+        output_quantization=tuple(map(Quantization.of, program.outputs)),
         sqnr_db=round(min(sqnr.values()), 1) if sqnr else None,
         warnings=tuple(warnings),
     )
 
 
-def _measured_nodes(program: ExportedProgram) -> list[Any]:
+def _measured_nodes(program: Program) -> list[Any]:
     """The outputs, with an argmax replaced by its scores, since a near tie can fall either way."""
-    return [n.args[0] if called_op(n) in _CHOICE_SIGNS else n for n in user_outputs(program)]
+    return [n.args[0] if called_op(n) in _CHOICE_SIGNS else n for n in program.outputs]
 
 
 class _Models:
-    def __init__(self, float_program: ExportedProgram | None, program: ExportedProgram) -> None:
+    def __init__(self, float_program: Program | None, program: Program) -> None:
         self._float_program = float_program
         self._program = program
-        self._is_quantized = is_quantized(program)
-        self.input_quantization = tuple(map(Quantization.of_input, user_inputs(program)))
+        self._is_quantized = program.is_quantized
+        self.input_quantization = tuple(map(Quantization.of_input, program.inputs))
 
     def expectations(self, leaves: tuple[Any, ...]) -> dict[int, Expectation]:
-        outputs, nodes = user_outputs(self._program), _measured_nodes(self._program)
-        values = values_of(self._program, leaves, [*outputs, *nodes])
+        outputs, nodes = self._program.outputs, _measured_nodes(self._program)
+        values = self._program.values_of(leaves, [*outputs, *nodes])
         # An input beyond the calibrated range would inflate quantization's error, and the limit.
         clamped = [
             leaf.clamp(*quantization.float_range) if quantization else leaf
@@ -112,7 +111,7 @@ class _Models:
         signal: dict[int, float] = {}
         noise: dict[int, float] = {}
         for sample in samples if self._float_program else ():
-            quantized = values_of(self._program, sample.leaves, nodes)
+            quantized = self._program.values_of(sample.leaves, nodes)
             for index, value in self._float_values(sample.leaves).items():
                 if value.is_floating_point() and index in sample.expected:
                     signal[index] = signal.get(index, 0.0) + _energy(value)
@@ -137,13 +136,13 @@ class _Models:
         pairs = list(zip(example.leaves, self.input_quantization, strict=True))
         trials = [sample.leaves for sample in samples]
         trials += [tuple(varied(*pair, noisy) for pair in pairs) for noisy in (True, False)]
-        first = values_of(self._program, trials[0], nodes)
+        first = self._program.values_of(trials[0], nodes)
         constant = list(example.expected)
         for leaves in trials[1:]:
             if not constant:
                 break
             try:
-                other = values_of(self._program, leaves, nodes)
+                other = self._program.values_of(leaves, nodes)
             except (RuntimeError, IndexError):
                 # A made-up input may be invalid for this model, such as a zero divisor.
                 continue
@@ -153,7 +152,7 @@ class _Models:
     def _float_values(self, leaves: Any) -> dict[int, Tensor]:
         if self._float_program is None:
             return {}
-        values = values_of(self._float_program, leaves, _measured_nodes(self._float_program))
+        values = self._float_program.values_of(leaves, _measured_nodes(self._float_program))
         return {index: value for index, value in enumerate(values) if isinstance(value, Tensor)}
 
 

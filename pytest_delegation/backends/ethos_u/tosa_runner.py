@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from ...graphs.exported import called_op, user_outputs
-from ...graphs.lowered import CALL_DELEGATE, delegate_of
+from ...graphs.exported import called_op
+from ...graphs.lowered import CALL_DELEGATE
 from ...isolation.child import Child
 from ...numerics.dim_order import dim_order_of, from_memory, to_memory
-from ...numerics.programs import graph_arguments
+from ...numerics.programs import Program, Run
 from ..protocol import Serialized
 from .tosa_model import run_tosa
 
@@ -21,20 +21,21 @@ class TosaRunner:
     def __init__(self, program: ExportedProgram, graphs: dict[bytes, bytes], child: Child) -> None:
         """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
         # Serializing rewrites the program in place, into ops that torch cannot run.
-        self._program = copy.deepcopy(program)
+        self._program = Program(copy.deepcopy(program))
         self._graphs = graphs
         self._child = child
 
     def __call__(self, serialized: Serialized, inputs: list[Any]) -> list[Any]:
-        interpreter = _Device(self._program.graph_module, self._graphs, self._child)
-        with torch.no_grad():
-            outputs = interpreter.run(*graph_arguments(self._program, inputs))
-        return list(outputs[len(outputs) - len(user_outputs(self._program)) :])
+        program = self._program
+        device = _Device(program.module, program.graph, self._graphs, self._child)
+        return Run(program, device).values_of(inputs, program.outputs)
 
 
 class _Device(Interpreter):
-    def __init__(self, module: GraphModule, graphs: dict[bytes, bytes], child: Child) -> None:
-        super().__init__(module)
+    def __init__(
+        self, module: GraphModule, graph: Graph, graphs: dict[bytes, bytes], child: Child
+    ) -> None:
+        super().__init__(module, graph=graph)
         self.extra_traceback = False
         self._graphs = graphs
         self._child = child
@@ -45,7 +46,7 @@ class _Device(Interpreter):
         value = super().run_node(node)
         if isinstance(value, GraphModule):
             # Left to torch, a delegate inside a branch would run as its original PyTorch ops.
-            return lambda *args: _Device(value, self._graphs, self._child).run(*args)
+            return lambda *args: _Device(value, value.graph, self._graphs, self._child).run(*args)
         traced = node.meta.get("val")
         if "as_strided" in "".join(map(called_op, node.users)) and isinstance(traced, Tensor):
             # as_strided reads raw memory, so its argument needs the dim order it was traced with.
@@ -59,7 +60,7 @@ class _Device(Interpreter):
             to_memory(self.env[node], dim_order_of(node.meta["val"].stride())).numpy()
             for node in arguments
         ]
-        graph = self._graphs[delegate_of(call).processed_bytes]
+        graph = self._graphs[self.env[call.args[0]].processed_bytes]  # type: ignore[index]
         results = self._child.call("The TOSA reference model", run_tosa, graph, memories)
         return [
             from_memory(

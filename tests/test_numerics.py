@@ -121,7 +121,7 @@ def test_capped_limit_warns(check):
     calibration = torch.zeros(1, 3, 6, 8)
     calibration[0, 0, 0, 0], calibration[0, 0, 5, 7] = 50, -50
     nn.init.ones_(model[0].conv.weight)
-    result = check(model, torch.full((1, 3, 6, 8), 50.0), calibration=calibration)
+    result = check(model, torch.full((1, 3, 6, 8), 50.0), calibration=calibration, target="xnnpack")
     assert "limit was capped" in " ".join(result.warnings)
     assert result.numerics.comparisons[0].limit_steps == 63.75
 

@@ -34,7 +34,7 @@ def write_repro(
         limits={
             (list(samples).index(c.sample), c.output): c.limit_steps * c.step_size
             for c in comparisons
-            if not c.matches
+            if c.is_fault and c.sample in samples
         },
         run=bool(result.error and result.error.stage == "numerics"),
         **target.prepare_repro(folder),

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from ..isolation.child import Child
+    from ..numerics.calls import Call
     from ..records.recipe import Recipe
     from ..records.result import Estimates, ProgramTensor
     from ..records.settings import Settings
@@ -27,8 +28,8 @@ class Serialized:
     kernels: tuple[str, ...] = ()
 
 
-# Runs a lowered program on the flat list of its inputs, and returns its flat outputs.
-Runner = Callable[[Serialized, list[Any]], list[Any]]
+# Loads a lowered program once, and calls it on each flat list of inputs in turn.
+Runner = Callable[[Serialized, list[list[Any]]], "list[Call]"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Lowered:
 
 
 class Simulator(Protocol):
-    """A `Runner` that models the device itself."""
+    """Models the device itself. Each call starts it anew, and returns the flat outputs."""
 
     # What all its runs have printed.
     log: str

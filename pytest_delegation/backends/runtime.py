@@ -3,23 +3,28 @@
 from typing import Any
 
 from ..isolation.child import Child
+from ..numerics.calls import Call
 from ..numerics.dim_order import from_memory, to_memory
 from .protocol import Serialized
 
 
-def run_on_runtime(child: Child, program: Serialized, inputs: list[Any]) -> list[Any]:
+def run_on_runtime(child: Child, program: Serialized, calls: list[list[Any]]) -> list[Call]:
     dense = [
-        from_memory(to_memory(value, spec.dim_order), spec.shape, spec.dim_order) if spec else value
-        for value, spec in zip(inputs, program.inputs, strict=True)
+        [
+            from_memory(to_memory(x, spec.dim_order), spec.shape, spec.dim_order) if spec else x
+            for x, spec in zip(inputs, program.inputs, strict=True)
+        ]
+        for inputs in calls
     ]
-    return child.call("The ExecuTorch runtime", _execute, program.pte, dense)
+    return list(map(Call, child.call("The ExecuTorch runtime", _execute, program.pte, dense)))
 
 
-def _execute(pte: bytes, inputs: list[Any]) -> list[Any]:
+def _execute(pte: bytes, calls: list[list[Any]]) -> list[list[Any]]:
     """Runs in the child."""
     # The first import registers the quantized kernels with the runtime.
     import executorch.runtime
     from executorch.kernels import quantized  # noqa: F401
 
     program = executorch.runtime.Runtime.get().load_program(pte)
-    return list(program.load_method("forward").execute(inputs))
+    method = program.load_method("forward")
+    return [list(method.execute(inputs)) for inputs in calls]

@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from ..inputs.example import Inputs
+from ..inputs.spread import spread
 from ..records.recipe import Recipe
+
+_MOST_COMPARED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +36,11 @@ class ModelUnderTest:
         return [self.example] if self.calibration is None else self.calibration
 
     def compared_samples(self) -> dict[str, Inputs]:
+        """Those on which the lowered program may be run, the most telling first."""
         samples = {"the example input": self.example}
-        if self.calibration is not None:
-            samples["the first calibration sample"] = next(iter(self.calibration))
+        for number, sample in spread(self.calibration or (), _MOST_COMPARED - 1):
+            name = f"calibration sample {number}" if number else "the first calibration sample"
+            samples[name] = sample
         return samples
 
 

@@ -1,14 +1,14 @@
 """The order of the stages, and the two points at which the cache can cut them short."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from ..backends.protocol import Simulator
+from ..backends.protocol import Serialized, Simulator
 from ..graphs.exported import is_quantized, updated_buffers
+from ..numerics.calls import Call, MakeCalls
 from ..numerics.compare import compare
 from ..numerics.programs import Program
 from ..numerics.reference import Reference, build_reference
@@ -77,9 +77,11 @@ class _Stages:
         except StageFailure as failure:
             return Evaluation().ended_by(failure)
         files = self._snapshot("quantized", program) if quantizes else {}
-        rest = partial(self._from_lower, program, spec, updated_buffers(exported))
+        # Copied now, because lowering may change the program in place.
+        runnable = Program(program)
+        rest = partial(self._from_lower, program, runnable, spec, updated_buffers(exported))
         try:
-            reference = self._reference(float_program, program)
+            reference = self._reference(float_program, runnable)
         except StageFailure as failure:
             # Lower all the same: if that fails too, its error is the more useful one.
             lowered = rest(None).with_files(files)
@@ -88,7 +90,12 @@ class _Stages:
         return reuse.find_or_run(key, partial(rest, reference)).with_files(files)
 
     def _from_lower(
-        self, program: ExportedProgram, spec: Any, updates: set[str], reference: Reference | None
+        self,
+        program: ExportedProgram,
+        runnable: Program,
+        spec: Any,
+        updates: set[str],
+        reference: Reference | None,
     ) -> Evaluation:
         recipe, target, root = self.model.recipe, self.case.target, self.resources.root
         so_far = Evaluation()
@@ -113,34 +120,38 @@ class _Stages:
         ).with_files({"model.pte": serialized.pte, **self._snapshot("serialized", emitted)})
         if reference is None or not so_far.findings.delegates:
             return so_far
-        run = self.simulator or lowered.run_on_host
+        run = self._simulate if self.simulator else lowered.run_on_host
         assert run is not None
-        return self._compared(so_far, reference, partial(run, serialized))
+        return self._compared(so_far, reference, runnable, partial(run, serialized))
+
+    def _simulate(self, program: Serialized, calls: list[list[Any]]) -> list[Call]:
+        assert self.simulator is not None
+        return [Call(self.simulator(program, inputs)) for inputs in calls]
 
     def _compared(
-        self, so_far: Evaluation, reference: Reference, run: Callable[[list[Any]], list[Any]]
+        self, so_far: Evaluation, reference: Reference, program: Program, run: MakeCalls
     ) -> Evaluation:
         try:
             with errors_blamed_on("numerics", self.resources.root):
                 numerics, warnings = compare(
                     reference,
+                    program,
                     run,
                     runner="fvp" if self.simulator else self.case.target.host_runner,
                     tolerance=self.case.tolerance,
                     quantized_io=self.model.recipe.quantized_io,
+                    root=self.resources.root,
                 )
         except StageFailure as failure:
             return so_far.ended_by(failure)
         return so_far.with_findings(numerics=numerics, warnings=warnings)
 
-    def _reference(
-        self, float_program: Program | None, program: ExportedProgram
-    ) -> Reference | None:
-        """Made before lowering, which may change the program in place."""
+    def _reference(self, float_program: Program | None, program: Program) -> Reference | None:
         if self.case.numerics == "off":
             return None
         with errors_blamed_on("numerics", self.resources.root):
-            return build_reference(float_program, Program(program), self.model.compared_samples())
+            samples = self.model.compared_samples()
+            return build_reference(float_program, program, samples, slow=bool(self.simulator))
 
     def _snapshot(self, stage: str, program: ExportedProgram) -> dict[str, bytes]:
         return snapshot(stage, program) if self.keep_files else {}

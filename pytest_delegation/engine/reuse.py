@@ -54,7 +54,8 @@ class Reuse:
             return digest(
                 self._common,
                 traced_strides(exported),
-                map(_values_and_strides, self._model.compared_samples().values()),
+                _values_and_strides(self._model.example),
+                self._model.calibration is None,
                 map(_values_and_strides, self._model.calibration_samples()),
             )
         return None

@@ -17,13 +17,12 @@ from .exported import (
     called_op,
     is_dequantize,
     is_quantize,
-    module_of,
     schema_of,
     user_inputs,
     user_outputs,
 )
 from .rejections import rejection_of
-from .sources import site_of
+from .sources import place_of
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
@@ -102,20 +101,11 @@ class _Reader:
         return op_node(described, inputs)
 
     def _describe(self, node: Node, op: str) -> CpuOp:
-        module, module_class = module_of(node)
-        site = site_of(node, self._root)
         reason = rejection_of(node)
         if "Not included in BaseTOSASupportList" in reason:
             reason = f"the backend does not support it ({reason})"
-        return CpuOp(
-            op=op,
-            module=module,
-            module_class=module_class,
-            source=site.source,
-            source_line=site.line,
-            decomposed_from=_origin(node, op),
-            reason=reason or None,
-        )
+        place = replace(place_of(node, self._root), op=op)
+        return CpuOp(**vars(place), decomposed_from=_origin(node, op), reason=reason or None)
 
 
 def _submodule(node: Node) -> GraphModule | None:

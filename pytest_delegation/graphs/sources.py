@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ..records.result import Place
+from .exported import called_op, module_of
+
 _FRAME = re.compile(r'File "(.+?)", line (\d+)(?:, in .*\n    (?! *File ")(.*))?')
 _NOT_THE_USERS = re.compile(
     r"^<|/(site|dist)-packages/(torch|torchao|executorch|sympy|numpy)/|/executorch/(backends|exir)/"
@@ -45,3 +48,14 @@ def users_site(frames: Iterable[Frame], root: Path) -> Site:
 
 def site_of(node: Node, root: Path) -> Site:
     return users_site(frames_in(node.meta.get("stack_trace") or ""), root)
+
+
+def place_of(node: Node, root: Path) -> Place:
+    (module, module_class), site = module_of(node), site_of(node, root)
+    return Place(
+        op=called_op(node) or f"input {node.name}",
+        module=module,
+        module_class=module_class,
+        source=site.source,
+        source_line=site.line,
+    )

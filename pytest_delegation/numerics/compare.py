@@ -1,15 +1,20 @@
 """Compare what the lowered program computes with the reference."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..graphs.exported import is_dequantize
 from ..records.errors import ToolError
 from ..records.result import Comparison, Numerics
-from .limits import Expectation
-from .reference import Reference
+from .calls import Call, MakeCalls
+from .layers.compare import compare_layers
+from .limits import Expectation, channels_of
+from .programs import Program
+from .quantization import Quantization
+from .reference import Reference, Sample
 
 # Stands for NaN and infinity, which JSON cannot hold.
 _BEYOND_MEASURE = 1e9
@@ -19,44 +24,71 @@ _STEP_DECIMALS = 2
 
 def compare(
     reference: Reference,
-    run: Callable[[list[Any]], list[Any]],
+    program: Program,
+    make_calls: MakeCalls,
     *,
     runner: str,
     tolerance: float | None,
     quantized_io: bool,
+    root: Path,
 ) -> tuple[Numerics, tuple[str, ...]]:
     """The figures, and the warnings that go with them."""
-    comparisons = []
-    capped = set()
-    for sample in reference.samples:
-        leaves = [
-            quantization.quantize(leaf) if quantized_io and quantization else leaf
-            for leaf, quantization in zip(sample.leaves, reference.input_quantization, strict=True)
-        ]
-        # A program that writes to an input returns that input first.
-        outputs = run(leaves)[-len(reference.output_quantization) :]
-        for index, expected in sample.expected.items():
-            actual, quantization = outputs[index], reference.output_quantization[index]
-            if quantized_io and quantization and expected.values.is_floating_point():
-                actual = quantization.dequantize(actual)
-            comparisons.append(compare_output(expected, actual, index, sample.name, tolerance))
-            if expected.capped and tolerance is None:
-                capped.add(index)
-    worst = max(comparisons, key=lambda c: (not c.matches, c.max_steps / (c.limit_steps or 1)))
+    calls = _calls(reference, program, make_calls, quantized_io)
+    comparisons = [
+        compare_output(expected, call.outputs[index], index, sample.name, tolerance)
+        for sample, call in calls
+        for index, expected in sample.expected.items()
+    ]
+    layers = compare_layers(program, calls, tolerance, root)
+    # A tolerance is the user's own limit for the outputs, and holds whatever the layers show.
+    covered = layers.covered if tolerance is None else ()
+    comparisons = [replace(c, covered_by_layers=c.sample in covered) for c in comparisons]
+    worst = max(comparisons, key=lambda c: (c.is_fault, c.max_steps / (c.limit_steps or 1)))
     numerics = Numerics(
         runner=runner,
-        matches=worst.matches,
+        matches=not worst.is_fault and layers.divergence is None,
         max_steps=worst.max_steps,
         limit_steps=worst.limit_steps,
         sqnr_db=reference.sqnr_db,
         comparisons=tuple(comparisons),
+        layers_compared=layers.compared,
+        layers_total=layers.total,
+        first_divergence=layers.divergence,
     )
+    capped = {
+        index
+        for sample, _ in calls
+        for index, expected in sample.expected.items()
+        if expected.capped and tolerance is None and not layers.compared
+    }
     cap_warnings = [
         f"Output {index}: quantization's own error is so large that the limit was capped at a "
-        "quarter of the output's range. Calibrate with data like the real input."
+        "quarter of the output's range, so the comparison proves little."
         for index in sorted(capped)
     ]
     return numerics, (*reference.warnings, *cap_warnings)
+
+
+def _calls(
+    reference: Reference, program: Program, make_calls: MakeCalls, quantized_io: bool
+) -> list[tuple[Sample, Call]]:
+    """Each sample with the lowered program's call on it, as if that took and returned floats."""
+    takes = [Quantization.of_input(node) if quantized_io else None for node in program.inputs]
+    returns = [
+        Quantization.of(node) if quantized_io and is_dequantize(node) else None
+        for node in program.outputs
+    ]
+    inputs = [
+        [q.quantize(leaf) if q else leaf for leaf, q in zip(sample.leaves, takes, strict=True)]
+        for sample in reference.samples
+    ]
+    calls = []
+    for sample, call in zip(reference.samples, make_calls(inputs), strict=True):
+        # A program that writes to an input returns that input first.
+        outputs = zip(call.outputs[-len(returns) :], returns, strict=True)
+        floats = [q.dequantize(output) if q else output for output, q in outputs]
+        calls.append((sample, replace(call, outputs=floats)))
+    return calls
 
 
 def compare_output(
@@ -75,7 +107,6 @@ def compare_output(
     off = steps > limit
     may_differ = expected.elements_may_differ if tolerance is None else 0
     worst = tuple(int(i) for i in torch.unravel_index(steps.argmax(), steps.shape))
-    channels = off.movedim(1, 0).flatten(1).any(1).nonzero().flatten() if off.ndim > 1 else ()
     return Comparison(
         output=output,
         sample=sample,
@@ -88,7 +119,7 @@ def compare_output(
         worst_index=worst,
         expected=f"{expected.values[worst].item():.6g}",
         actual=f"{actual[worst].item():.6g}",
-        channels_off=tuple(map(int, channels)),
+        channels_off=channels_of(off),
     )
 
 

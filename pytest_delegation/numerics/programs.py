@@ -37,7 +37,9 @@ class Program:
         self.stored = {node: _copied(values[name]) for node, name in stored.items()}
         parameters = set(signature.parameters)
         self.writable = [node for node, name in stored.items() if name not in parameters]
-        self.is_stateful = bool(updated_buffers(program))
+        updated = updated_buffers(program)
+        # The buffers that one call leaves changed for the next.
+        self.state = [node for node, name in stored.items() if name in updated]
         # A functional graph returns a buffer's next value, where any other writes to the buffer.
         by_name = {node.name: copy for node, copy in copies.items()}
         buffers = {name: node for node, name in stored.items()}
@@ -55,13 +57,13 @@ class Run:
 
     def __init__(self, program: Program, interpreter: Interpreter | None = None) -> None:
         self.env: dict[Node, Any] = {}
-        self._program = program
+        self.program = program
         self._interpreter = interpreter or Interpreter(program.module, graph=program.graph)
         self._stored = program.stored | {n: _copied(program.stored[n]) for n in program.writable}
 
     def steps(self, leaves: Sequence[Any]) -> Iterator[Node]:
         """One call. Each node is yielded once computed, and its value in `env` may be replaced."""
-        program = self._program
+        program = self.program
         self.env = self._stored | dict(zip(program.inputs, map(_copied, leaves), strict=True))
         self._interpreter.env = self.env
         for node in program.graph.nodes:

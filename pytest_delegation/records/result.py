@@ -8,14 +8,20 @@ Stage = Literal["setup", "eager", "export", "quantize", "lower", "serialize", "n
 
 
 @dataclass(frozen=True, kw_only=True)
-class CpuOp:
-    """One node outside the delegates."""
+class Place:
+    """An op, and where the user's model has it."""
 
     op: str
     module: str | None = None
     module_class: str | None = None
     source: str | None = None
     source_line: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuOp(Place):
+    """One node outside the delegates."""
+
     decomposed_from: str | None = None
     reason: str | None = None
     method: str = "forward"
@@ -47,6 +53,26 @@ class Comparison:
     expected: str
     actual: str
     channels_off: tuple[int, ...]
+    # Every layer agreed on this sample, so the difference is rounding that has added up.
+    covered_by_layers: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return not self.matches and not self.covered_by_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence(Place):
+    """The first layer that the lowered program computes wrongly, on its worst sample."""
+
+    sample: str
+    max_steps: float
+    limit_steps: float
+    elements: int
+    elements_off: int
+    channels_off: tuple[int, ...]
+    # How many layers were compared before it, and agree.
+    layers_before: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +85,9 @@ class Numerics:
     limit_steps: float
     sqnr_db: float | None
     comparisons: tuple[Comparison, ...]
+    layers_compared: int = 0
+    layers_total: int = 0
+    first_divergence: Divergence | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +160,7 @@ class Findings:
     numerics: Numerics | None = None
     estimates: Estimates | None = None
     lost_buffer_updates: tuple[str, ...] = ()
+    lost_initial_values: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     program_inputs: tuple[ProgramTensor | None, ...] = ()
     program_outputs: tuple[ProgramTensor | None, ...] = ()

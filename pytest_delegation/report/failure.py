@@ -1,11 +1,13 @@
 """The text of one failure: what, where, why, and what to do."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
-from ..records.result import Comparison, CpuOp, Result
+from ..records.result import CpuOp, Result
+from .mismatch import mismatches
+from .wording import indented, where
 
 _MAX_GROUPS = 6
 _MAX_PLACES = 3
@@ -34,10 +36,12 @@ def headline(result: Result) -> str:
 def failure_identity(result: Result) -> object:
     """Equal for failures that need to be read only once, whatever their layouts."""
     comparisons = result.numerics.comparisons if result.numerics else ()
+    layer = result.numerics.first_divergence if result.numerics else None
     return (
         (result.model, result.target, result.status, result.error, result.layout_is_cause),
         tuple(op for op in result.cpu_ops if not op.allowed),
-        frozenset(comparison.output for comparison in comparisons if not comparison.matches),
+        frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
+        layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),
         result.lost_buffer_updates,
     )
@@ -53,24 +57,13 @@ def _findings(result: Result) -> Iterator[list[str]]:
     if error := result.error:
         yield error.message.splitlines()
         if error.source:
-            yield [f"at {error.source}", *_indented([error.source_line])]
+            yield [f"at {error.source}", *indented([error.source_line])]
     unwanted = [op for op in result.cpu_ops if not op.allowed]
     if result.status == "fallback" or unwanted:
         yield [_flow(result), *_without_delegate(result)]
         yield list(_cpu_ops(unwanted))
         yield _allowances(result)
-    if result.lost_buffer_updates:
-        yield [
-            f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
-            "and the lowered program has lost that update.",
-            "Take the state as an input, and return the new state as an output.",
-        ]
-    if result.status == "mismatch" and result.numerics:
-        wrong = {c.output: c for c in reversed(result.numerics.comparisons) if not c.matches}
-        for output in sorted(wrong)[:_MAX_PLACES]:
-            yield _mismatch(wrong[output], result.numerics.runner)
-        if len(wrong) > _MAX_PLACES:
-            yield [f"Also wrong: outputs {_ranges(sorted(wrong)[_MAX_PLACES:])}."]
+    yield from mismatches(result)
     yield [
         f"{b.name}: limit {b.limit:,}, needs {b.figure:,} {_UNITS.get(b.name, 'delegates')}, "
         f"over by {b.excess:,}"
@@ -108,50 +101,28 @@ def _cpu_ops(ops: Sequence[CpuOp]) -> Iterator[str]:
         name = first.op if len(alike) == 1 else f"{first.op} x{len(alike)}"
         places = list({_place(op): op for op in alike}.items())
         yield f"{name}  {places[0][0]}".rstrip()
-        yield from _indented([places[0][1].source_line])
-        yield from _indented(f"also {place}" for place, _ in places[1:_MAX_PLACES])
+        yield from indented([places[0][1].source_line])
+        yield from indented(f"also {place}" for place, _ in places[1:_MAX_PLACES])
         if len(places) > _MAX_PLACES:
             yield f"    and in {len(places) - _MAX_PLACES} more places"
         if first.decomposed_from:
             yield f"    decomposed from {first.decomposed_from}"
         reasons = list(dict.fromkeys(op.reason for op in alike if op.reason))
-        yield from _indented(f"reason: {reason}" for reason in reasons[:2])
+        yield from indented(f"reason: {reason}" for reason in reasons[:2])
     rest = Counter(op.op for alike in list(groups.values())[_MAX_GROUPS:] for op in alike)
     if rest:
         yield "and " + ", ".join(f"{op} x{count}" for op, count in rest.items())
 
 
 def _place(op: CpuOp) -> str:
-    module = f"in {op.module} ({op.module_class})" if op.module else None
-    if op.module_class and not op.module:
-        module = f"in {op.module_class}"
     method = None if op.method == "forward" else f"method {op.method}"
-    return ", ".join(part for part in (module, op.source, method) if part)
+    return ", ".join(part for part in (where(op), method) if part)
 
 
 def _allowances(result: Result) -> list[str]:
     allowed = Counter(op.op for op in result.cpu_ops if op.allowed)
     listed = ", ".join(f"{op} x{count}" for op, count in allowed.items())
     return [f"Also on the CPU, and covered by allow: {listed}"] if allowed else []
-
-
-def _mismatch(comparison: Comparison, runner: str) -> list[str]:
-    c = comparison
-    lines = [
-        f"output {c.output}, on {c.sample} (runner: {runner})",
-        f"    {c.elements_off} of {c.elements} elements are off by over {c.limit_steps:g} steps",
-        f"    worst at index {c.worst_index}: expected {c.expected}, actual {c.actual} "
-        f"({c.max_steps:g} steps)",
-    ]
-    if c.channels_off:
-        lines.append(f"    channels affected (dim 1): {_ranges(c.channels_off)}")
-    return lines
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(parts if len(parts) <= 10 else [*parts[:10], f"... ({len(numbers)} in all)"])
 
 
 def _layout(result: Result) -> list[str]:
@@ -183,7 +154,3 @@ def _batch(result: Result) -> list[str]:
 
 def _warnings(result: Result) -> list[str]:
     return [f"Warning: {warning}" for warning in result.warnings]
-
-
-def _indented(lines: Iterable[str | None]) -> list[str]:
-    return [f"    {line}" for line in lines if line]

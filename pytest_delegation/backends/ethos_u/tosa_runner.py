@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from ...graphs.exported import called_op
+from ...graphs.exported import called_op, is_quantize
 from ...graphs.lowered import CALL_DELEGATE
 from ...isolation.child import Child
+from ...numerics.calls import Array, Call
 from ...numerics.dim_order import dim_order_of, from_memory, to_memory
 from ...numerics.programs import Program, Run
 from ..protocol import Serialized
@@ -25,10 +26,15 @@ class TosaRunner:
         self._graphs = graphs
         self._child = child
 
-    def __call__(self, serialized: Serialized, inputs: list[Any]) -> list[Any]:
+    def __call__(self, serialized: Serialized, calls: list[list[Any]]) -> list[Call]:
         program = self._program
         device = _Device(program.module, program.graph, self._graphs, self._child)
-        return Run(program, device).values_of(inputs, program.outputs)
+        run = Run(program, device)
+        made = []
+        for inputs in calls:
+            device.activations = []
+            made.append(Call(run.values_of(inputs, program.outputs), device.activations))
+        return made
 
 
 class _Device(Interpreter):
@@ -37,6 +43,7 @@ class _Device(Interpreter):
     ) -> None:
         super().__init__(module, graph=graph)
         self.extra_traceback = False
+        self.activations: list[list[Array]] = []
         self._graphs = graphs
         self._child = child
 
@@ -44,6 +51,8 @@ class _Device(Interpreter):
         if called_op(node) == CALL_DELEGATE:
             return self._run_delegate(node)
         value = super().run_node(node)
+        if is_quantize(node) and not any(called_op(user) == CALL_DELEGATE for user in node.users):
+            self.activations.append([value.numpy().copy()])
         if isinstance(value, GraphModule):
             # Left to torch, a delegate inside a branch would run as its original PyTorch ops.
             return lambda *args: _Device(value, value.graph, self._graphs, self._child).run(*args)
@@ -61,7 +70,8 @@ class _Device(Interpreter):
             for node in arguments
         ]
         graph = self._graphs[self.env[call.args[0]].processed_bytes]  # type: ignore[index]
-        results = self._child.call("The TOSA reference model", run_tosa, graph, memories)
+        results, inner = self._child.call("The TOSA reference model", run_tosa, graph, memories)
+        self.activations += inner
         return [
             from_memory(
                 torch.from_numpy(result).to(traced.dtype),

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,10 @@ class Cache:
         with suppress(OSError):
             os.utime(file)
         entry = json.loads(body)
-        return _relocated(cattrs.structure(entry["findings"], Findings), entry["sites"], sites)
+        return _relocated(entry["findings"], entry["sites"], sites)
 
     def put(self, key: str, sites: Sites, findings: Findings) -> None:
-        has_sources = findings.cpu_ops or findings.error
-        body = json.dumps({"findings": asdict(findings), "sites": sites if has_sources else []})
+        body = json.dumps({"findings": asdict(findings), "sites": sites})
         draft = self._folder / f"{uuid.uuid4().hex}.tmp"
         with suppress(OSError):
             try:
@@ -80,20 +79,23 @@ def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).hexdigest().encode()
 
 
-def _relocated(findings: Findings, then: Sites, now: Sites) -> Findings | None:
+def _relocated(findings: dict[str, Any], then: Sites, now: Sites) -> Findings | None:
     """Move source lines to where they are today, or return None if that is in doubt."""
     moved: dict[str | None, set[tuple[str | None, str | None]]] = {}
     for (source, _), site in zip(then, now, strict=False):
         moved.setdefault(source, set()).add(site)
 
-    def relocate(record: Any) -> Any:
-        if record is None or record.source is None:
-            return record
-        ((source, line),) = moved.get(record.source, set())
-        return replace(record, source=source, source_line=line)
+    def relocate(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(relocate, value))
+        if not isinstance(value, dict):
+            return value
+        record = {key: relocate(part) for key, part in value.items()}
+        if record.get("source"):
+            ((record["source"], record["source_line"]),) = moved.get(record["source"], set())
+        return record
 
     try:
-        cpu_ops = tuple(map(relocate, findings.cpu_ops))
-        return replace(findings, cpu_ops=cpu_ops, error=relocate(findings.error))
+        return cattrs.structure(relocate(findings), Findings)
     except ValueError:
         return None

@@ -1,0 +1,1 @@
+"""Compare each layer of the lowered program with the quantized model's."""

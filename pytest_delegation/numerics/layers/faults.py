@@ -1,0 +1,85 @@
+"""Tell a layer that is computed wrongly from one that lowering has fused away.
+
+Neither is found among the activations. But a wrong layer leaves a tensor that belongs to no other,
+and the layers after it were computed from that tensor.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..calls import Array
+from ..programs import Program
+from .activations import Match, nearest, steps_between
+from .walk import Key, Seen, Visit, Walk
+
+
+def first_fault(program: Program, calls: list[Seen], tolerance: float) -> tuple[Walk, Visit | None]:
+    tolerated: dict[Key, Match] = {}
+    while True:
+        walk = Walk(program, calls, tolerated)
+        fault, match = _first_fault(walk, tolerance)
+        if fault is None:
+            return walk, None
+        if match is None or fault.is_beyond(tolerance):
+            return walk, _skipped_layer_before(fault, walk) or fault
+        tolerated[fault.key] = match
+
+
+def _first_fault(walk: Walk, tolerance: float) -> tuple[Visit | None, Match | None]:
+    found = _found_values(walk)
+    beyond = {visit.key for visit in walk.visits if visit.is_beyond()}
+    for visit in walk.visits:
+        if visit.is_beyond(tolerance):
+            return visit, None
+        if visit.actual is not None:
+            continue
+        free = [each for each in walk.calls[visit.call].activations if each not in walk.taken]
+        match = nearest(visit.expected, free)
+        if match is None or not (suspect := replace(visit, actual=match.values)).is_beyond():
+            continue
+        changed, without, with_it = _effect(suspect, found, walk)
+        if (
+            with_it < without / 2
+            or (with_it <= without and _resembles(match, visit.expected))
+            or (changed and changed <= beyond)
+        ):
+            return suspect, match
+    return None, None
+
+
+def _skipped_layer_before(fault: Visit, walk: Walk) -> Visit | None:
+    """A layer that the program leaves out has no tensor, so its effect shows in the next."""
+    assert fault.actual is not None
+    found = _found_values(walk) | {fault.key: fault.actual}
+    for visit in walk.visits[: [v.key for v in walk.visits].index(fault.key)]:
+        if visit.actual is None:
+            taken = [each for each in walk.calls[visit.call].activations if each in walk.taken]
+            match = nearest(visit.expected, taken)
+            if match and (suspect := replace(visit, actual=match.values)).is_beyond():
+                changed, without, with_it = _effect(suspect, found, walk)
+                if fault.key in changed and with_it < without / 2:
+                    return suspect
+    return None
+
+
+def _found_values(walk: Walk) -> dict[Key, Array]:
+    return {visit.key: visit.actual for visit in walk.visits if visit.actual is not None}
+
+
+def _effect(
+    suspect: Visit, found: Mapping[Key, Array], walk: Walk
+) -> tuple[set[Key], float, float]:
+    """The later layers that the suspect's value changes, and their error without and with it."""
+    assert suspect.actual is not None
+    expected = {visit.key: visit.expected for visit in walk.visits}
+    without = {key: float(steps_between(found[key], expected[key]).mean()) for key in found}
+    with_it = walk.replay({**found, suspect.key: suspect.actual})
+    changed = {key for key in found if with_it[key] != without[key]}
+    return changed, sum(without[key] for key in changed), sum(with_it[key] for key in changed)
+
+
+def _resembles(match: Match, expected: Array) -> bool:
+    """Whether it is much closer than any constant."""
+    return match.mean_steps < float(np.abs(expected - np.median(expected)).mean()) / 2

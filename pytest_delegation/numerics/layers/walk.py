@@ -1,0 +1,178 @@
+"""Run the quantized model, and at each layer carry on from the lowered program's value.
+
+Differences in rounding then cannot add up with depth, so each layer is held to about one step.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..calls import Array
+from ..layer import Layer, layers_of, quantize_behind
+from ..programs import Program, Run
+from .activations import Activation, Match, matches, steps_between
+from .leeway import Leeway
+
+# Sixteen-bit layers are rescaled with multipliers that have no more bits than their results.
+_ROUNDING_STEPS = {torch.int16: 4}
+# A sixteen-bit function is a table with an entry for every 128th input.
+_TABLE_SEGMENT = 128
+# A value that is this close to a whole number of steps is not rounded.
+_ON_THE_GRID = 0.02
+
+# The number of a call, and a layer.
+Key = tuple[int, Node]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One call of the lowered program."""
+
+    leaves: Sequence[Any]
+    activations: list[Activation]
+    # The values of the layers that the program returns. Their dim order is not open to choice.
+    returned: Mapping[Node, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Visit:
+    call: int
+    layer: Layer
+    expected: Array
+    # The lowered program's value, if it was found.
+    actual: Array | None
+    # None if the layers before it leave no way to tell.
+    limit: float | None
+    # Its value is known either way, and nothing before it had to be allowed for.
+    is_certain: bool
+
+    @property
+    def key(self) -> Key:
+        return self.call, self.layer.node
+
+    @property
+    def steps(self) -> Array:
+        return steps_between(self.expected if self.actual is None else self.actual, self.expected)
+
+    def is_beyond(self, tolerance: float = 0) -> bool:
+        return self.limit is not None and self.steps.max(initial=0) > max(self.limit, tolerance)
+
+
+class Walk:
+    """Looks for each layer among the activations, unless it is `settled` which one it is."""
+
+    def __init__(self, program: Program, calls: list[Seen], settled: Mapping[Key, Match]) -> None:
+        self.calls = calls
+        self.visits: list[Visit] = []
+        # The activations that some layer was found in.
+        self.taken: set[Activation] = set()
+        # The model's outputs in each call, when it carries on from the lowered program's values.
+        self.outputs: list[list[Any]] = []
+        self._program = program
+        self._layers = layers_of(program)
+        self._settled = settled
+        self._run, self._leeway = Run(program), Leeway(program)
+        self._integers: dict[Node, Tensor] = {}
+        for number in range(len(calls)):
+            self._follow_call(number)
+
+    def replay(self, values: Mapping[Key, Array]) -> dict[Key, float]:
+        """Carry on from these values, and return the mean steps by which each is off."""
+        run, off = Run(self._program), {}
+        for number, call in enumerate(self.calls):
+            for node in run.steps(call.leaves):
+                if (value := values.get((number, node))) is not None:
+                    off[number, node] = float(steps_between(run.env[node].numpy(), value).mean())
+                    _restart(run, node, value)
+        return off
+
+    def _follow_call(self, number: int) -> None:
+        call, outputs = self.calls[number], {}
+        self._leeway.start_call(call.leaves)
+        for node in self._run.steps(call.leaves):
+            self._leeway.step(node)
+            value, layer = self._run.env[node], self._layers.get(node)
+            if layer and layer.is_input:
+                self.taken.update(m.activation for m in matches(value.numpy(), call.activations, 0))
+            elif layer and value.numel():
+                self.visits.append(self._visit(number, layer))
+                _restart(self._run, node, self.visits[-1].actual)
+            if layer:
+                self._integers[node] = value
+            if node in self._program.outputs:
+                outputs[node] = value
+        self.outputs.append([outputs.get(node, node) for node in self._program.outputs])
+
+    def _visit(self, number: int, layer: Layer) -> Visit:
+        computed, integers = self._run.env[layer.last_op], self._run.env[layer.node]
+        expected, quantization = integers.numpy().copy(), layer.quantization
+        change = (computed - quantization.dequantize(integers)).abs() / quantization.scale
+        rounded = ~(change <= _ON_THE_GRID)
+        # Such a layer only moves or picks values, and may have no tensor of its own.
+        is_exact = not rounded.any()
+
+        own = _ROUNDING_STEPS.get(quantization.dtype, 1) + (0 if is_exact else self._table(layer))
+        leeway = self._leeway.steps_at(layer, computed)
+        inherited = torch.zeros(()) if leeway is None else 2 * leeway
+        limit = own + round(float(inherited.max()))
+
+        call, key = self.calls[number], (number, layer.node)
+        found = [self._settled[key]] if key in self._settled else []
+        if not found and is_exact:
+            found = matches(expected, call.activations, 0)[:1]
+        if not found:
+            # To lie close to an earlier layer's tensor says nothing of this layer's.
+            free = [activation for activation in call.activations if activation not in self.taken]
+            most = own + float(inherited.mean())
+            found = [match for match in matches(expected, free, limit) if match.mean_steps <= most]
+        self.taken.update(match.activation for match in found[:1])
+
+        actual, doubt = call.returned.get(layer.node), torch.zeros(())
+        if found and actual is None:
+            actual, doubt = found[0].values, _doubt(found, expected, own)
+        if actual is None:
+            self._leeway.not_found(layer, rounded)
+        else:
+            self._leeway.found(layer, torch.tensor(actual), doubt)
+        is_certain = leeway is not None and limit == own and (is_exact or actual is not None)
+        return Visit(number, layer, expected, actual, None if leeway is None else limit, is_certain)
+
+    def _table(self, layer: Layer) -> int:
+        """How far a 16-bit function of one tensor moves between two entries of its table."""
+        sources = [quantize_behind(node) for node in layer.last_op.all_input_nodes]
+        before = self._layers.get(sources[0]) if len(sources) == 1 and sources[0] else None
+        if before is None or before.quantization.dtype != torch.int16:
+            return 0
+        integers = self._integers[before.node].int()
+        if integers.shape != self._run.env[layer.node].shape:
+            return 0
+        low, middle, high = (
+            layer.quantization.quantize(
+                layer.apply_last_op(before.quantization.dequantize(integers + offset))
+            ).int()
+            for offset in (-_TABLE_SEGMENT, 0, _TABLE_SEGMENT)
+        )
+        return int(torch.maximum((low - middle).abs(), (high - middle).abs()).max())
+
+
+def _restart(run: Run, node: Node, values: Array | None) -> None:
+    if values is not None:
+        # Into the tensor that is there, because later views need its strides.
+        run.env[node].copy_(torch.tensor(values))
+
+
+def _doubt(found: list[Match], expected: Array, own_limit: int) -> Tensor:
+    """Per element, how far the arrangements that fit about as well lie from the best."""
+    best = found[0]
+    rivals = [
+        steps_between(match.values, best.values)
+        for match in found
+        if match.mean_steps <= 2 * best.mean_steps
+        or steps_between(match.values, expected).max() <= own_limit
+    ]
+    return torch.tensor(np.max(rivals, axis=0))

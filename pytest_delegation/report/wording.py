@@ -1,0 +1,32 @@
+"""Pieces of text that several paragraphs of a failure share."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from ..records.result import Place
+
+
+def where(place: Place) -> str:
+    """`in pool (AvgPool2d), models.py:14`, or as much of it as is known."""
+    module = f"in {place.module} ({place.module_class})" if place.module else None
+    if place.module_class and not place.module:
+        module = f"in {place.module_class}"
+    return ", ".join(part for part in (module, place.source) if part)
+
+
+def op_and_where(place: Place) -> str:
+    return f"{place.op} {where(place)}".rstrip()
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(parts if len(parts) <= 10 else [*parts[:10], f"... ({len(numbers)} in all)"])
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'s' * (count != 1)}"
+
+
+def indented(lines: Iterable[str | None]) -> list[str]:
+    return [f"    {line}" for line in lines if line]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ class Evaluation:
 
     def with_findings(self, **found: Any) -> Evaluation:
         return replace(self, findings=replace(self.findings, **found))
+
+    def with_warnings(self, warnings: Iterable[str]) -> Evaluation:
+        return self.with_findings(warnings=(*self.findings.warnings, *warnings))
 
     def with_files(self, files: Mapping[str, bytes]) -> Evaluation:
         return replace(self, files={**self.files, **files})

@@ -12,8 +12,9 @@ from ..graphs.exported import updated_buffers
 from ..graphs.flatc import flatc_found
 from ..graphs.lowered import read_graph
 from ..graphs.rejections import rejections_noted
+from ..graphs.state import buffers_without_values
 from ..isolation.child import Child
-from ..records.recipe import Recipe
+from ..records.recipe import Recipe, how_to_keep_values
 from ..records.result import Findings
 from . import shortcuts
 
@@ -61,6 +62,23 @@ def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
             kernels=pte.kernels(program),
         )
     return serialized, manager.exported_program()
+
+
+def read_serialized(serialized: Serialized, emitted: ExportedProgram) -> dict[str, Any]:
+    """The findings that only the `.pte` shows."""
+    buffers = buffers_without_values(emitted)
+    return {
+        "program_inputs": serialized.inputs,
+        "program_outputs": serialized.outputs,
+        "kernels": serialized.kernels,
+        "lost_initial_values": tuple(name for name, value in buffers.items() if value.any()),
+        "warnings": tuple(
+            f"The buffer {name} starts at zero, and the .pte does not say so. Have the firmware "
+            f"zero the planned memory, or {how_to_keep_values([name])}."
+            for name, value in buffers.items()
+            if not value.any()
+        ),
+    }
 
 
 def _register_quantized_kernels() -> None:

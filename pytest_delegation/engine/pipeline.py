@@ -18,7 +18,7 @@ from .case import Case
 from .eager import run_eagerly
 from .evaluation import Evaluation
 from .export import export_model
-from .lower import lower_program, read_lowered, serialize
+from .lower import lower_program, read_lowered, read_serialized, serialize
 from .model import ModelUnderTest
 from .quantize import quantize_model
 from .resources import Resources
@@ -113,11 +113,8 @@ class _Stages:
                 serialized, emitted = serialize(lowered)
         except StageFailure as failure:
             return so_far.ended_by(failure)
-        so_far = so_far.with_findings(
-            program_inputs=serialized.inputs,
-            program_outputs=serialized.outputs,
-            kernels=serialized.kernels,
-        ).with_files({"model.pte": serialized.pte, **self._snapshot("serialized", emitted)})
+        files = {"model.pte": serialized.pte, **self._snapshot("serialized", emitted)}
+        so_far = so_far.with_findings(**read_serialized(serialized, emitted)).with_files(files)
         if reference is None or not so_far.findings.delegates:
             return so_far
         run = self._simulate if self.simulator else lowered.run_on_host
@@ -144,7 +141,7 @@ class _Stages:
                 )
         except StageFailure as failure:
             return so_far.ended_by(failure)
-        return so_far.with_findings(numerics=numerics, warnings=warnings)
+        return so_far.with_findings(numerics=numerics).with_warnings(warnings)
 
     def _reference(self, float_program: Program | None, program: Program) -> Reference | None:
         if self.case.numerics == "off":

@@ -61,7 +61,8 @@ def _status(findings: Findings, budgets: tuple[Budget, ...]) -> Status:
         return "error"
     if _falls_back(findings):
         return "fallback"
-    if findings.lost_buffer_updates or (findings.numerics and not findings.numerics.matches):
+    lost_state = findings.lost_buffer_updates or findings.lost_initial_values
+    if lost_state or (findings.numerics and not findings.numerics.matches):
         return "mismatch"
     if any(budget.excess for budget in budgets):
         return "over_budget"

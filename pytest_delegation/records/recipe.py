@@ -1,6 +1,6 @@
 """The settings of the user's production export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,3 +32,12 @@ class Recipe:
             raise DelegationSetupError(
                 f"transform_passes must be a list of passes, as in [MyPass()], not {passes!r}."
             )
+
+
+def how_to_keep_values(buffers: Sequence[str]) -> str:
+    # The pass looks for its patterns in the graph's names, which have no dots or capitals.
+    patterns = [name.rpartition(".")[2].lower() for name in buffers]
+    return (
+        f"export with transform_passes=[InitializedMutableBufferPass({patterns})], "
+        "from executorch.exir.passes.init_mutable_pass"
+    )

@@ -43,7 +43,7 @@ def failure_identity(result: Result) -> object:
         frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
         layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),
-        result.lost_buffer_updates,
+        (result.lost_buffer_updates, result.lost_initial_values),
     )
 
 

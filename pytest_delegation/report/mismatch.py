@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..records.recipe import how_to_keep_values
 from ..records.result import Comparison, Divergence, Numerics, Result
 from .wording import counted, indented, op_and_where, ranges
 
@@ -14,6 +15,14 @@ def mismatches(result: Result) -> Iterator[list[str]]:
             f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
             "and the lowered program has lost that update.",
             "Take the state as an input, and return the new state as an output.",
+        ]
+    if result.lost_initial_values:
+        yield [
+            f"The .pte does not hold the initial value of the buffer "
+            f"{', '.join(result.lost_initial_values)}.",
+            "On the device it starts as whatever is in memory.",
+            f"To keep it, {how_to_keep_values(result.lost_initial_values)}.",
+            "Or take the state as an input, and return the new state as an output.",
         ]
     if result.numerics and not result.numerics.matches:
         yield from _wrong_numbers(result.numerics)

@@ -86,11 +86,11 @@ def start_check(make_resources):
     shared = make_resources()
 
     def check(model, inputs, *, layout="given", resources=shared, artifacts=None, **options):
-        kwargs, calibration = options.pop("kwargs", None), options.pop("calibration", None)
+        data = {key: options.pop(key) for key in vars(Request(model)) if key in options}
         recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
         keys = {"target": "ethos-u55-128", "layouts": layout, **options}
         plan = build_plan(parse_keys(keys))
-        request = Request(model, inputs, kwargs, calibration, Recipe(**recipe))
+        request = Request(model, inputs, recipe=Recipe(**recipe), **data)
         with prepared(request, plan.cases, resources) as ready:
             return run_case(ready, plan.cases[0], plan.policy, resources, artifacts)
 

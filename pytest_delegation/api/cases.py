@@ -12,6 +12,7 @@ from ..engine import pipeline
 from ..engine.case import Case
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
+from ..gate.accuracy import require_measured
 from ..gate.verdict import judge
 from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
@@ -37,6 +38,8 @@ def run_case(
 ) -> Result:
     with global_state_restored():
         evaluation = pipeline.evaluate(model, case, resources, keep_files=artifacts is not None)
+        if evaluation.findings.accuracy:
+            require_measured(evaluation.findings.accuracy, policy.accuracy_limits)
         target, layout = case.target, case.layout
         result = replace(
             judge(
@@ -47,7 +50,8 @@ def run_case(
             reused=evaluation.reused,
         )
         # After a crash or a time-out, a second lowering that passes would prove nothing.
-        if result.status != "delegated" and not evaluation.transient:
+        # What quantization loses does not depend on layout or batch size.
+        if result.status not in ("delegated", "degraded") and not evaluation.transient:
             result = with_causes(result, model, case, policy, resources)
         if result.status != "delegated" and resources.had_timeout and not result.reused:
             result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
@@ -77,7 +81,7 @@ def run_plan(
         except Exception as error:
             # Reading a Dataset or a generator runs the user's code.
             raise DelegationSetupError(
-                f"Reading the inputs or calibration data raised {type(error).__name__}: {error}"
+                f"Reading the inputs or data raised {type(error).__name__}: {error}"
             ) from error
         for case in plan.cases:
             yield run_case(model, case, plan.policy, resources, artifacts(case))

@@ -70,6 +70,21 @@ def _budget(key: str, value: Any) -> int | None:
     return None if amount is None else int(amount)
 
 
+def _min_sqnr(value: Any) -> float | None:
+    if value is None or value == "off":
+        return value and -math.inf
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise DelegationSetupError(f'min_sqnr must be a number of dB, or "off", not {value!r}.')
+    return value
+
+
+def _share(value: Any) -> float | None:
+    share = _amount("min_agreement", value)
+    if share is not None and share > 1:
+        raise DelegationSetupError(f"min_agreement is a share from 0 to 1, as in 0.95: {value!r}.")
+    return share
+
+
 def _enabled(value: Any) -> bool:
     if not isinstance(value, bool):
         raise DelegationSetupError(f"enabled must be True or False, not {value!r}.")
@@ -82,6 +97,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "allow": lambda value: parse_allow({} if value is None else value),
     "numerics": lambda value: require_known("numerics", value, NUMERICS),
     "tolerance": partial(_amount, "tolerance"),
+    "min_sqnr": _min_sqnr,
+    "min_agreement": _share,
+    "max_metric_drop": partial(_amount, "max_metric_drop"),
     "enabled": _enabled,
     **{name: partial(_budget, name) for name in BUDGETS},
 }

@@ -27,6 +27,7 @@ def check(
     *,
     kwargs: Mapping[str, Any] | None = None,
     calibration: Any = None,
+    evaluation: Any = None,
     quantizer: Callable[[Any], Any] | None = None,
     quantize: bool = True,
     quantized_io: bool = False,
@@ -40,7 +41,7 @@ def check(
     """Quantize, export, lower and run the model, and return a `Result` per target and layout.
 
     `marker_keys` are those of `fully_delegated`: `target`, which is required, `layouts`, `allow`,
-    `numerics`, `tolerance` and the budgets.
+    `numerics`, `tolerance`, the limits on accuracy and the budgets.
 
     A model that fails raises nothing, so look at each result's `status`: "delegated" is a pass.
     Misuse and missing tools raise `DelegationSetupError`.
@@ -67,7 +68,7 @@ def check(
         fvp=_path("fvp", fvp),
         fvp_runner_override=_path("fvp_runner", fvp_runner),
     )
-    request = Request(model, inputs, kwargs, calibration, recipe)
+    request = Request(model, inputs, kwargs, calibration, recipe, evaluation)
     return list(run_plan(request, build_plan(keys), settings))
 
 

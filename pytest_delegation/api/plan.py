@@ -1,5 +1,6 @@
 """Turn parsed keys into the cases to run and the policy to hold them against."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from ..backends.protocol import Target
 from ..engine.case import Case
 from ..records.errors import DelegationSetupError
-from ..records.policy import BUDGETS, ESTIMATE_BUDGETS, Policy
+from ..records.policy import ACCURACY_LIMITS, BUDGETS, ESTIMATE_BUDGETS, Policy
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ def build_plan(keys: Mapping[str, Any], default_numerics: str = "host") -> Plan:
             layout=layout,
             numerics="host" if numerics == "fvp" and not target.has_simulator else numerics,
             tolerance=keys.get("tolerance"),
+            accuracy_limits=tuple(k for k, v in policy.accuracy_limits.items() if v > -math.inf),
         )
         for target in keys["target"]
         for layout in keys.get("layouts", target.default_layouts)
@@ -37,7 +39,8 @@ def build_plan(keys: Mapping[str, Any], default_numerics: str = "host") -> Plan:
 
 def build_policy(keys: Mapping[str, Any]) -> Policy:
     budgets = {name: keys[name] for name in BUDGETS if keys.get(name) is not None}
-    return Policy(allow=keys.get("allow", {}), budgets=budgets)
+    limits = {name: keys[name] for name in ACCURACY_LIMITS if keys.get(name) is not None}
+    return Policy(allow=keys.get("allow", {}), budgets=budgets, accuracy_limits=limits)
 
 
 def _require_measurable(target: Target, budgets: Mapping[str, int], numerics: str | None) -> None:

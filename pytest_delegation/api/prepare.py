@@ -22,7 +22,7 @@ from .request import Request
 def prepared(
     request: Request, cases: Sequence[Case], resources: Resources
 ) -> Iterator[ModelUnderTest]:
-    """Refuse misuse before anything slow starts, and read the calibration data once."""
+    """Refuse misuse before anything slow starts, and read the data once."""
     with ExitStack() as open_files:
         with global_state_restored():
             name = type(request.model).__name__
@@ -34,15 +34,19 @@ def prepared(
             require_callable(request.model, example)
             example.require_usable()
             _require_tools(cases, resources)
-            samples = None
-            if request.calibration is not None:
-                spool = spooled(request.calibration, request.model, example)
-                samples = open_files.enter_context(spool)
+            given = {"calibration": request.calibration, "evaluation": request.evaluation}
+            spools = {
+                role: open_files.enter_context(spooled(data, request.model, example, role))
+                for role, data in given.items()
+                if data is not None
+            }
         yield ModelUnderTest(
             name=name,
             module=request.model,
             example=example,
-            calibration=samples,
+            calibration=spools.get("calibration"),
+            evaluation=spools.get("evaluation"),
+            filler_rows=spools["evaluation"].filler_rows if "evaluation" in spools else 0,
             recipe=request.recipe,
         )
 

@@ -16,3 +16,4 @@ class Request:
     kwargs: Mapping[str, Any] | None = None
     calibration: object = None
     recipe: Recipe = field(default_factory=Recipe)
+    evaluation: object = None

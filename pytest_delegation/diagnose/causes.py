@@ -1,5 +1,6 @@
 """Blame the layout or the batch size, but only after a lowering without it has passed."""
 
+import math
 from dataclasses import replace
 
 from ..engine import pipeline
@@ -16,6 +17,9 @@ from ..records.result import Findings, Result
 def with_causes(
     failure: Result, model: ModelUnderTest, case: Case, policy: Policy, resources: Resources
 ) -> Result:
+    # The question is about the other faults, which a loss of accuracy must not hide.
+    policy = replace(policy, accuracy_limits={"min_sqnr": -math.inf})
+
     def passes(model: ModelUnderTest, case: Case) -> bool | None:
         try:
             variant = pipeline.evaluate(model, case, resources)

@@ -11,6 +11,8 @@ class Case:
     layout: str
     numerics: str
     tolerance: float | None
+    # The names of the limits that the user has set, for which accuracy must be measured.
+    accuracy_limits: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

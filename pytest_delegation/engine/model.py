@@ -9,9 +9,11 @@ from torch import nn
 
 from ..inputs.example import Inputs
 from ..inputs.spread import spread
+from ..numerics.accuracy.data import JudgedData
 from ..records.recipe import Recipe
 
 _MOST_COMPARED = 8
+_MOST_JUDGED = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +22,21 @@ class ModelUnderTest:
     name: str
     module: nn.Module
     example: Inputs
-    # Can be iterated over any number of times.
+    # Both can be iterated over any number of times.
     calibration: Iterable[Inputs] | None
+    evaluation: Iterable[Inputs] | None
+    # How many rows of the last evaluation sample only fill up its batch.
+    filler_rows: int
     recipe: Recipe
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:
-        """The same model, with `change` applied to the example and to each calibration sample."""
-        calibration = None if self.calibration is None else _Changed(self.calibration, change)
-        return replace(self, example=change(self.example), calibration=calibration)
+        """The same model, with `change` applied to the example and to each sample."""
+        calibration, evaluation = (
+            None if samples is None else _Changed(samples, change)
+            for samples in (self.calibration, self.evaluation)
+        )
+        example = change(self.example)
+        return replace(self, example=example, calibration=calibration, evaluation=evaluation)
 
     def in_layout(self, layout: str) -> ModelUnderTest:
         return self.with_inputs(lambda inputs: inputs.in_layout(layout))
@@ -38,10 +47,21 @@ class ModelUnderTest:
     def compared_samples(self) -> dict[str, Inputs]:
         """Those on which the lowered program may be run, the most telling first."""
         samples = {"the example input": self.example}
-        for number, sample in spread(self.calibration or (), _MOST_COMPARED - 1):
-            name = f"calibration sample {number}" if number else "the first calibration sample"
-            samples[name] = sample
+        for role, data in (("calibration", self.calibration), ("evaluation", self.evaluation)):
+            for number, sample in spread(data or (), _MOST_COMPARED - len(samples)):
+                samples[f"{role} sample {number}" if number else f"the first {role} sample"] = (
+                    sample
+                )
         return samples
+
+    def judged_data(self) -> JudgedData:
+        """What the quantized model is held against the float model on."""
+        if self.evaluation is not None:
+            return JudgedData("evaluation", self.evaluation, self.filler_rows)
+        if self.calibration is not None:
+            samples = [sample for _, sample in spread(self.calibration, _MOST_JUDGED)]
+            return JudgedData("calibration", samples)
+        return JudgedData("example", [self.example])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The order of the stages, and the two points at which the cache can cut them short."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,13 +15,14 @@ from ..numerics.programs import Program
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import StageFailure
 from . import shortcuts
+from .accuracy import measure_accuracy, measures_accuracy, require_float_model
 from .case import Case
 from .eager import run_eagerly
 from .evaluation import Evaluation
 from .export import export_model
 from .lower import lower_program, read_lowered, read_serialized, serialize
 from .model import ModelUnderTest
-from .quantize import quantize_model
+from .quantize import Quantized, quantize_model
 from .resources import Resources
 from .reuse import Reuse
 from .snapshots import snapshot
@@ -58,36 +60,45 @@ class _Stages:
             exported = export_model(self.model, self.resources.root)
         except StageFailure as failure:
             return Evaluation().ended_by(failure)
+        require_float_model(self.model, self.case, exported)
         files = self._snapshot("exported", exported)
         reuse = Reuse(self.model, self.case, exported, self.resources, enabled=not self.keep_files)
         rest = partial(self._from_quantize, exported, reuse)
         return reuse.find_or_run(reuse.key_after_export(exported), rest).with_files(files)
 
     def _from_quantize(self, exported: ExportedProgram, reuse: Reuse) -> Evaluation:
-        model, target = self.model, self.case.target
-        quantizes = model.recipe.quantize and not is_quantized(exported)
-        program = exported
-        # Copied now, because the quantizer folds a factor into the weights in place.
-        float_program = Program(exported) if quantizes else None
+        model, target, root = self.model, self.case.target, self.resources.root
+        quantized = None
         try:
-            with errors_blamed_on("lower", self.resources.root):
+            with errors_blamed_on("lower", root):
                 spec = target.compile_spec()
-            if quantizes:
-                program = quantize_model(exported, model, target, spec, self.resources)
+            if model.recipe.quantize and not is_quantized(exported):
+                quantized = quantize_model(exported, model, target, spec, self.resources)
         except StageFailure as failure:
             return Evaluation().ended_by(failure)
-        files = self._snapshot("quantized", program) if quantizes else {}
-        # Copied now, because lowering may change the program in place.
-        runnable = Program(program)
-        rest = partial(self._from_lower, program, runnable, spec, updated_buffers(exported))
+        program = quantized.exported if quantized else exported
+        files = self._snapshot("quantized", program) if quantized else {}
+        runnable = quantized.program if quantized else Program(exported)
+        lower = partial(self._from_lower, program, runnable, spec, updated_buffers(exported))
         try:
-            reference = self._reference(float_program, runnable)
+            reference = self._reference(quantized.float_program if quantized else None, runnable)
         except StageFailure as failure:
-            # Lower all the same: if that fails too, its error is the more useful one.
-            lowered = rest(None).with_files(files)
-            return lowered if lowered.findings.error else lowered.ended_by(failure)
+            return _lowered_despite(failure, lower(None)).with_files(files)
+        rest = partial(self._from_accuracy, quantized, partial(lower, reference))
         key = reuse.key_after_quantize(program, spec, reference)
-        return reuse.find_or_run(key, partial(rest, reference)).with_files(files)
+        return reuse.find_or_run(key, rest).with_files(files)
+
+    def _from_accuracy(
+        self, quantized: Quantized | None, lower: Callable[[], Evaluation]
+    ) -> Evaluation:
+        if quantized is None or not measures_accuracy(self.model, self.case):
+            return lower()
+        try:
+            with errors_blamed_on("numerics", self.resources.root):
+                accuracy, warnings = measure_accuracy(self.model, quantized, self.resources.root)
+        except StageFailure as failure:
+            return _lowered_despite(failure, lower())
+        return lower().with_findings(accuracy=accuracy).with_warnings(warnings)
 
     def _from_lower(
         self,
@@ -152,3 +163,8 @@ class _Stages:
 
     def _snapshot(self, stage: str, program: ExportedProgram) -> dict[str, bytes]:
         return snapshot(stage, program) if self.keep_files else {}
+
+
+def _lowered_despite(failure: StageFailure, lowered: Evaluation) -> Evaluation:
+    """If lowering fails too, its error is the more useful one."""
+    return lowered if lowered.findings.error else lowered.ended_by(failure)

@@ -1,23 +1,39 @@
 """The quantize stage: prepare, calibrate, convert and export again."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from ..backends.protocol import Target
 from ..graphs.exported import as_module
 from ..inputs.example import Inputs
+from ..numerics.accuracy.constants import Use, constant_losses, constants_of
+from ..numerics.programs import Program
 from ..records.errors import DelegationSetupError
+from ..records.result import LayerLoss
 from . import shortcuts
 from .export import export
 from .model import ModelUnderTest
 from .resources import Resources
 from .stage_errors import errors_blamed_on
+
+
+@dataclass(frozen=True)
+class Quantized:
+    exported: ExportedProgram
+    # Copies to run, which lowering leaves alone.
+    program: Program
+    float_program: Program
+    # The worst first. Measured on demand, since most layouts reuse another's findings.
+    constant_losses: Callable[[], list[LayerLoss]]
 
 
 def quantize_model(
@@ -26,8 +42,10 @@ def quantize_model(
     target: Target,
     spec: Any,
     resources: Resources,
-) -> ExportedProgram:
+) -> Quantized:
     recipe, root = model.recipe, resources.root
+    # Copied now, because the quantizer folds a factor into the weights in place.
+    float_program = Program(exported)
     with errors_blamed_on("quantize", root):
         # torchao prints when first imported. Do that muted, before the user's function can.
         import_module("torchao.quantization.pt2e")
@@ -39,8 +57,10 @@ def quantize_model(
         )
     with errors_blamed_on("quantize", root):
         samples = model.calibration_samples()
-        module = quantized_module(exported, quantizer, samples, resources.known_ranges)
-        return export(module, model.example, strict=recipe.strict)
+        module, constants = quantized_module(exported, quantizer, samples, resources.known_ranges)
+        program = export(module, model.example, strict=recipe.strict)
+    losses = partial(constant_losses, constants, module, root)
+    return Quantized(program, Program(program), float_program, losses)
 
 
 def quantized_module(
@@ -48,15 +68,17 @@ def quantized_module(
     quantizer: Any,
     samples: Iterable[Inputs],
     known_ranges: shortcuts.KnownRanges | None,
-) -> GraphModule:
+) -> tuple[GraphModule, dict[Use, Tensor]]:
+    """The converted module, and the float values that its constants had."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     with shortcuts.forward_compiled_on_use():
         prepared = prepare_pt2e(as_module(exported), quantizer)
     _calibrate(prepared, samples)
+    constants = constants_of(prepared)
     with nullcontext() if known_ranges is None else shortcuts.range_searches_kept(known_ranges):
         converted: GraphModule = convert_pt2e(prepared)
-    return converted
+    return converted, constants
 
 
 def _calibrate(prepared: GraphModule, samples: Iterable[Inputs]) -> None:

@@ -9,6 +9,7 @@ from ..graphs.exported import all_nodes
 from ..graphs.sources import site_of
 from ..inputs.example import Inputs
 from ..numerics.reference import Reference
+from .accuracy import measures_accuracy
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
 from .case import Case
 from .evaluation import Evaluation
@@ -42,7 +43,7 @@ class Reuse:
                 versions if versions and not recipe.quantizer else resources.run_id,
                 case.target.fingerprint(),
                 (recipe.quantize, recipe.quantized_io, recipe.strict),
-                (case.numerics, case.tolerance),
+                (case.numerics, case.tolerance, measures_accuracy(model, case)),
                 code_and_weights(exported),
             )
             self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
@@ -54,9 +55,7 @@ class Reuse:
             return digest(
                 self._common,
                 traced_strides(exported),
-                _values_and_strides(self._model.example),
-                self._model.calibration is None,
-                map(_values_and_strides, self._model.calibration_samples()),
+                self._data(_values_and_strides),
             )
         return None
 
@@ -75,6 +74,7 @@ class Reuse:
                 traced_strides(program, past_input_quantize=True),
                 spec,
                 reference,
+                self._data(lambda inputs: inputs.leaves),
             )
         return None
 
@@ -88,6 +88,11 @@ class Reuse:
             if not evaluation.transient and not self._resources.had_timeout:
                 self._cache.put(key, self._sites, evaluation.findings)
             return evaluation
+
+    def _data(self, describe: Callable[[Inputs], object]) -> list[object]:
+        model = self._model
+        sets = ([model.example], model.calibration, model.evaluation)
+        return [model.filler_rows, *(s if s is None else map(describe, s) for s in sets)]
 
 
 def _values_and_strides(inputs: Inputs) -> tuple[object, ...]:

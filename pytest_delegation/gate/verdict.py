@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..records.policy import ESTIMATE_BUDGETS, Policy, op_family
-from ..records.result import Budget, CpuOp, Findings, Result, Status
+from ..records.result import Budget, CpuOp, Findings, Result, Shortfall, Status
+from .accuracy import poor_accuracy_warnings, shortfalls
 
 
 def judge(
@@ -17,14 +18,20 @@ def judge(
         warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
         findings = replace(findings, error=None, warnings=(*findings.warnings, warning))
     budgets = _budgets(findings, policy.budgets)
+    missed: tuple[Shortfall, ...] = ()
+    if findings.accuracy:
+        missed = shortfalls(findings.accuracy, policy.accuracy_limits)
+        warnings = poor_accuracy_warnings(findings.accuracy, policy.accuracy_limits)
+        findings = replace(findings, warnings=(*findings.warnings, *warnings))
     return Result(
         **vars(findings),
         target=target,
         device=device,
         layout=layout,
-        status=_status(findings, budgets),
+        status=_status(findings, missed, budgets),
         allow=dict(policy.allow),
         budgets=budgets,
+        shortfalls=missed,
     )
 
 
@@ -56,7 +63,9 @@ def _budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Budget, ...
     )
 
 
-def _status(findings: Findings, budgets: tuple[Budget, ...]) -> Status:
+def _status(
+    findings: Findings, missed: tuple[Shortfall, ...], budgets: tuple[Budget, ...]
+) -> Status:
     if findings.error or findings.delegates is None:
         return "error"
     if _falls_back(findings):
@@ -64,6 +73,8 @@ def _status(findings: Findings, budgets: tuple[Budget, ...]) -> Status:
     lost_state = findings.lost_buffer_updates or findings.lost_initial_values
     if lost_state or (findings.numerics and not findings.numerics.matches):
         return "mismatch"
+    if missed:
+        return "degraded"
     if any(budget.excess for budget in budgets):
         return "over_budget"
     return "delegated"

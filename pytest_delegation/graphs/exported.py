@@ -40,6 +40,11 @@ def called_op(node: object) -> str:
     return _op_name(node) if is_call else ""  # type: ignore[arg-type]
 
 
+def short_name(node: object) -> str:
+    """`relu` for a call of `aten.relu.default` or `aten.relu_.default`."""
+    return [*called_op(node).split("."), ""][1].rstrip("_")
+
+
 def is_quantize(node: object) -> bool:
     return called_op(node).startswith("quantized_decomposed.quantize_")
 

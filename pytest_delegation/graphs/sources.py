@@ -53,7 +53,7 @@ def site_of(node: Node, root: Path) -> Site:
 def place_of(node: Node, root: Path) -> Place:
     (module, module_class), site = module_of(node), site_of(node, root)
     return Place(
-        op=called_op(node) or f"input {node.name}",
+        op=called_op(node) or (node.name if "input" in node.name else f"input {node.name}"),
         module=module,
         module_class=module_class,
         source=site.source,

@@ -1,4 +1,4 @@
-"""Read calibration data in the forms that people have it, as samples shaped like the example."""
+"""Read a data set in the forms that people have it, as samples shaped like the example."""
 
 import inspect
 import pickle
@@ -20,13 +20,15 @@ from .example import Inputs, as_tensor, dtype_name, value_problem
 class Spool:
     """Samples in a nameless temporary file. Any number of readers can iterate over it."""
 
-    def __init__(self, file: IO[bytes], example: Inputs, samples: Iterable[list[Tensor]]) -> None:
+    def __init__(self, file: IO[bytes], example: Inputs, reader: "_Reader", data: object) -> None:
         self._file = file
         self._example = example
-        for tensors in samples:
+        for tensors in reader.samples(data):
             # A clone keeps the dim order, and leaves behind the dataset that a row is a view of.
             pickle.dump([tensor.clone() for tensor in tensors], file)
         self._end = file.tell()
+        # How many rows of the last sample only fill up its batch.
+        self.filler_rows = reader.filler_rows
 
     def __iter__(self) -> Iterator[Inputs]:
         position = 0
@@ -38,19 +40,21 @@ class Spool:
 
 
 @contextmanager
-def spooled(data: object, model: nn.Module, example: Inputs) -> Iterator[Iterable[Inputs]]:
-    """Read `data` once, into samples that can be iterated over again and again."""
+def spooled(
+    data: object, model: nn.Module, example: Inputs, role: str = "calibration"
+) -> Iterator[Spool]:
+    """Read `data` once. `role` is the name of the argument that it was given as."""
     with tempfile.TemporaryFile() as file:
-        spool = Spool(file, example, _Reader(model, example).samples(data))
+        spool = Spool(file, example, _Reader(model, example, role), data)
         if not file.tell():
             raise DelegationSetupError(
-                "The calibration data is empty: there is no sample 0. A generator or iterator is "
+                f"The {role} data is empty: there is no sample 0. A generator or iterator is "
                 "used up by the first case that reads it, so create it inside the test."
             )
         yield spool
 
 
-def _items(data: Any) -> Iterable[Any]:
+def _items(data: Any, role: str) -> Iterable[Any]:
     if isinstance(data, np.ndarray) and data.ndim and data.dtype == object:
         return list(data)
     if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
@@ -62,7 +66,7 @@ def _items(data: Any) -> Iterable[Any]:
     except TypeError:
         pass
     raise DelegationSetupError(
-        "calibration must be a list or generator of samples, a DataLoader, or one stacked tensor "
+        f"{role} must be a list or generator of samples, a DataLoader, or one stacked tensor "
         f"or NumPy array, not {type(data).__name__}."
     )
 
@@ -76,7 +80,9 @@ class _Unfit(Exception):
 
 
 class _Reader:
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, role: str) -> None:
+        self.filler_rows = 0
+        self._role = role
         self._example = example
         self._args, self._kwargs = example.arguments()
         self._names = list(inspect.signature(model.forward).parameters)
@@ -84,17 +90,18 @@ class _Reader:
 
     def samples(self, data: object) -> Iterator[list[Tensor]]:
         stacked = isinstance(data, Tensor | np.ndarray | tuple | Mapping)
-        for number, item in enumerate(_items(data)):
-            name = f"Calibration sample {number}"
+        for number, item in enumerate(_items(data, self._role)):
+            name = f"{self._role.capitalize()} sample {number}"
             try:
                 pieces, are_rows = self._split(self._match(item))
                 for row, piece in enumerate(pieces):
                     if stacked:
-                        name = f"Calibration sample {row}"
+                        name = f"{self._role.capitalize()} sample {row}"
                     yield from self._collect(self._converted(piece), are_rows)
             except _Unfit as problem:
                 raise DelegationSetupError(f"{name} {problem}") from None
         if self._rows:
+            self.filler_rows = (self._example.batch_size or 1) - len(self._rows)
             # Repeating rows fills the last batch and leaves the observed range as it is.
             yield self._batch(list(islice(cycle(self._rows), self._example.batch_size)))
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from ..graphs.exported import called_op, is_dequantize, is_quantize
+from ..graphs.exported import called_op, is_dequantize, is_quantize, short_name
 from .programs import Program
 from .quantization import Quantization
 
@@ -27,7 +27,7 @@ class Layer:
     def main_op(self) -> Node:
         """The convolution of a convolution and a ReLU."""
         op = self.last_op
-        while _name(op) in (*_FUSED_ACTIVATIONS, "getitem") and len(op.all_input_nodes) == 1:
+        while short_name(op) in (*_FUSED_ACTIVATIONS, "getitem") and len(op.all_input_nodes) == 1:
             before = op.all_input_nodes[0]
             if not called_op(before) or is_dequantize(before):
                 break
@@ -36,7 +36,7 @@ class Layer:
 
     @property
     def has_fused_activation(self) -> bool:
-        return _name(self.last_op) in _FUSED_ACTIVATIONS and self.main_op is not self.last_op
+        return short_name(self.last_op) in _FUSED_ACTIVATIONS and self.main_op is not self.last_op
 
     @property
     def is_input(self) -> bool:
@@ -66,7 +66,3 @@ def quantize_behind(node: object) -> Node | None:
     if isinstance(node, Node) and is_dequantize(node) and is_quantize(node.all_input_nodes[0]):
         return node.all_input_nodes[0]
     return None
-
-
-def _name(node: Node) -> str:
-    return [*called_op(node).split("."), ""][1].rstrip("_")

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..graphs.exported import called_op
 from ..inputs.example import Inputs
 from .constant_outputs import constant_outputs
 from .layer import layers_of
 from .limits import Choice, Expectation, expect
-from .outputs import CHOICE_SIGNS, measured_nodes
+from .outputs import measured_nodes, picks_of
 from .programs import Program, Run
 from .quantization import Quantization
 from .sqnr import decibels, energy
@@ -120,9 +119,8 @@ def _expectations(
             Quantization.of(node),
             program_is_quantized=program.is_quantized,
         )
-        if node is not output:
-            dim = output.args[1] if len(output.args) > 1 else output.kwargs.get("dim")
-            choice = Choice(measured.double() * CHOICE_SIGNS[called_op(output)], dim)
+        if picks := picks_of(output):
+            choice = Choice(measured.double() * picks.sign, picks.dim)
             expected[index] = replace(expected[index], values=value, choice=choice)
     return expected
 

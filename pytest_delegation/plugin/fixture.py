@@ -38,6 +38,7 @@ class Delegation:
         *,
         kwargs: Mapping[str, Any] | None = None,
         calibration: Any = None,
+        evaluation: Any = None,
         quantizer: Callable[[Any], Any] | None = None,
         quantize: bool = True,
         quantized_io: bool = False,
@@ -53,4 +54,6 @@ class Delegation:
             transform_passes=transform_passes,
             strict=strict,
         )
-        return self._marked_test.run(Request(model, inputs, kwargs, calibration, recipe))
+        return self._marked_test.run(
+            Request(model, inputs, kwargs, calibration, recipe, evaluation)
+        )

@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 # Each budget on an estimate, with the figure that it limits.
 ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}
 BUDGETS = ("max_delegates", *ESTIMATE_BUDGETS)
+ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop")
+
+# In dB. Below the first a model is ruined, and below the second a pass proves little.
+DEFAULT_MIN_SQNR = 3.0
+POOR_SQNR = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +18,8 @@ class Policy:
     # The most CPU ops of each `op_family`.
     allow: Mapping[str, int] = field(default_factory=dict)
     budgets: Mapping[str, int] = field(default_factory=dict)
+    # Those that the user has set. `min_sqnr="off"` is minus infinity.
+    accuracy_limits: Mapping[str, float] = field(default_factory=dict)
 
 
 def op_family(op: str) -> str:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Status = Literal["delegated", "over_budget", "mismatch", "fallback", "error", "not_checked"]
+Status = Literal[
+    "delegated", "over_budget", "degraded", "mismatch", "fallback", "error", "not_checked"
+]
 Stage = Literal["setup", "eager", "export", "quantize", "lower", "serialize", "numerics"]
 
 
@@ -16,6 +18,18 @@ class Place:
     module_class: str | None = None
     source: str | None = None
     source_line: str | None = None
+
+    @property
+    def where(self) -> str:
+        """`in pool (AvgPool2d), models.py:14`, or as much of it as is known."""
+        module = f"in {self.module} ({self.module_class})" if self.module else None
+        if self.module_class and not self.module:
+            module = f"in {self.module_class}"
+        return ", ".join(part for part in (module, self.source) if part)
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} {self.where}".rstrip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +105,57 @@ class Numerics:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputAccuracy:
+    """One output, or one part of it: the quantized model against the float model."""
+
+    output: int
+    # Such as "channels 4-9". None for the whole output.
+    part: str | None
+    sqnr_db: float
+    # The one value that quantization left of it, as text.
+    collapsed_to: str | None = None
+    # The float output has itself vanished, or the only input is a constant.
+    proves_little: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"output {self.output}, {self.part}" if self.part else f"output {self.output}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerLoss(Place):
+    """What quantizing one activation or constant costs, when all before it is exact."""
+
+    sqnr_db: float
+    # Of the worst output, when nothing else is quantized. Measured only if that output is poor.
+    output_sqnr_db: float | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    data: Literal["evaluation", "calibration", "example"]
+    samples: int
+    # Of the worst entry in `outputs`.
+    sqnr_db: float | None
+    agreement: float | None
+    metric_float: float | None = None
+    metric_quantized: float | None = None
+    outputs: tuple[OutputAccuracy, ...] = ()
+    worst_layers: tuple[LayerLoss, ...] = ()
+    calibration_problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortfall:
+    """A limit on accuracy that was missed."""
+
+    name: str
+    limit: float
+    figure: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     sram_bytes: int
     flash_bytes: int
@@ -158,6 +223,7 @@ class Findings:
     cpu_ops: tuple[CpuOp, ...] = ()
     error: StageError | None = None
     numerics: Numerics | None = None
+    accuracy: Accuracy | None = None
     estimates: Estimates | None = None
     lost_buffer_updates: tuple[str, ...] = ()
     lost_initial_values: tuple[str, ...] = ()
@@ -181,6 +247,7 @@ class Result(Findings):
     reused: bool = False
     allow: dict[str, int] = field(default_factory=dict, hash=False)
     budgets: tuple[Budget, ...] = ()
+    shortfalls: tuple[Shortfall, ...] = ()
     layout_is_cause: bool | None = None
     batch_one_passes: bool | None = None
     artifacts: str | None = None

@@ -6,8 +6,9 @@ from itertools import groupby
 from textwrap import indent
 
 from ..records.result import CpuOp, Result
+from .degraded import degradation, is_ruined
 from .mismatch import mismatches
-from .wording import indented, where
+from .wording import indented
 
 _MAX_GROUPS = 6
 _MAX_PLACES = 3
@@ -25,9 +26,11 @@ def headline(result: Result) -> str:
     layout = f" (layout: {result.layout})" if result.layout else ""
     if result.error:
         return f"{result.model} failed in stage {result.error.stage} for {result.target}{layout}"
+    harm = "is ruined by" if is_ruined(result) else "loses too much to"
     problems = {
         "fallback": "is not fully delegated to",
         "mismatch": "computes wrong numbers on",
+        "degraded": f"{harm} quantization for",
         "over_budget": "is over budget on",
     }
     return f"{result.model} {problems[result.status]} {result.target}{layout}"
@@ -43,6 +46,7 @@ def failure_identity(result: Result) -> object:
         frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
         layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),
+        tuple(missed.name for missed in result.shortfalls),
         (result.lost_buffer_updates, result.lost_initial_values),
     )
 
@@ -64,6 +68,7 @@ def _findings(result: Result) -> Iterator[list[str]]:
         yield list(_cpu_ops(unwanted))
         yield _allowances(result)
     yield from mismatches(result)
+    yield from degradation(result)
     yield [
         f"{b.name}: limit {b.limit:,}, needs {b.figure:,} {_UNITS.get(b.name, 'delegates')}, "
         f"over by {b.excess:,}"
@@ -116,7 +121,7 @@ def _cpu_ops(ops: Sequence[CpuOp]) -> Iterator[str]:
 
 def _place(op: CpuOp) -> str:
     method = None if op.method == "forward" else f"method {op.method}"
-    return ", ".join(part for part in (where(op), method) if part)
+    return ", ".join(part for part in (op.where, method) if part)
 
 
 def _allowances(result: Result) -> list[str]:
@@ -132,7 +137,7 @@ def _layout(result: Result) -> list[str]:
     if not result.layout_is_cause:
         why = "it fails with canonical strides too" if odd else "the strides are canonical"
         return [f"The input's layout is not the cause: {why}."]
-    lines = ["The input's layout causes this: with canonical strides the model passes."]
+    lines = [f"The input's layout causes this: with canonical strides {_passes(result)}."]
     for position, tensor in odd:
         offset = f", storage offset {tensor.storage_offset}" if tensor.storage_offset else ""
         lines += [
@@ -148,8 +153,12 @@ def _batch(result: Result) -> list[str]:
     if result.batch_one_passes is None:
         return []
     if result.batch_one_passes:
-        return ["The batch size causes this: with batch 1 the model passes. Export with x[:1]."]
+        return [f"The batch size causes this: with batch 1 {_passes(result)}. Export with x[:1]."]
     return ["The batch size is not the cause: it fails with batch 1 too."]
+
+
+def _passes(result: Result) -> str:
+    return "the model passes, accuracy aside" if result.shortfalls else "the model passes"
 
 
 def _warnings(result: Result) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..records.recipe import how_to_keep_values
 from ..records.result import Comparison, Divergence, Numerics, Result
-from .wording import counted, indented, op_and_where, ranges
+from .wording import counted, indented, ranges
 
 _MAX_OUTPUTS = 3
 
@@ -55,7 +55,7 @@ def _divergence(layer: Divergence) -> list[str]:
         _elements(layer),
         _channels(layer),
     ]
-    return [f"It first goes wrong at {op_and_where(layer)}", *indented(details)]
+    return [f"It first goes wrong at {layer.title}", *indented(details)]
 
 
 def _wrong_output(c: Comparison, runner: str) -> list[str]:

@@ -19,13 +19,20 @@ LEGEND = {
     "ok": "delegated",
     "CPU": "fallback",
     "WRONG": "mismatch",
+    "LOSSY": "degraded by quantization",
     "OVER": "over budget",
     "ERROR": "a stage failed",
     "FAIL": "the test failed outside the check",
     "xfail": "expected failure",
     "skip": "skipped",
 }
-_MARKS = {"fallback": "CPU", "mismatch": "WRONG", "over_budget": "OVER", "error": "ERROR"}
+_MARKS = {
+    "fallback": "CPU",
+    "mismatch": "WRONG",
+    "degraded": "LOSSY",
+    "over_budget": "OVER",
+    "error": "ERROR",
+}
 _DISTRIBUTIONS = (
     "pytest-delegation",
     "executorch",

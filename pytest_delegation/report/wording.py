@@ -3,20 +3,6 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from ..records.result import Place
-
-
-def where(place: Place) -> str:
-    """`in pool (AvgPool2d), models.py:14`, or as much of it as is known."""
-    module = f"in {place.module} ({place.module_class})" if place.module else None
-    if place.module_class and not place.module:
-        module = f"in {place.module_class}"
-    return ", ".join(part for part in (module, place.source) if part)
-
-
-def op_and_where(place: Place) -> str:
-    return f"{place.op} {where(place)}".rstrip()
-
 
 def ranges(numbers: Sequence[int]) -> str:
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
@@ -25,7 +11,7 @@ def ranges(numbers: Sequence[int]) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'s' * (count != 1)}"
+    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
 
 
 def indented(lines: Iterable[str | None]) -> list[str]:

@@ -1,0 +1,1 @@
+"""Compare the quantized model with the float model, and find what a loss comes from."""

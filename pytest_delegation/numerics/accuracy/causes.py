@@ -1,0 +1,111 @@
+"""Say why rounding one activation loses much, from its values and its range."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+from torch.fx import Node
+
+from ...graphs.exported import is_dequantize, short_name
+from ...inputs.ranges import Span
+from ..layer import Layer, quantize_behind
+from ..quantization import Quantization
+from ..sqnr import energy, error
+from .unrounded import Unrounded
+
+_JOINS = ("cat", "concat", "concatenate", "stack")
+# The ops whose result holds its operands side by side, or their sum, in one scale.
+_COMBINES = (*_JOINS, "add", "sub", "rsub", "where", "maximum", "minimum")
+# One operand drowns another that is this many times smaller.
+_LOPSIDED = 16
+
+Kind = Literal["operands", "constant", "clipping", "coarse"]
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    text: str
+    # Where it is to be mended.
+    op: Node
+
+
+def cause_of(layer: Layer, run: Unrounded) -> Cause | None:
+    values = run.values[layer.node]
+    for each in _sharing_its_scale(layer, run):
+        if cause := _lopsided(each, layer.quantization, run):
+            return cause
+    return _clipping(layer, values) or _coarse(layer, values)
+
+
+def _sharing_its_scale(layer: Layer, run: Unrounded) -> list[Layer]:
+    """The layer itself, and those that read it or another layer that has its scale from it."""
+    same, found = {layer.node}, [layer]
+    for other in run.layers.values():
+        if same.intersection(map(quantize_behind, other.main_op.all_input_nodes)):
+            found.append(other)
+            if other.quantization == layer.quantization:
+                same.add(other.node)
+    return found
+
+
+def _lopsided(layer: Layer, quantization: Quantization, run: Unrounded) -> Cause | None:
+    op = layer.main_op
+    spans = {node: Span.of(run.values[node]) for node in op.all_input_nodes if node in run.values}
+    operands = sorted((node for node in spans if spans[node].peak), key=lambda n: spans[n].peak)
+    if short_name(op) not in _COMBINES or len(operands) < 2:
+        return None
+    small, large = spans[operands[0]], spans[operands[-1]]
+    whole = quantization.scale * quantization.steps
+    if small.peak * _LOPSIDED > min(large.peak, whole) or large.peak * _LOPSIDED < whole:
+        return None
+    scale = f"{quantization.scale:.3g}"
+    text = f"Its operands share one scale of {scale}. One spans {large}, another {small}. "
+    if short_name(op) in _JOINS:
+        text += "Return them as separate outputs, or bring them to the same range."
+    elif (constant := _constant_behind(operands[-1], large.peak, run)) is not None:
+        text = (
+            f"A huge constant, {constant:.3g}, sets its scale to {scale}, and drowns the operand "
+            f"that spans {small}. Use a constant that is only as large as it must be."
+        )
+    else:
+        text += "Bring them to the same range."
+    return Cause("operands", text, op)
+
+
+def _constant_behind(operand: Node, peak: float, run: Unrounded) -> float | None:
+    """A constant of about this size that the operand is, or is computed from."""
+    source = quantize_behind(operand)
+    if source not in run.layers:
+        span = Span.of(run.values[operand])
+        is_alike = is_dequantize(operand) and span.peak * 2 >= peak
+        return max(span.low, span.high, key=abs) if is_alike else None
+    for earlier in run.layers[source].main_op.all_input_nodes:
+        if earlier in run.values and Span.of(run.values[earlier]).peak * 2 >= peak:
+            return _constant_behind(earlier, peak, run)
+    return None
+
+
+def _clipping(layer: Layer, values: Tensor) -> Cause | None:
+    quantization = layer.quantization
+    covered = Span(*quantization.float_range)
+    margin = 2 * quantization.scale
+    clipped = values.clamp(covered.low - margin, covered.high + margin)
+    rounded = quantization.dequantize(quantization.quantize(values))
+    if energy(error(values, clipped)) <= energy(error(values, rounded)) / 2:
+        return None
+    text = f"It clips: its values span {Span.of(values)}, and its quantized range is {covered}."
+    return Cause("clipping", text, layer.main_op)
+
+
+def _coarse(layer: Layer, values: Tensor) -> Cause | None:
+    sizes = values[values != 0].abs()
+    lost = float((sizes < layer.quantization.scale / 2).double().mean()) if sizes.numel() else 0
+    if lost < 1 / 2:
+        return None
+    text = (
+        f"{100 * lost:.0f} % of its values round to zero. Their median size is "
+        f"{float(sizes.median()):.3g}, and its quantized range is "
+        f"{Span(*layer.quantization.float_range)}."
+    )
+    return Cause("coarse", text, layer.main_op)

@@ -28,6 +28,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     calibration: Any = None,
     evaluation: Any = None,
+    metric: Callable[[Any], Any] | None = None,
     quantizer: Callable[[Any], Any] | None = None,
     quantize: bool = True,
     quantized_io: bool = False,
@@ -68,7 +69,7 @@ def check(
         fvp=_path("fvp", fvp),
         fvp_runner_override=_path("fvp_runner", fvp_runner),
     )
-    request = Request(model, inputs, kwargs, calibration, recipe, evaluation)
+    request = Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
     return list(run_plan(request, build_plan(keys), settings))
 
 

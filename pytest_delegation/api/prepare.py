@@ -30,6 +30,7 @@ def prepared(
                 name = root_class(request.model) or name
                 request = _with_module(request, request.model)
             request.recipe.require_valid()
+            _require_metric(request.metric, cases)
             example = Inputs.of(request.inputs, request.kwargs)
             require_callable(request.model, example)
             example.require_usable()
@@ -47,6 +48,7 @@ def prepared(
             calibration=spools.get("calibration"),
             evaluation=spools.get("evaluation"),
             filler_rows=spools["evaluation"].filler_rows if "evaluation" in spools else 0,
+            metric=request.metric,
             recipe=request.recipe,
         )
 
@@ -61,6 +63,14 @@ def _with_module(request: Request, program: ExportedProgram) -> Request:
         args, kwargs = program.example_inputs
         request = replace(request, inputs=args, kwargs=request.kwargs or kwargs)
     return replace(request, model=as_module(program))
+
+
+def _require_metric(metric: object, cases: Sequence[Case]) -> None:
+    example = "as in metric=lambda model: accuracy(model, loader)"
+    if metric is not None and not callable(metric):
+        raise DelegationSetupError(f"metric must be a function, {example}, not {metric!r:.80}.")
+    if metric is None and any("max_metric_drop" in case.accuracy_limits for case in cases):
+        raise DelegationSetupError(f"max_metric_drop needs a metric in the check, {example}.")
 
 
 def _require_tools(cases: Sequence[Case], resources: Resources) -> None:

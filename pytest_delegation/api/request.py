@@ -17,3 +17,4 @@ class Request:
     calibration: object = None
     recipe: Recipe = field(default_factory=Recipe)
     evaluation: object = None
+    metric: Any = None

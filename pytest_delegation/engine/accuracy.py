@@ -36,7 +36,8 @@ def require_float_model(model: ModelUnderTest, case: Case, exported: ExportedPro
 
 
 def _arguments(model: ModelUnderTest) -> list[str]:
-    return ["evaluation"] if model.evaluation is not None else []
+    given = {"evaluation": model.evaluation, "metric": model.metric}
+    return [name for name, value in given.items() if value is not None]
 
 
 def measure_accuracy(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -27,6 +28,7 @@ class ModelUnderTest:
     evaluation: Iterable[Inputs] | None
     # How many rows of the last evaluation sample only fill up its batch.
     filler_rows: int
+    metric: Callable[[nn.Module], Any] | None
     recipe: Recipe
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:

@@ -21,6 +21,7 @@ from .eager import run_eagerly
 from .evaluation import Evaluation
 from .export import export_model
 from .lower import lower_program, read_lowered, read_serialized, serialize
+from .metric import with_metric
 from .model import ModelUnderTest
 from .quantize import Quantized, quantize_model
 from .resources import Resources
@@ -86,7 +87,11 @@ class _Stages:
             return _lowered_despite(failure, lower(None)).with_files(files)
         rest = partial(self._from_accuracy, quantized, partial(lower, reference))
         key = reuse.key_after_quantize(program, spec, reference)
-        return reuse.find_or_run(key, rest).with_files(files)
+        evaluation = reuse.find_or_run(key, rest).with_files(files)
+        if quantized and model.metric is not None and (accuracy := evaluation.findings.accuracy):
+            scored = with_metric(accuracy, model, quantized, root)
+            return evaluation.with_findings(accuracy=scored)
+        return evaluation
 
     def _from_accuracy(
         self, quantized: Quantized | None, lower: Callable[[], Evaluation]

@@ -49,7 +49,8 @@ class Reuse:
             self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
 
     def key_after_export(self, exported: ExportedProgram) -> str | None:
-        if self._common is None or self._model.recipe.quantizer:
+        # No key covers the user's metric, which needs the quantized model in every run.
+        if self._common is None or self._model.recipe.quantizer or self._model.metric is not None:
             return None
         with suppress(Opaque):
             return digest(

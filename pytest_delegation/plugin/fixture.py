@@ -39,6 +39,7 @@ class Delegation:
         kwargs: Mapping[str, Any] | None = None,
         calibration: Any = None,
         evaluation: Any = None,
+        metric: Callable[[Any], Any] | None = None,
         quantizer: Callable[[Any], Any] | None = None,
         quantize: bool = True,
         quantized_io: bool = False,
@@ -55,5 +56,5 @@ class Delegation:
             strict=strict,
         )
         return self._marked_test.run(
-            Request(model, inputs, kwargs, calibration, recipe, evaluation)
+            Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
         )

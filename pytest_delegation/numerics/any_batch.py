@@ -1,0 +1,93 @@
+"""A program, which was exported for one batch size, as a module that takes any."""
+
+from inspect import Signature
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..inputs.example import Inputs
+from ..records.errors import DelegationSetupError
+from .programs import Program, Run
+
+
+class AnyBatch(nn.Module):
+    """It runs the rows in batches of the example's size. State carries over from call to call."""
+
+    def __init__(self, program: Program, example: Inputs, signature: Signature) -> None:
+        super().__init__()
+        self.training = False
+        self._program = program
+        self._run = Run(program)
+        self._example = example
+        self._signature = signature
+
+    def train(self, mode: bool = True) -> Self:
+        """The graph is that of eval mode, whatever a loop asks for."""
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._like_example(args, kwargs)
+        batch = self._example.batch_size or 1
+        pairs = list(zip(given.tensors, self._example.tensors, strict=True))
+        rows = next((x.shape[0] for x, like in pairs if x.ndim and x.shape != like.shape), batch)
+        for tensor, like in pairs:
+            has_rows = like.shape[:1] == (batch,) and tensor.shape == (rows, *like.shape[1:])
+            if not rows or not (has_rows or tensor.shape == like.shape):
+                raise DelegationSetupError(
+                    f"metric called the model with shape {tuple(tensor.shape)}, and the example "
+                    f"input has {tuple(like.shape)}. Only the batch size, in dim 0, may differ."
+                )
+        calls = []
+        for start in range(0, rows, batch):
+            # The last batch is filled up with its last row.
+            chosen = torch.arange(start, start + batch).clamp(max=rows - 1)
+            tensors = (
+                _laid_out(x if x.shape == like.shape else x[chosen], like) for x, like in pairs
+            )
+            calls.append(
+                self._run.values_of(given.with_tensors(tensors).leaves, self._program.outputs)
+            )
+        outputs = (
+            calls[0]
+            if rows == batch
+            else [_joined(each, batch, rows) for each in zip(*calls, strict=True)]
+        )
+        return self._program.out_spec.unflatten(outputs)
+
+    def _like_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        """The same arguments by position or by name, as the example has them."""
+        own_args, own_kwargs = self._example.arguments()
+        bound = self._signature.bind(*args, **kwargs)
+        named = dict(zip(self._signature.parameters, bound.args, strict=False)) | bound.kwargs
+        given = Inputs.of(
+            bound.args[: len(own_args)],
+            {name: named.get(name, v) for name, v in own_kwargs.items()},
+        )
+        extra = len(bound.args) + len(bound.kwargs) > len(own_args) + len(own_kwargs)
+        if extra or _without_tensors(given) != _without_tensors(self._example):
+            raise DelegationSetupError(
+                "metric called the model with other arguments than the example's. The quantized "
+                "model was exported for those, so only the values of tensors may differ."
+            )
+        return given
+
+
+def _without_tensors(inputs: Inputs) -> object:
+    return inputs.structure, [Tensor if isinstance(x, Tensor) else x for x in inputs.leaves]
+
+
+def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """The graph's views were traced for the example's dim order."""
+    return torch.empty_like(like).copy_(tensor)
+
+
+def _joined(values: tuple[Any, ...], batch: int, rows: int) -> Any:
+    if not isinstance(values[0], Tensor):
+        return values[0]
+    if values[0].shape[:1] != (batch,):
+        raise DelegationSetupError(
+            f"An output of shape {tuple(values[0].shape)} has no batch in dim 0, so metric must "
+            f"call the model with the example's batch size of {batch}."
+        )
+    return torch.cat(values)[:rows]

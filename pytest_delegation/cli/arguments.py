@@ -13,7 +13,8 @@ from ..report.files import REPORT_FORMATS
 
 _CHECK_DESCRIPTION = """\
 Quantize, export and lower a model under several input layouts. It fails if an
-op stays on the CPU, the numbers come out wrong, or a budget is exceeded.
+op stays on the CPU, the numbers come out wrong, quantization ruins the model,
+or a budget is exceeded.
 
 MODEL is one of:
   file.py:function  a function without arguments that returns (model, inputs)
@@ -74,6 +75,10 @@ def _add_limits(parser: argparse.ArgumentParser) -> None:
     add("--numerics", choices=NUMERICS, help="where to compare the numbers (default: host)")
     tolerance = "largest difference, in quantization steps (default: measured)"
     add("--tolerance", type=float, metavar="STEPS", help=tolerance)
+    sqnr = "least SQNR, quantized against float, or off (default: 3)"
+    add("--min-sqnr", type=_decibels, metavar="DB", help=sqnr)
+    agreement = "least share of samples that keep the float model's top class"
+    add("--min-agreement", type=float, metavar="SHARE", help=agreement)
     add("--max-delegates", type=int, metavar="N", help="most parts that run on the target")
     add("--max-sram", type=int, metavar="BYTES", help="most SRAM, as Vela estimates it")
     add("--max-flash", type=int, metavar="BYTES", help="most flash, as Vela estimates it")
@@ -84,6 +89,8 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("recipe").add_argument
     calibration = "stacked input samples (default: the example input)"
     add("--calibration", type=Path, metavar="FILE.npy", help=calibration)
+    evaluation = "stacked samples to judge accuracy on (default: the calibration data)"
+    add("--evaluation", type=Path, metavar="FILE.npy", help=evaluation)
     for flag, description in {
         "--quantized-io": "the program takes and returns integers",
         "--no-quantize": "lower the float model as it is",
@@ -119,6 +126,13 @@ def _add_tools(parser: argparse.ArgumentParser) -> None:
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _decibels(text: str) -> float | str:
+    try:
+        return text if text == "off" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number of dB, or off, not {text!r}") from None
 
 
 def _counted_ops(text: str) -> list[tuple[str, int]]:

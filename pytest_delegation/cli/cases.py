@@ -61,8 +61,10 @@ def _of_model(options: Namespace, source: ModelSource) -> Generator[Result, None
         root: Path | None = options.artifacts
         return root / folder_name(f"{options.model}[{case.id}]", 0) if root else None
 
-    calibration = load_array(options.calibration) if options.calibration else None
-    request = Request(*load_model(source), calibration=calibration, recipe=recipe)
+    data = {
+        n: load_array(file) for n, file in _given(options, ("calibration", "evaluation")).items()
+    }
+    request = Request(*load_model(source), recipe=recipe, **data)
     yield from run_plan(request, plan, settings, cache=options.cache_dir, artifacts=artifacts)
 
 

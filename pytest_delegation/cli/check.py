@@ -16,7 +16,9 @@ from .model_source import ModelSource
 def run_check(options: Namespace) -> Run:
     source = ModelSource.parse(options.model)
     files = {name: path for name in REPORT_FORMATS if (path := getattr(options, name))}
-    _require_apart(files, [source.file, options.calibration, options.config_ini])
+    _require_apart(
+        files, [source.file, options.calibration, options.evaluation, options.config_ini]
+    )
     folders = {"artifacts": options.artifacts, "cache-dir": options.cache_dir}
     require_writable(files, folders, "--")
     # If this run is killed, an earlier run's "passed" must not stand in for it.

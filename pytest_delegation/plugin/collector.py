@@ -36,6 +36,7 @@ class Collector:
         self._ended: set[str] = set()
         self._seen: dict[str, _Seen] = {}
         self._collection_failed = False
+        self._fails_as_empty = False
         self._run: Run | None = None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -68,7 +69,7 @@ class Collector:
         # If this run is killed, an earlier run's "passed" must not stand in for it.
         write_reports(Run((), complete=False, versions={}), self._options.report_files)
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
         entries = [
             Entry(
@@ -90,12 +91,18 @@ class Collector:
             versions=installed_versions() if self._options.report_files else {},
         )
         write_reports(self._run, self._options.report_files)
+        is_empty = self._run.verdict == "nothing checked" and exitstatus == pytest.ExitCode.OK
+        if self._options.strict and is_empty:
+            self._fails_as_empty = True
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run is None:
             return
         full = self._options.terminal_report
         lines = terminal.render(self._run) if full else terminal.warnings(self._run)
+        if self._fails_as_empty:
+            lines.append("Nothing was checked, which fails the run under --delegation-strict.")
         if lines:
             terminalreporter.write_sep("=", "delegation")
         for line in lines:

@@ -18,7 +18,7 @@ from ..engine.resources import Resources
 from ..records.errors import DelegationError, DelegationSetupError
 from ..records.policy import Policy
 from ..records.result import Result, StageError
-from ..report.failure import describe_failure
+from ..report.failure import describe_failure, describe_strict_failure
 from .marker import MARKER, read_markers
 from .options import Options
 
@@ -44,6 +44,7 @@ class MarkedTest:
         self.parameter: CaseParameter | None = parameters.get(CASE_PARAMETER)
         self._item = item
         self._artifacts = options.artifacts
+        self._strict = options.strict
         self._resources = resources
         self._plan: Plan | None = None
         self._misuse: str | None = None
@@ -143,6 +144,8 @@ class MarkedTest:
         self.results.append(result)
         if result.status != "delegated":
             raise DelegationError(describe_failure(result), result)
+        if self._strict and result.warnings:
+            raise DelegationError(describe_strict_failure(result), result)
         return result
 
     def _artifacts_folder(self) -> Path | None:

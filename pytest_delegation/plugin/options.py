@@ -16,11 +16,15 @@ from ..report.files import REPORT_FORMATS
 
 # pytest has had the type "float" since 8.4.
 _NUMBER = "float" if pytest.version_tuple >= (8, 4) else "string"
+# And unions of types since 9.2.
+_NUMBER_OR_WORD = float | str if pytest.version_tuple >= (9, 2) else "string"
 _INI_KEYS: dict[str, tuple[Any, str]] = {
     "delegation_target": ("args", "default targets of the fully_delegated marker"),
     "delegation_layouts": ("args", "default input layouts"),
     "delegation_numerics": ("string", "default way to compare numbers: host, fvp or off"),
     "delegation_tolerance": (_NUMBER, "default largest difference, in quantization steps"),
+    "delegation_min_sqnr": (_NUMBER_OR_WORD, "default least dB, quantized against float, or off"),
+    "delegation_strict": ("bool", "fail a case that has a warning, and a run that checks nothing"),
     "delegation_timeout": (_NUMBER, "seconds that one call of Vela or a runner may take"),
     "delegation_fvp": ("string", "the Corstone FVP executable, or the folder that holds it"),
     "delegation_fvp_runner": ("linelist", "runner ELFs, as lines of target=path"),
@@ -34,6 +38,7 @@ class Options:
     marker_defaults: Mapping[str, Any]
     numerics_override: str | None
     artifacts: Path | None
+    strict: bool
     terminal_report: bool
     report_files: Mapping[str, Path]
 
@@ -44,6 +49,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name in REPORT_FORMATS:
         add(f"--delegation-{name}", metavar="PATH", help=f"write the {name} report")
     add("--delegation-numerics", choices=NUMERICS, help="override the marker's numerics")
+    add("--delegation-strict", action="store_true", help=_INI_KEYS["delegation_strict"][1])
     add("--delegation-fvp", metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
     add("--delegation-fvp-runner", metavar="PATH", help="the semihosting runner ELF")
     add("--delegation-artifacts", metavar="DIR", help="keep each case's .pte, graphs and logs")
@@ -78,6 +84,7 @@ def read_options(config: pytest.Config) -> Options:
         marker_defaults=_marker_defaults(ini),
         numerics_override=config.getoption("--delegation-numerics"),
         artifacts=flag_path("artifacts"),
+        strict=bool(config.getoption("--delegation-strict") or ini["strict"]),
         terminal_report=config.getoption("--delegation-report"),
         report_files={name: path for name in REPORT_FORMATS if (path := flag_path(name))},
     )
@@ -90,14 +97,15 @@ def unknown_ini_keys(config: pytest.Config) -> list[str]:
 def _read_ini(config: pytest.Config, key: str) -> Any:
     try:
         value = config.getini(key)
-        return float(value) if value and key.endswith(("_tolerance", "_timeout")) else value
+        is_number = key.endswith(("_tolerance", "_timeout", "_min_sqnr")) and value != "off"
+        return float(value) if value and is_number else value
     except (TypeError, ValueError, pytest.UsageError) as error:
         raise DelegationSetupError(f"Bad value for the ini key {key}: {error}") from None
 
 
 def _marker_defaults(ini: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
-    for key in ("target", "layouts", "numerics", "tolerance"):
+    for key in ("target", "layouts", "numerics", "tolerance", "min_sqnr"):
         value = ini[key]
         if isinstance(value, list):
             value = " ".join(value).replace(",", " ").split()

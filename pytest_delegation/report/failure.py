@@ -22,6 +22,12 @@ def describe_failure(result: Result) -> str:
     return f"{headline(result)}\n\n{body}"
 
 
+def describe_strict_failure(result: Result) -> str:
+    title = f"{result.model} has warnings on {result.target} (layout: {result.layout})"
+    lines = [*_warnings(result), "", "Under --delegation-strict, a warning fails its case."]
+    return "\n\n".join([title, indent("\n".join(lines), "  ")])
+
+
 def headline(result: Result) -> str:
     layout = f" (layout: {result.layout})" if result.layout else ""
     if result.error:

@@ -78,6 +78,7 @@ class Walk:
         self._settled = settled
         self._run, self._leeway = Run(program), Leeway(program)
         self._integers: dict[Node, Tensor] = {}
+        self._twins: dict[object, Activation] = {}
         for number in range(len(calls)):
             self._follow_call(number)
 
@@ -121,15 +122,17 @@ class Walk:
         inherited = torch.zeros(()) if leeway is None else 2 * leeway
         limit = own + round(float(inherited.max()))
 
-        call, key = self.calls[number], (number, layer.node)
-        found = [self._settled[key]] if key in self._settled else []
-        if not found and is_exact:
-            found = matches(expected, call.activations, 0)[:1]
-        if not found:
-            # To lie close to an earlier layer's tensor says nothing of this layer's.
-            free = [activation for activation in call.activations if activation not in self.taken]
+        call = self.calls[number]
+        if settled := self._settled.get((number, layer.node)):
+            found = [settled]
+        elif is_exact and not inherited.any() and (same := matches(expected, call.activations, 0)):
+            found = same[:1]
+        else:
             most = own + float(inherited.mean())
-            found = [match for match in matches(expected, free, limit) if match.mean_steps <= most]
+            near = [m for m in matches(expected, call.activations, limit) if m.mean_steps <= most]
+            found = self._claim(
+                near, (number, layer.main_op.target, float(computed.double().sum()))
+            )
         self.taken.update(match.activation for match in found[:1])
 
         actual, doubt = call.returned.get(layer.node), torch.zeros(())
@@ -141,6 +144,20 @@ class Walk:
             self._leeway.found(layer, torch.tensor(actual), doubt)
         is_certain = leeway is not None and limit == own and (is_exact or actual is not None)
         return Visit(number, layer, expected, actual, None if leeway is None else limit, is_certain)
+
+    def _claim(self, near: list[Match], computation: object) -> list[Match]:
+        """The layer's own match and then its rivals, or nothing if it has none of its own.
+
+        To lie close to an earlier layer's tensor says nothing, unless that layer computes the
+        very same, in which case lowering merges the two.
+        """
+        free = (match for match in near if match.activation not in self.taken)
+        twin = (match for match in near if match.activation is self._twins.get(computation))
+        own = next(free, None) or next(twin, None)
+        if own is None:
+            return []
+        self._twins[computation] = own.activation
+        return [own, *near]
 
     def _table(self, layer: Layer) -> int:
         """How far a 16-bit function of one tensor moves between two entries of its table."""

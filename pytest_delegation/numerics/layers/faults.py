@@ -35,8 +35,7 @@ def _first_fault(walk: Walk, tolerance: float) -> tuple[Visit | None, Match | No
             return visit, None
         if visit.actual is not None:
             continue
-        free = [each for each in walk.calls[visit.call].activations if each not in walk.taken]
-        match = nearest(visit.expected, free)
+        match = nearest(visit.expected, walk.activations(visit.call, with_a_layer=False))
         if match is None or not (suspect := replace(visit, actual=match.values)).is_beyond():
             continue
         changed, without, with_it = _effect(suspect, found, walk)
@@ -55,8 +54,7 @@ def _skipped_layer_before(fault: Visit, walk: Walk) -> Visit | None:
     found = _found_values(walk) | {fault.key: fault.actual}
     for visit in walk.visits[: [v.key for v in walk.visits].index(fault.key)]:
         if visit.actual is None:
-            taken = [each for each in walk.calls[visit.call].activations if each in walk.taken]
-            match = nearest(visit.expected, taken)
+            match = nearest(visit.expected, walk.activations(visit.call, with_a_layer=True))
             if match and (suspect := replace(visit, actual=match.values)).is_beyond():
                 changed, without, with_it = _effect(suspect, found, walk)
                 if fault.key in changed and with_it < without / 2:

@@ -69,8 +69,6 @@ class Walk:
     def __init__(self, program: Program, calls: list[Seen], settled: Mapping[Key, Match]) -> None:
         self.calls = calls
         self.visits: list[Visit] = []
-        # The activations that some layer was found in.
-        self.taken: set[Activation] = set()
         # The model's outputs in each call, when it carries on from the lowered program's values.
         self.outputs: list[list[Any]] = []
         self._program = program
@@ -78,9 +76,16 @@ class Walk:
         self._settled = settled
         self._run, self._leeway = Run(program), Leeway(program)
         self._integers: dict[Node, Tensor] = {}
+        # The activations that some layer was found in.
+        self._taken: set[Activation] = set()
+        self._borrowed: set[Activation] = set()
         self._twins: dict[object, Activation] = {}
         for number in range(len(calls)):
             self._follow_call(number)
+
+    def activations(self, call: int, *, with_a_layer: bool) -> list[Activation]:
+        owned = self._taken - self._borrowed
+        return [each for each in self.calls[call].activations if (each in owned) == with_a_layer]
 
     def replay(self, values: Mapping[Key, Array]) -> dict[Key, float]:
         """Carry on from these values, and return the mean steps by which each is off."""
@@ -99,7 +104,9 @@ class Walk:
             self._leeway.step(node)
             value, layer = self._run.env[node], self._layers.get(node)
             if layer and layer.is_input:
-                self.taken.update(m.activation for m in matches(value.numpy(), call.activations, 0))
+                self._taken.update(
+                    m.activation for m in matches(value.numpy(), call.activations, 0)
+                )
             elif layer and value.numel():
                 self.visits.append(self._visit(number, layer))
                 _restart(self._run, node, self.visits[-1].actual)
@@ -133,7 +140,10 @@ class Walk:
             found = self._claim(
                 near, (number, layer.main_op.target, float(computed.double().sum()))
             )
-        self.taken.update(match.activation for match in found[:1])
+        self._taken.update(match.activation for match in found[:1])
+        if found and is_exact and steps_between(found[0].values, expected).max() > own:
+            # It has that difference from the layer before it, whose tensor this may be.
+            self._borrowed.add(found[0].activation)
 
         actual, doubt = call.returned.get(layer.node), torch.zeros(())
         if found and actual is None:
@@ -151,7 +161,7 @@ class Walk:
         To lie close to an earlier layer's tensor says nothing, unless that layer computes the
         very same, in which case lowering merges the two.
         """
-        free = (match for match in near if match.activation not in self.taken)
+        free = (match for match in near if match.activation not in self._taken)
         twin = (match for match in near if match.activation is self._twins.get(computation))
         own = next(free, None) or next(twin, None)
         if own is None:

@@ -1,0 +1,143 @@
+"""Put small faults into the TOSA graphs of the example models, and count those that are found.
+
+Each model is lowered once. Each fault then changes one constant of the graph, and the real
+comparison runs on the result. Where a fault lies is known from a mark on the graph's nodes, which
+the comparison itself never sees.
+"""
+
+import random
+from collections import Counter
+from contextlib import closing
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from executorch.backends.arm.tosa import backend
+from tosa.DType import DType
+from tosa.Op import Op
+from tosa.TosaGraph import TosaGraph
+
+from one_case import ROOT, check_once, open_resources  # isort: split
+
+from mlperf_tiny import ARCHITECTURES, initialised
+from pytest_delegation.api.request import Request
+from pytest_delegation.backends.ethos_u.tosa_model import _listed
+from pytest_delegation.engine import pipeline
+from pytest_delegation.graphs.sources import place_of
+
+FAULTS_PER_MODEL = 50
+SMALL_STEPS = 2
+
+
+def scale_all(multipliers, draw):
+    multipliers[:] = multipliers * draw.choice([0.9, 0.95, 0.98])
+
+
+def scale_one(multipliers, draw):
+    multipliers[draw.randrange(multipliers.size)] *= 0.9
+
+
+def zero_one(values, draw):
+    values[draw.randrange(values.size)] = 0
+
+
+def zero_a_stretch(weights, draw):
+    start = draw.randrange(weights.size)
+    weights[start : start + 16] = 0
+
+
+def negate_one(weights, draw):
+    weights[draw.randrange(weights.size)] *= -1
+
+
+# A fault, with the operator's input that it changes and the type of that.
+IN_RESCALE = [(scale_all, 1, np.int32), (scale_one, 1, np.int32), (zero_one, 1, np.int32)]
+IN_CONVOLUTION = [(zero_a_stretch, 1, np.int8), (negate_one, 1, np.int8), (zero_one, 2, np.int32)]
+
+
+def with_a_fault(graph, draw):
+    """The changed graph, the fault's name, and the tensor that the changed operator writes."""
+    data = bytearray(graph)
+    block = TosaGraph.GetRootAs(data).Regions(0).Blocks(0)
+    tensors = {tensor.Name(): tensor for tensor in _listed(block, "Tensors")}
+    operators = _listed(block, "Operators")
+    readers = Counter(name for operator in operators for name in _listed(operator, "Inputs"))
+    choices = []
+    for operator in operators:
+        written = tensors.get(operator.Outputs(0))
+        faults = IN_CONVOLUTION if operator.Op() in (Op.CONV2D, Op.DEPTHWISE_CONV2D) else []
+        if operator.Op() == Op.RESCALE and written.Type() == DType.INT8:
+            faults = IN_RESCALE
+        # A constant that several layers share would put the fault in all of them.
+        choices += [(operator, *f) for f in faults if readers[operator.Inputs(f[1])] == 1]
+    operator, fault, position, dtype = draw.choice(choices)
+    fault(tensors[operator.Inputs(position)].DataAsNumpy().view(dtype), draw)
+    return bytes(data), fault.__name__, operator.Outputs(0).decode()
+
+
+def steps_moved(sound, faulty):
+    """In the first activation that differs."""
+    for before, after in zip(sound.activations, faulty.activations, strict=True):
+        if steps := np.abs(before[0].astype(int) - after[0]).max():
+            return steps
+    return 0
+
+
+def lowered(architecture, resources):
+    """The arguments of the model's comparison, and the place of each TOSA tensor."""
+    places, lower, emit = {}, pipeline.lower_program, backend.process_call_function
+
+    def mark_and_lower(program, *rest):
+        for node in program.graph.nodes:
+            node.meta["custom"] = {**node.meta.get("custom", {}), "place": place_of(node, ROOT)}
+        return lower(program, *rest)
+
+    def note_and_emit(node, *rest):
+        places[node.name] = node.meta.get("custom", {}).get("place")
+        return emit(node, *rest)
+
+    torch.manual_seed(0)
+    shape = architecture.input_shape
+    with (
+        patch.object(pipeline, "lower_program", mark_and_lower),
+        patch.object(backend, "process_call_function", note_and_emit),
+        patch.object(pipeline, "compare", wraps=pipeline.compare) as compare,
+    ):
+        request = Request(initialised(architecture(), shape), torch.randn(shape))
+        assert check_once(request, resources).status == "delegated"
+    return compare.call_args, places
+
+
+def inject_faults(architecture, resources, counts):
+    (arguments, options), places = lowered(architecture, resources)
+    reference, _, make_calls = arguments
+    graphs = make_calls.func._graphs
+    ((payload, graph),) = graphs.items()
+    inputs = [list(reference.samples[0].leaves)]
+    (sound,) = make_calls(inputs)
+    draw = random.Random(0)
+    for _ in range(FAULTS_PER_MODEL):
+        graphs[payload], fault, tensor = with_a_fault(graph, draw)
+        steps = steps_moved(sound, *make_calls(inputs))
+        numerics, _ = pipeline.compare(*arguments, **options)
+        found, place = numerics.first_divergence, places[tensor]
+        is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
+        tally = counts[steps > SMALL_STEPS]
+        tally.update(faults=1, caught=int(not numerics.matches), placed=int(is_placed))
+        tally.update(by_outputs=int(not all(c.matches for c in numerics.comparisons)))
+        if not is_placed and (steps > SMALL_STEPS or not numerics.matches):
+            outcome = f"placed at {found.title}" if found else "no layer named"
+            print(f"{architecture.__name__}, {fault}, {steps} steps at {place.title}: {outcome}")
+
+
+if __name__ == "__main__":
+    counts = {True: Counter(), False: Counter()}
+    with closing(open_resources()) as resources:
+        for architecture in ARCHITECTURES:
+            inject_faults(architecture, resources, counts)
+    for is_large, tally in counts.items():
+        print(
+            f"{tally['faults']} faults move an activation by {'over' if is_large else 'at most'} "
+            f"{SMALL_STEPS} steps: {tally['caught']} caught, {tally['placed']} placed on the right "
+            f"layer. The limit on the outputs alone catches {tally['by_outputs']}."
+        )

@@ -21,6 +21,16 @@ def all_nodes(program: ExportedProgram) -> Iterator[Node]:
             yield from module.graph.nodes
 
 
+def downstream(*sources: Node) -> set[Node]:
+    """The nodes themselves, and all that are computed from them."""
+    reached, waiting = set(), list(sources)
+    while waiting:
+        if (node := waiting.pop()) not in reached:
+            reached.add(node)
+            waiting += node.users
+    return reached
+
+
 def schema_of(node: Node) -> Any:
     """The operator schema of a call, or None for anything else."""
     return getattr(node.target, "_schema", None)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from ..graphs.exported import called_op, is_dequantize, is_quantize, short_name
+from ..graphs.exported import called_op, downstream, is_dequantize, is_quantize, short_name
 from .programs import Program
 from .quantization import Quantization
 
@@ -51,14 +51,12 @@ class Layer:
 
 def layers_of(program: Program) -> dict[Node, Layer]:
     """In the order of the graph, those on the inputs included."""
-    varying = {*program.inputs, *program.state}
-    layers = {}
-    for node in program.graph.nodes:
-        if varying.intersection(node.all_input_nodes):
-            varying.add(node)
-            if is_quantize(node) and (quantization := Quantization.of(node)):
-                layers[node] = Layer(node, quantization)
-    return layers
+    varying = downstream(*program.inputs, *program.state)
+    return {
+        node: Layer(node, quantization)
+        for node in program.graph.nodes
+        if node in varying and is_quantize(node) and (quantization := Quantization.of(node))
+    }
 
 
 def quantize_behind(node: object) -> Node | None:

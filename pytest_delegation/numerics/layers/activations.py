@@ -54,7 +54,7 @@ def steps_between(one: Array, other: Array) -> Array:
 def matches(expected: Array, activations: Sequence[Activation], limit: float) -> list[Match]:
     """All arrangements that lie within the limit everywhere, the nearest first."""
     outline = _outline(expected)
-    alike = [a for a in activations if np.abs(a.outline - outline).max() <= limit]
+    alike = [a for a in activations if np.abs(a.outline - outline).max() < limit + 1e-6]
     found: dict[tuple[Activation, bytes], Match] = {}
     for activation, view, probed in _probed(expected, alike):
         if probed.max() <= limit and (key := (activation, view.tobytes())) not in found:
@@ -93,4 +93,4 @@ def _orders(rank: int) -> Iterator[tuple[int, ...]]:
 
 def _outline(values: Array) -> Array:
     """Figures that no dim order changes, and that differ by no more than the elements do."""
-    return np.array([values.min(), values.max(), values.mean()] if values.size else [0, 0, 0])
+    return np.array([values.min(), values.max(), values.mean()])

@@ -9,43 +9,61 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...graphs.exported import downstream
 from ..calls import Array
 from ..programs import Program
-from .activations import Match, nearest, steps_between
+from .activations import Match, matches, nearest, steps_between
 from .walk import Key, Seen, Visit, Walk
+
+# A layer with fewer can agree by chance.
+_ENOUGH_ELEMENTS = 16
 
 
 def first_fault(program: Program, calls: list[Seen], tolerance: float) -> tuple[Walk, Visit | None]:
-    tolerated: dict[Key, Match] = {}
+    walk = Walk(program, calls, {})
     while True:
-        walk = Walk(program, calls, tolerated)
         fault, match = _first_fault(walk, tolerance)
         if fault is None:
             return walk, None
         if match is None or fault.is_beyond(tolerance):
             return walk, _skipped_layer_before(fault, walk) or fault
-        tolerated[fault.key] = match
+        walk = walk.again_with(fault.key, match)
 
 
 def _first_fault(walk: Walk, tolerance: float) -> tuple[Visit | None, Match | None]:
-    found = _found_values(walk)
-    beyond = {visit.key for visit in walk.visits if visit.is_beyond()}
     for visit in walk.visits:
         if visit.is_beyond(tolerance):
             return visit, None
-        if visit.actual is not None:
-            continue
-        match = nearest(visit.expected, walk.activations(visit.call, with_a_layer=False))
-        if match is None or not (suspect := replace(visit, actual=match.values)).is_beyond():
-            continue
-        changed, without, with_it = _effect(suspect, found, walk)
-        if (
-            with_it < without / 2
-            or (with_it <= without and _resembles(match, visit.expected))
-            or (changed and changed <= beyond)
-        ):
-            return suspect, match
+        if visit.actual is None:
+            match = nearest(visit.expected, walk.activations(visit.call, with_a_layer=False))
+            if match is None or not (suspect := replace(visit, actual=match.values)).is_beyond():
+                continue
+            if _never_recovers(visit, walk) or _explains_what_follows(suspect, match, walk):
+                return suspect, match
     return None, None
+
+
+def _never_recovers(missing: Visit, walk: Walk) -> bool:
+    """After a layer that is only fused away, a later one is found again, if only the last."""
+    reached = downstream(missing.layer.node)
+    later = [v for v in walk.visits if v.call == missing.call and v.layer.node in reached]
+    last = later[-1]
+    if last.limit is None or (last.actual is not None and not last.is_beyond()):
+        return False
+    if last.actual is None and matches(
+        last.expected, walk.calls[last.call].activations, last.limit
+    ):
+        return False
+    agreeing = (visit for visit in later if visit.actual is not None and not visit.is_beyond())
+    return all(visit.expected.size < _ENOUGH_ELEMENTS for visit in agreeing)
+
+
+def _explains_what_follows(suspect: Visit, match: Match, walk: Walk) -> bool:
+    _, without, with_it = _effect(suspect, _found_values(walk), walk)
+    if with_it < without / 2 or (with_it <= without and _resembles(match, suspect.expected)):
+        return True
+    # One more is the suspect itself.
+    return walk.again_with(suspect.key, match).found_count > walk.found_count + 1
 
 
 def _skipped_layer_before(fault: Visit, walk: Walk) -> Visit | None:

@@ -83,6 +83,13 @@ class Walk:
         for number in range(len(calls)):
             self._follow_call(number)
 
+    @property
+    def found_count(self) -> int:
+        return len(self._taken)
+
+    def again_with(self, key: Key, match: Match) -> "Walk":
+        return Walk(self._program, self.calls, {**self._settled, key: match})
+
     def activations(self, call: int, *, with_a_layer: bool) -> list[Activation]:
         owned = self._taken - self._borrowed
         return [each for each in self.calls[call].activations if (each in owned) == with_a_layer]
@@ -103,7 +110,7 @@ class Walk:
         for node in self._run.steps(call.leaves):
             self._leeway.step(node)
             value, layer = self._run.env[node], self._layers.get(node)
-            if layer and layer.is_input:
+            if layer and layer.is_input and value.numel():
                 self._taken.update(
                     m.activation for m in matches(value.numpy(), call.activations, 0)
                 )

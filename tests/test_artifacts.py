@@ -5,7 +5,7 @@ import pytest
 
 from records import HOSTILE
 from support import ROOT
-from tiny_models import Sorts, image, miscompiled
+from tiny_models import Sorts, image, miscompiled, nicked
 
 WITHOUT_PLUGIN = (
     "import runpy, sys; sys.modules['pytest_delegation'] = None;"
@@ -38,8 +38,9 @@ def test_files_of_a_pass_and_of_a_failure(run, pytester):
     [
         (lambda: (Sorts(), image()), "crop_slice", "fallback: on the CPU: aten.sort.default"),
         (miscompiled, "given", "mismatch: output 0 is off by"),
+        (nicked, "given", "no tensor holds the values of aten.conv2d.default in nicked"),
     ],
-    ids=["fallback", "mismatch"],
+    ids=["fallback", "mismatch", "layer"],
 )
 def test_repro_needs_upstream_alone(check, tmp_path, build, layout, message):
     result = check(*build(), layout=layout, artifacts=tmp_path)

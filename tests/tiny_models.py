@@ -25,6 +25,10 @@ class Sorts(Conv):
         return torch.sort(self.conv(x)).values
 
 
+class Coarse(Conv):
+    """For ready findings, which give it a poor SQNR."""
+
+
 class Classifies(Conv):
     def forward(self, x):
         return self.conv(x).argmax(1)
@@ -81,3 +85,32 @@ def miscompiled():
     """A model and an input that are delegated fully, and come out wrong."""
     injected_fault.inject()
     return Miscompiled(), image()
+
+
+class Nicked(nn.Module):
+    """One weight of the middle layer is lost, which hardly shows after the pooling."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 8, 3, padding=1)
+        self.nicked = nn.Conv2d(8, 8, 3, padding=1)
+        self.head = nn.Conv2d(8, 2, (6, 8))
+        nn.init.constant_(self.head.weight, 0.01)
+        nn.init.constant_(self.head.bias, 4.0)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = self.nicked(x).relu()
+        return self.head(x)
+
+
+def nicked():
+    """A model and an input that come out wrong in one layer, and right at the output."""
+    injected_fault.inject()
+    return Nicked(), image()
+
+
+def sixteen_bits(spec):
+    from executorch.backends.arm.quantizer import arm_quantizer as arm
+
+    return arm.EthosUQuantizer(spec).set_global(arm.get_symmetric_a16w8_quantization_config())

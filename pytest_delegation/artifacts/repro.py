@@ -1,6 +1,6 @@
 """Write `repro.py`, which replays a failure with upstream's packages alone."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -19,12 +19,17 @@ def write_repro(
     fails_in_quantize = result.error is not None and result.error.stage == "quantize"
     quantize = model.recipe.quantize and (fails_in_quantize or bool(result.lost_buffer_updates))
     saved = "quantized.pt2" if "quantized.pt2" in files and not quantize else "exported.pt2"
-    if saved not in files:
+    compared = model.compared_samples()
+    wrong = _wrong_samples(result, compared)
+    is_replayable = result.status != "mismatch" or wrong or result.lost_buffer_updates
+    if saved not in files or result.status == "degraded" or not is_replayable:
         return
-    samples = model.compared_samples()
+    # The example and one more, so that the folder holds little of the user's data.
+    names = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]
     (folder / "program.pt2").write_bytes(files[saved])
-    torch.save([inputs.arguments() for inputs in samples.values()], folder / "inputs.pt")
+    torch.save([compared[name].arguments() for name in names], folder / "inputs.pt")
     comparisons = result.numerics.comparisons if result.numerics else ()
+    layer = result.numerics.first_divergence if result.numerics else None
     script = template(target.repro_template).render(
         result=result,
         recipe=model.recipe,
@@ -32,11 +37,22 @@ def write_repro(
         strides=[tensor.strides for tensor in result.inputs],
         cpu_ops=sorted({op.op for op in result.cpu_ops if not op.allowed}),
         limits={
-            (list(samples).index(c.sample), c.output): c.limit_steps * c.step_size
+            (names.index(c.sample), c.output): c.limit_steps * c.step_size
             for c in comparisons
-            if c.is_fault and c.sample in samples
+            if c.is_fault and c.sample in names
         },
-        run=bool(result.error and result.error.stage == "numerics"),
+        layer=layer,
+        layer_sample=names.index(layer.sample) if layer and layer.sample in names else None,
+        run=bool(wrong or (result.error and result.error.stage == "numerics")),
         **target.prepare_repro(folder),
     )
     (folder / "repro.py").write_text(script, encoding="utf-8")
+
+
+def _wrong_samples(result: Result, compared: Collection[str]) -> list[str]:
+    """The most telling first. The later calls of a stateful program are not among `compared`."""
+    if result.numerics is None:
+        return []
+    faults = [c for c in result.numerics.comparisons if c.is_fault]
+    found = [result.numerics.first_divergence, *sorted(faults, key=lambda c: -c.max_steps)]
+    return [each.sample for each in found if each and each.sample in compared]

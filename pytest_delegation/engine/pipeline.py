@@ -26,7 +26,7 @@ from .model import ModelUnderTest
 from .quantize import Quantized, quantize_model
 from .resources import Resources
 from .reuse import Reuse
-from .snapshots import snapshot
+from .snapshots import expected_layer, snapshot
 from .stack import with_room_on_the_stack
 from .stage_errors import errors_blamed_on
 
@@ -146,7 +146,7 @@ class _Stages:
     ) -> Evaluation:
         try:
             with errors_blamed_on("numerics", self.resources.root):
-                numerics, warnings = compare(
+                compared = compare(
                     reference,
                     program,
                     run,
@@ -157,7 +157,8 @@ class _Stages:
                 )
         except StageFailure as failure:
             return so_far.ended_by(failure)
-        return so_far.with_findings(numerics=numerics).with_warnings(warnings)
+        so_far = so_far.with_findings(numerics=compared.numerics).with_warnings(compared.warnings)
+        return so_far.with_files(expected_layer(compared.expected_layer))
 
     def _reference(self, float_program: Program | None, program: Program) -> Reference | None:
         if self.case.numerics == "off":

@@ -3,10 +3,12 @@
 import io
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from ..isolation.output import muted
+from ..numerics.calls import Array
 
 # The stages from whose program a failure can be replayed.
 _SAVED_STAGES = ("exported", "quantized")
@@ -21,3 +23,10 @@ def snapshot(stage: str, program: ExportedProgram) -> dict[str, bytes]:
             torch.export.save(program, saved := io.BytesIO())
             files[f"{stage}.pt2"] = saved.getvalue()
     return files
+
+
+def expected_layer(values: Array | None) -> dict[str, bytes]:
+    if values is None:
+        return {}
+    np.save(saved := io.BytesIO(), values)
+    return {"expected_layer.npy": saved.getvalue()}

@@ -1,6 +1,6 @@
 """Compare what the lowered program computes with the reference."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..graphs.exported import is_dequantize
 from ..records.errors import ToolError
 from ..records.result import Comparison, Numerics
-from .calls import Call, MakeCalls
+from .calls import Array, Call, MakeCalls
 from .layers.compare import compare_layers
 from .limits import Expectation, channels_of
 from .programs import Program
@@ -22,6 +22,14 @@ _BEYOND_MEASURE = 1e9
 _STEP_DECIMALS = 2
 
 
+@dataclass(frozen=True)
+class Compared:
+    numerics: Numerics
+    warnings: tuple[str, ...]
+    # What the first wrong layer should hold.
+    expected_layer: Array | None
+
+
 def compare(
     reference: Reference,
     program: Program,
@@ -31,8 +39,7 @@ def compare(
     tolerance: float | None,
     quantized_io: bool,
     root: Path,
-) -> tuple[Numerics, tuple[str, ...]]:
-    """The figures, and the warnings that go with them."""
+) -> Compared:
     calls = _calls(reference, program, make_calls, quantized_io)
     comparisons = [
         compare_output(expected, call.outputs[index], index, sample.name, tolerance)
@@ -66,7 +73,7 @@ def compare(
         "quarter of the output's range, so the comparison proves little."
         for index in sorted(capped)
     ]
-    return numerics, (*reference.warnings, *cap_warnings)
+    return Compared(numerics, (*reference.warnings, *cap_warnings), layers.expected)
 
 
 def _calls(

@@ -1,6 +1,7 @@
 """What the comparison of layers found over all samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class LayerFindings:
     # The fewest on any sample.
     compared: int = 0
     divergence: Divergence | None = None
+    # What the layer at fault should hold.
+    expected: Array | None = None
     # The samples on which the layers account for all that the program returns.
     covered: frozenset[str] = frozenset()
 
@@ -45,16 +48,19 @@ def compare_layers(
         if fault:
             position = [visit.key for visit in walk.visits].index(fault.key)
             name = sequence[fault.call][0].name
-            faults.append((position, _divergence(fault, walk, name, tolerance or 0, root)))
-            counts.append(faults[-1][1].layers_before + 1)
+            found = _divergence(fault, walk, name, tolerance or 0, root)
+            findings = LayerFindings(total, found.layers_before + 1, found, fault.expected)
+            faults.append(((position, -found.max_steps), findings))
             continue
         is_certain = all(visit.is_certain for visit in walk.visits)
         for number, (sample, call) in enumerate(sequence):
             counts.append(sum(_was_compared(v) for v in walk.visits if v.call == number))
             if is_certain and all(map(_same, walk.outputs[number], call.outputs)):
                 covered.add(sample.name)
-    first = min(faults, key=lambda fault: (fault[0], -fault[1].max_steps), default=(0, None))
-    return LayerFindings(total, min(counts), first[1], frozenset(covered))
+    if faults:
+        # The earliest layer, on the sample on which it is worst.
+        return replace(min(faults, key=itemgetter(0))[1], covered=frozenset(covered))
+    return LayerFindings(total, min(counts), covered=frozenset(covered))
 
 
 def _seen(program: Program, sample: Sample, call: Call) -> Seen:
@@ -62,7 +68,7 @@ def _seen(program: Program, sample: Sample, call: Call) -> Seen:
     for node, value in zip(program.outputs, call.outputs, strict=True):
         if (source := quantize_behind(node)) and (quantization := Quantization.of(node)):
             returned[source] = quantization.quantize(value.float()).numpy()
-    activations = [Activation(forms) for forms in call.activations or ()]
+    activations = [Activation(forms) for forms in call.activations or () if forms[0].size]
     return Seen(sample.leaves, activations, returned)
 
 

@@ -10,7 +10,7 @@ from pytest_delegation.records.layout_names import LAYOUT_NAMES
 from pytest_delegation.report.failure import describe_failure
 from small_models import DenseBlock, FlattensWithView, KeywordSpotter
 from support import only_on, ops
-from tiny_models import Accumulates, Branches, Conv, Sorts, image
+from tiny_models import Accumulates, Branches, Conv, Sorts, image, sixteen_bits
 
 NHWC = ("permute", "repacked", "channels_last")
 
@@ -131,6 +131,7 @@ def test_relu_before_cat(check, calibrated):
         assert ops(result) == ["aten.convolution.default", "aten.relu.default"]
     else:
         assert result.status == "mismatch"
+        assert result.numerics.first_divergence.op == "aten.relu.default"
         for comparison in result.numerics.comparisons:
             assert (comparison.matches, comparison.expected) == (False, "0")
             assert set(comparison.channels_off) <= {3, 4, 5, 6}
@@ -156,4 +157,24 @@ def test_all_zero_calibration_warns(check):
     result = check(Conv(), image(), calibration=torch.zeros(2, 3, 6, 8))
     assert result.status == "delegated"
     assert result.numerics.sqnr_db < 3
-    assert any("proves little" in warning for warning in result.warnings)
+    assert "Input 0 is 0 throughout calibration" in result.warnings[0]
+    assert "far outside the calibration data's 0 to 0" in result.warnings[1]
+
+
+@only_on((1, 1))
+def test_a_fallback_does_not_hide_wrong_numbers(check):
+    result = check(nn.Conv1d(3, 6, 4, padding="same"), torch.randn(1, 3, 16), target="xnnpack")
+    text = describe_failure(result)
+    assert result.status == "fallback"
+    assert result.cpu_ops[0].op in text
+    assert "elements are off by over" in text
+
+
+@only_on((1, 1), (1, 6))
+def test_sixteen_bit_table_with_a_small_range(check):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+    result = check(model, torch.randn(1, 8), quantizer=sixteen_bits)
+    if EXECUTORCH == (1, 1):
+        assert result.numerics.first_divergence.op == "aten.sigmoid.default"
+    else:
+        assert (result.status, result.numerics.layers_compared) == ("delegated", 2)

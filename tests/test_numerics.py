@@ -86,6 +86,7 @@ def test_allowed_cpu_op_between_delegates(check, layout):
     result = check(Split(), image(), layout=layout, allow={"aten.cumprod": 1})
     assert (result.status, result.delegates, result.numerics.runner) == ("delegated", 2, "tosa")
     assert result.numerics.sqnr_db > 20
+    assert result.numerics.layers_compared == result.numerics.layers_total >= 3
     assert result.warnings == ()
 
 
@@ -122,6 +123,7 @@ def test_capped_limit_warns(check):
     calibration[0, 0, 0, 0], calibration[0, 0, 5, 7] = 50, -50
     nn.init.ones_(model[0].conv.weight)
     result = check(model, torch.full((1, 3, 6, 8), 50.0), calibration=calibration, target="xnnpack")
+    assert result.numerics.layers_compared == 0
     assert "limit was capped" in " ".join(result.warnings)
     assert result.numerics.comparisons[0].limit_steps == 63.75
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from executorch.backends.arm import quantizer as arm
 from executorch.backends.arm.ethosu import EthosUCompileSpec
-from executorch.backends.arm.quantizer.arm_quantizer import get_symmetric_a16w8_quantization_config
 from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.pass_base import ExportPass
 from torch import nn
@@ -18,13 +17,10 @@ import production
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.graphs.flatc import flatc_found
 from support import ROOT, ops
-from tiny_models import Conv, Split, image
+from tiny_models import Conv, Split, image, sixteen_bits
 
 
 def test_sixteen_bit_activations(check):
-    def sixteen_bits(spec):
-        return arm.EthosUQuantizer(spec).set_global(get_symmetric_a16w8_quantization_config())
-
     model, x = nn.Linear(8, 8), torch.randn(1, 8)
     result = check(model, x, quantizer=sixteen_bits, quantized_io=True)
     assert (result.status, result.program_inputs[0].dtype) == ("delegated", "int16")
@@ -56,6 +52,9 @@ def test_converted_model_is_not_quantized_again(check):
     assert (result.numerics.limit_steps, result.numerics.sqnr_db) == (26.5, None)
     with pytest.raises(DelegationSetupError, match="already quantized"):
         check(converted, x, quantizer=print)
+    for unusable in ({"min_sqnr": 20}, {"evaluation": x}):
+        with pytest.raises(DelegationSetupError, match="needs the float model to compare with"):
+            check(converted, x, **unusable)
 
 
 def test_float_model_does_not_reach_the_npu(check):
@@ -63,6 +62,8 @@ def test_float_model_does_not_reach_the_npu(check):
     assert (result.status, result.delegates) == ("fallback", 0)
     with pytest.raises(DelegationSetupError, match="needs a quantized model"):
         check(Conv(), image(), quantize=False, quantized_io=True)
+    with pytest.raises(DelegationSetupError, match="leaves metric unused"):
+        check(Conv(), image(), quantize=False, metric=id)
 
 
 def test_transform_passes_run_and_are_held_to_the_numbers(check):

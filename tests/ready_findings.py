@@ -19,6 +19,7 @@ from pytest_delegation.records.result import (
     Numerics,
     StageError,
 )
+from records import accuracy
 
 SEAM = "pytest_delegation.engine.pipeline.evaluate"
 
@@ -40,6 +41,7 @@ def evaluate(model, case, resources, *, keep_files=False):
             "Conv": passing,
             "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
             "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
+            "Coarse": replace(passing, accuracy=accuracy(6.0)),
             "FlattensWithView": Findings(error=StageError(stage="eager", message="No view.")),
         }[model.name]
     )

@@ -1,6 +1,6 @@
 """Made-up records for the renderers, which read nothing else."""
 
-from pytest_delegation.records.result import CpuOp, GraphNode
+from pytest_delegation.records.result import Accuracy, CpuOp, GraphNode, LayerLoss, OutputAccuracy
 from pytest_delegation.report.run import Entry, Run
 
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
@@ -36,6 +36,13 @@ def fallback(name="test_a", layout="given", text="x = self.pool(x)", **fields):
         ),
         **fields,
     )
+
+
+def accuracy(sqnr_db, *, proves_little=False, text="head", **fields):
+    output = OutputAccuracy(output=0, part=None, sqnr_db=sqnr_db, proves_little=proves_little)
+    layer = LayerLoss(op="aten.cat.default", module=text, module_class="Head", sqnr_db=1.0)
+    defaults = {"data": "evaluation", "samples": 10, "agreement": 0.9, "worst_layers": (layer,)}
+    return Accuracy(sqnr_db=sqnr_db, outputs=(output,), **defaults | fields)
 
 
 def run_of(*entries, complete=True):

@@ -68,6 +68,14 @@ def test_unchanged_case_is_reused_and_policy_applies_at_once(known):
     assert known(layout="crop_slice").reused
     over = known(max_cycles=1)
     assert (over.reused, over.status) == (True, "over_budget")
+    lossy = known(min_sqnr=99)
+    assert (lossy.reused, lossy.status) == (True, "degraded")
+
+
+def test_a_metric_is_called_although_the_lowering_is_reused(known):
+    for score in (0.5, 0.75):
+        result = known(metric=lambda model, score=score: score)
+        assert (result.reused, result.accuracy.metric_quantized) == (True, score)
 
 
 def other_ini(case):
@@ -82,6 +90,7 @@ CHANGES = {
     "one weight": lambda case: case["model"].linear.weight.data[0, 0].add_(1e-6),
     "one input value": lambda case: case["inputs"][0, 0].add_(1e-3),
     "a late calibration value": lambda case: case["calibration"][3, 0].add_(9),
+    "evaluation data": lambda case: case.update(evaluation=case["calibration"][:2]),
     "quantized_io": lambda case: case.update(quantized_io=True),
     "quantize": lambda case: case.update(quantize=False),
     "strict": lambda case: case.update(strict=False),
@@ -198,6 +207,7 @@ def test_moved_line_is_reused_and_changed_line_is_not(run):
     file, line = before["source"].split(":")
     assert (moved["reused"], moved["cpu_ops"][0]["source"]) == (True, f"{file}:{int(line) + 2}")
     assert moved["cpu_ops"][0]["source_line"].endswith("# moved")
+    assert f"{file}:{int(line) + 2}" in [x["source"] for x in moved["accuracy"]["worst_layers"]]
     (mended,) = run(code.replace(".sort().values", ".relu()")).cases
     assert (mended["reused"], mended["status"]) == (False, "delegated")
 

@@ -115,6 +115,14 @@ def test_options_reach_the_engine(command, evaluations):
     assert torch.equal(torch.cat([x for (x,) in call.samples]), data)
 
 
+def test_accuracy_options(command, evaluations):
+    np.save("held_out.npy", image(batch=3).numpy())
+    options = ["--evaluation=held_out.npy", "--min-sqnr=off", "--min-agreement=0.9"]
+    assert command("models.py:good", *ONCE, *options).status == 0
+    (call,) = evaluations
+    assert (len(list(call.model.evaluation)), call.case.accuracy_limits) == (3, ("min_agreement",))
+
+
 def test_every_run_gets_the_same_random_values(command, evaluations):
     for seed in (1, 2):
         torch.manual_seed(seed)

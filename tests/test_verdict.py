@@ -10,6 +10,7 @@ from pytest_delegation.graphs.dataflow import FlowNode, find_fallbacks, op_node
 from pytest_delegation.records.policy import Policy
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
+from records import accuracy
 from support import ops
 from tiny_models import Conv, Sorts, Split, image
 
@@ -68,6 +69,7 @@ def test_the_first_status_that_applies_wins():
     found = {"delegates": 2}
     for status, more in [
         ("over_budget", {}),
+        ("degraded", {"accuracy": accuracy(0.0)}),
         ("mismatch", {"numerics": WRONG}),
         ("fallback", {"cpu_ops": (CpuOp(op="aten.sort"),)}),
         ("error", {"error": StageError(stage="serialize", message="no")}),

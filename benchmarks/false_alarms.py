@@ -20,7 +20,7 @@ from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation.api.request import Request
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.report.failure import describe_failure
-from random_networks import random_network
+from random_networks import SINGLE_LAYERS, random_network
 from small_models import FlattensWithReshape, KeywordSpotter, PreActivationDenseBlock
 
 TORCHVISION = (
@@ -76,6 +76,13 @@ def sequence(make_model, **recipe):
     return Request(make_model().eval(), data[0], None, data[1:], Recipe(**recipe)), U85
 
 
+def single(make_layer):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), make_layer()).eval()
+    # The example goes beyond the calibrated range, so that layers saturate.
+    data = torch.randn(4, 1, 3, 7, 10)
+    return Request(model, data[0] * 2, calibration=data[1:]), U85
+
+
 def drawn(seed):
     model, shape = random_network(seed)
     draw = random.Random(-seed)
@@ -98,6 +105,7 @@ MODELS = {
     "sequence/transformer-16-bit": partial(sequence, transformer, quantizer=sixteen_bits),
     "sequence/GRU": partial(sequence, partial(nn.GRU, 16, 8, batch_first=True), strict=False),
     "sequence/LSTM": partial(sequence, partial(nn.LSTM, 16, 8, batch_first=True), strict=False),
+    **{f"single/{name}": partial(single, make) for name, make in SINGLE_LAYERS.items()},
     **{f"random/{seed:03}": partial(drawn, seed) for seed in range(200)},
     **{f"torchvision/{name}-as-constructed": partial(vision, name, False) for name in TORCHVISION},
     **{f"torchvision/{name}-with-statistics": partial(vision, name, True) for name in TORCHVISION},

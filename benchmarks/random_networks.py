@@ -24,6 +24,27 @@ class Apply(nn.Module):
         return self.function(x, *[branch(x) for branch in self.branches])
 
 
+# Rarer layers, which the backend takes apart. Each follows a convolution with 4 channels.
+SINGLE_LAYERS = {
+    "group_norm": lambda: nn.GroupNorm(2, 4),
+    "prelu": lambda: nn.PReLU(4),
+    "glu": lambda: nn.GLU(1),
+    "log_softmax": lambda: nn.LogSoftmax(1),
+    "adaptive_pool": lambda: nn.AdaptiveAvgPool2d(3),
+    "ceil_pool": lambda: nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+    "aligned_bilinear": lambda: nn.Upsample((13, 19), mode="bilinear", align_corners=True),
+    "grouped_conv": lambda: nn.Conv2d(4, 6, 3, dilation=2, groups=2),
+    "pixel_shuffle": lambda: nn.PixelShuffle(2),
+    "var": lambda: Apply(lambda x: x.var(3)),
+    "cumsum": lambda: Apply(lambda x: x.cumsum(3)),
+    "divide": lambda: Apply(lambda x: x / (x * x + 1).sqrt()),
+    "where": lambda: Apply(lambda x: torch.where(x > 0.1, x, x * 0.2)),
+    "chunks": lambda: Apply(lambda x: torch.stack([a * 2 + 1 for a in x.chunk(2, 1)], 1).sum(1)),
+    "chain": lambda: Apply(lambda x: (x + x.tanh()) * x - x * 0.9),
+    "round": lambda: Apply(lambda x: (x * 3).floor() + x.round()),
+}
+
+
 def image_block(draw, width):
     """A block, and how many channels it returns."""
     out = draw.choice([4, 6, 8])

@@ -162,6 +162,7 @@ def test_the_model_that_a_metric_gets_takes_any_batch_size():
     example = torch.randn(3, 4)
     program = exported(lambda x: {"doubled": x * 2}, example)
     model = AnyBatch(program, Inputs.of(example), inspect.signature(Calls(None).forward)).eval()
+    assert next(model.parameters()).device.type == "cpu"
     for rows in (1, 3, 7):
         x = torch.randn(rows, 4)
         assert torch.equal(model(x=x)["doubled"], x * 2)

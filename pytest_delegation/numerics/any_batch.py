@@ -17,6 +17,8 @@ class AnyBatch(nn.Module):
     def __init__(self, program: Program, example: Inputs, signature: Signature) -> None:
         super().__init__()
         self.training = False
+        # Many loops find the device with `next(model.parameters())`.
+        self.unused = nn.Parameter(torch.empty(0))
         self._program = program
         self._run = Run(program)
         self._example = example
@@ -42,18 +44,11 @@ class AnyBatch(nn.Module):
         for start in range(0, rows, batch):
             # The last batch is filled up with its last row.
             chosen = torch.arange(start, start + batch).clamp(max=rows - 1)
-            tensors = (
-                _laid_out(x if x.shape == like.shape else x[chosen], like) for x, like in pairs
-            )
-            calls.append(
-                self._run.values_of(given.with_tensors(tensors).leaves, self._program.outputs)
-            )
-        outputs = (
-            calls[0]
-            if rows == batch
-            else [_joined(each, batch, rows) for each in zip(*calls, strict=True)]
-        )
-        return self._program.out_spec.unflatten(outputs)
+            part = given.with_tensors(_rows_of(tensor, chosen, like) for tensor, like in pairs)
+            calls.append(self._run.values_of(part.leaves, self._program.outputs))
+        if rows != batch:
+            calls = [[_joined(values, batch, rows) for values in zip(*calls, strict=True)]]
+        return self._program.out_spec.unflatten(calls[0])
 
     def _like_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The same arguments by position or by name, as the example has them."""
@@ -77,9 +72,9 @@ def _without_tensors(inputs: Inputs) -> object:
     return inputs.structure, [Tensor if isinstance(x, Tensor) else x for x in inputs.leaves]
 
 
-def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
-    """The graph's views were traced for the example's dim order."""
-    return torch.empty_like(like).copy_(tensor)
+def _rows_of(tensor: Tensor, rows: Tensor, like: Tensor) -> Tensor:
+    """In the example's dim order, which the graph's views were traced for."""
+    return torch.empty_like(like).copy_(tensor if tensor.shape == like.shape else tensor[rows])
 
 
 def _joined(values: tuple[Any, ...], batch: int, rows: int) -> Any:

@@ -87,4 +87,7 @@ class Run:
 
 
 def _copied(value: Any) -> Any:
-    return exact_copy(value) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return exact_copy(value) if is_plain else value.detach().clone()

@@ -50,9 +50,8 @@ def _never_recovers(missing: Visit, walk: Walk) -> bool:
     last = later[-1]
     if last.limit is None or (last.actual is not None and not last.is_beyond()):
         return False
-    if last.actual is None and matches(
-        last.expected, walk.calls[last.call].activations, last.limit
-    ):
+    activations = walk.calls[last.call].activations
+    if last.actual is None and matches(last.expected, activations, last.limit):
         return False
     agreeing = (visit for visit in later if visit.actual is not None and not visit.is_beyond())
     return all(visit.expected.size < _ENOUGH_ELEMENTS for visit in agreeing)

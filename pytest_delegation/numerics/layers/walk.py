@@ -78,7 +78,9 @@ class Walk:
         self._integers: dict[Node, Tensor] = {}
         # The activations that some layer was found in.
         self._taken: set[Activation] = set()
+        # Those among them that may belong to the layer before.
         self._borrowed: set[Activation] = set()
+        # Where each computation was found, in case the model makes it twice.
         self._twins: dict[object, Activation] = {}
         for number in range(len(calls)):
             self._follow_call(number)
@@ -111,9 +113,8 @@ class Walk:
             self._leeway.step(node)
             value, layer = self._run.env[node], self._layers.get(node)
             if layer and layer.is_input and value.numel():
-                self._taken.update(
-                    m.activation for m in matches(value.numpy(), call.activations, 0)
-                )
+                found = matches(value.numpy(), call.activations, 0)
+                self._taken.update(match.activation for match in found)
             elif layer and value.numel():
                 self.visits.append(self._visit(number, layer))
                 _restart(self._run, node, self.visits[-1].actual)
@@ -144,9 +145,8 @@ class Walk:
         else:
             most = own + float(inherited.mean())
             near = [m for m in matches(expected, call.activations, limit) if m.mean_steps <= most]
-            found = self._claim(
-                near, (number, layer.main_op.target, float(computed.double().sum()))
-            )
+            computation = number, layer.main_op.target, float(computed.double().sum())
+            found = self._claim(near, computation)
         self._taken.update(match.activation for match in found[:1])
         if found and is_exact and steps_between(found[0].values, expected).max() > own:
             # It has that difference from the layer before it, whose tensor this may be.

@@ -52,3 +52,24 @@ class PreActivationDenseBlock(DenseBlock):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.conv(torch.relu(x))], 1)
+
+
+class Detector(nn.Module):
+    """Boxes in pixels and scores from 0 to 1 share one scale, and the scores round away."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.box = nn.Conv2d(3, 4, 1)
+        self.score = nn.Conv2d(3, 6, 1)
+
+    def heads(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.sigmoid(self.box(x)) * 640, torch.sigmoid(self.score(x))
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        boxes, scores = self.heads(x)
+        return torch.cat([boxes, scores], 1)
+
+
+class DetectorWithTwoOutputs(Detector):
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.heads(x)

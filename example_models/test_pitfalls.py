@@ -9,6 +9,8 @@ from mlperf_tiny import ResNet8, initialised
 from pytest_delegation import DelegationError
 from small_models import (
     DenseBlock,
+    Detector,
+    DetectorWithTwoOutputs,
     FlattensWithReshape,
     FlattensWithView,
     KeywordSpotter,
@@ -41,6 +43,14 @@ def test_flatten(delegation, make_model):
 def test_relu_before_cat(delegation, make_model):
     calibration = torch.rand(16, 3, 8, 8) * 2 - 1
     delegation.check(make_model().eval(), torch.randn(1, 3, 8, 8), calibration=calibration)
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [pytest.param(Detector, marks=fails("quantization ruins the scores")), DetectorWithTwoOutputs],
+)
+def test_boxes_beside_scores(delegation, make_model):
+    delegation.check(make_model().eval(), torch.randn(1, 3, 8, 8))
 
 
 @pytest.mark.parametrize(

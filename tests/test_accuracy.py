@@ -7,19 +7,9 @@ from torch import nn
 
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.report.failure import describe_failure
+from small_models import Detector
 from support import only_on
 from tiny_models import Conv, image
-
-
-class Detector(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.box = nn.Conv2d(3, 4, 1)
-        self.score = nn.Conv2d(3, 6, 1)
-
-    def forward(self, x):
-        boxes, scores = torch.sigmoid(self.box(x * 4)) * 640, torch.sigmoid(self.score(x))
-        return torch.cat([boxes, scores], 1)
 
 
 class Attention(nn.Module):
@@ -51,7 +41,7 @@ def digits():
 
 
 def test_scores_that_share_a_scale_with_boxes(check):
-    result = check(Detector(), image())
+    result = check(Detector(), image() * 4)
     whole, _, scores = result.accuracy.outputs
     assert (result.status, result.numerics.matches) == ("degraded", True)
     assert whole.sqnr_db > 30

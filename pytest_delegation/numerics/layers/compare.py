@@ -52,10 +52,10 @@ def compare_layers(
             findings = LayerFindings(total, found.layers_before + 1, found, fault.expected)
             faults.append(((position, -found.max_steps), findings))
             continue
-        is_certain = all(visit.is_certain for visit in walk.visits)
+        is_tight = all(visit.is_tight for visit in walk.visits)
         for number, (sample, call) in enumerate(sequence):
             counts.append(sum(_was_compared(v) for v in walk.visits if v.call == number))
-            if is_certain and all(map(_same, walk.outputs[number], call.outputs)):
+            if is_tight and all(map(_same, walk.outputs[number], call.outputs)):
                 covered.add(sample.name)
     if faults:
         # The earliest layer, on the sample on which it is worst.

@@ -7,11 +7,13 @@ model carry that doubt along, one step to either side, until a layer is found ag
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ...graphs.exported import called_op
+from ..calls import Array
 from ..layer import Layer, quantize_behind
 from ..programs import Program, Run
 
@@ -57,20 +59,20 @@ class Leeway:
         steps = torch.maximum(one, other) / layer.quantization.scale
         return steps if steps.isfinite().all() else None
 
-    def found(self, layer: Layer, integers: Tensor, doubt: Tensor) -> None:
-        """Carry on from the lowered program's value, give or take `doubt` steps."""
+    def found(self, layer: Layer, candidates: Sequence[Array]) -> None:
+        """Carry on from the lowered program's value, or around all that might be it."""
         self._doubtful.discard(layer.node)
-        self._spread(layer, [layer.quantization.dequantize(integers)] * len(self._runs), doubt)
+        ends = np.min(candidates, axis=0), np.max(candidates, axis=0)
+        self._loose[layer.node] = [layer.quantization.dequantize(torch.tensor(x)) for x in ends]
 
     def not_found(self, layer: Layer, rounded: Tensor) -> None:
         """Carry on unrounded and unclipped. `rounded` marks the elements that rounding changes."""
-        values = [run.env[layer.last_op] for run in self._runs]
-        if all(value.shape == rounded.shape for value in values):
-            self._spread(layer, values, rounded)
-
-    def _spread(self, layer: Layer, values: list[Tensor], steps: Tensor) -> None:
-        offset: Tensor | int = 0
-        if values and steps.any():
-            signs = torch.randint(2, values[0].shape, generator=self._generator) * 2 - 1
-            offset = signs * steps * layer.quantization.scale
-        self._loose[layer.node] = [v + s * offset for v, s in zip(values, (1, -1), strict=False)]
+        values = [run.env[layer.last_op].clone() for run in self._runs]
+        if {value.shape for value in values} != {rounded.shape}:
+            self._loose.pop(layer.node, None)
+            return
+        if rounded.any():
+            signs = torch.randint(2, rounded.shape, generator=self._generator) * 2 - 1
+            offset = signs * rounded * layer.quantization.scale
+            values = [values[0] + offset, values[1] - offset]
+        self._loose[layer.node] = values

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -48,8 +47,8 @@ class Visit:
     actual: Array | None
     # None if the layers before it leave no way to tell.
     limit: float | None
-    # Its value is known either way, and nothing before it had to be allowed for.
-    is_certain: bool
+    # The part of the limit that is not for the layers before it.
+    own_limit: int
 
     @property
     def key(self) -> Key:
@@ -58,6 +57,11 @@ class Visit:
     @property
     def steps(self) -> Array:
         return steps_between(self.expected if self.actual is None else self.actual, self.expected)
+
+    @property
+    def is_tight(self) -> bool:
+        """It was not found, or agrees with no allowance for the layers before it."""
+        return self.limit is not None and self.steps.max() <= self.own_limit
 
     def is_beyond(self, tolerance: float = 0) -> bool:
         return self.limit is not None and self.steps.max(initial=0) > max(self.limit, tolerance)
@@ -132,35 +136,40 @@ class Walk:
         # Such a layer only moves or picks values, and may have no tensor of its own.
         is_exact = not rounded.any()
 
-        own = _ROUNDING_STEPS.get(quantization.dtype, 1) + (0 if is_exact else self._table(layer))
+        rounding = _ROUNDING_STEPS.get(quantization.dtype, 1)
+        own = rounding + (0 if is_exact else self._table(layer))
         leeway = self._leeway.steps_at(layer, computed)
         inherited = torch.zeros(()) if leeway is None else 2 * leeway
-        limit = own + round(float(inherited.max()))
+        limit, mean_leeway = own + round(float(inherited.max())), float(inherited.mean())
 
         call = self.calls[number]
+        same = matches(expected, call.activations, 0) if is_exact else []
+        # Moving a known tensor teaches nothing new, so any doubt about it stays.
+        only_moves = any(match.activation in self._taken for match in same)
         if settled := self._settled.get((number, layer.node)):
             found = [settled]
-        elif is_exact and not inherited.any() and (same := matches(expected, call.activations, 0)):
+        elif same and (only_moves or not mean_leeway):
             found = same[:1]
         else:
-            most = own + float(inherited.mean())
-            near = [m for m in matches(expected, call.activations, limit) if m.mean_steps <= most]
+            near = matches(expected, call.activations, limit)
             computation = number, layer.main_op.target, float(computed.double().sum())
-            found = self._claim(near, computation)
+            found = self._claim([m for m in near if m.mean_steps <= own + mean_leeway], computation)
         self._taken.update(match.activation for match in found[:1])
         if found and is_exact and steps_between(found[0].values, expected).max() > own:
             # It has that difference from the layer before it, whose tensor this may be.
             self._borrowed.add(found[0].activation)
 
-        actual, doubt = call.returned.get(layer.node), torch.zeros(())
-        if found and actual is None:
-            actual, doubt = found[0].values, _doubt(found, expected, own)
-        if actual is None:
-            self._leeway.not_found(layer, rounded)
+        actual = call.returned.get(layer.node)
+        if actual is not None:
+            self._leeway.found(layer, [actual])
+        elif found and not only_moves:
+            about_as_near = max(2 * found[0].mean_steps, rounding + mean_leeway)
+            self._leeway.found(layer, [m.values for m in found if m.mean_steps <= about_as_near])
         else:
-            self._leeway.found(layer, torch.tensor(actual), doubt)
-        is_certain = leeway is not None and limit == own and (is_exact or actual is not None)
-        return Visit(number, layer, expected, actual, None if leeway is None else limit, is_certain)
+            self._leeway.not_found(layer, rounded)
+        if found and actual is None:
+            actual = found[0].values
+        return Visit(number, layer, expected, actual, None if leeway is None else limit, own)
 
     def _claim(self, near: list[Match], computation: object) -> list[Match]:
         """The layer's own match and then its rivals, or nothing if it has none of its own.
@@ -198,15 +207,3 @@ def _restart(run: Run, node: Node, values: Array | None) -> None:
     if values is not None:
         # Into the tensor that is there, because later views need its strides.
         run.env[node].copy_(torch.tensor(values))
-
-
-def _doubt(found: list[Match], expected: Array, own_limit: int) -> Tensor:
-    """Per element, how far the arrangements that fit about as well lie from the best."""
-    best = found[0]
-    rivals = [
-        steps_between(match.values, best.values)
-        for match in found
-        if match.mean_steps <= 2 * best.mean_steps
-        or steps_between(match.values, expected).max() <= own_limit
-    ]
-    return torch.tensor(np.max(rivals, axis=0))

@@ -1,0 +1,62 @@
+"""How much the checks of numbers and accuracy add to a cold run.
+
+It times their calls within one run of the four MLPerf Tiny models in nine layouts, because the
+difference between two whole runs is no larger than their noise.
+"""
+
+import argparse
+import pkgutil
+import time
+from collections import Counter
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+
+import one_case  # noqa: F401 (puts the examples on the path)  # isort: split
+from mlperf_tiny import ARCHITECTURES, initialised
+from pytest_delegation import check
+
+TIMED = {
+    "engine.quantize.Program": "copies of the programs",
+    "engine.quantize.constants_of": "accuracy",
+    "engine.pipeline.measure_accuracy": "accuracy",
+    "engine.pipeline.build_reference": "expected outputs",
+    "engine.pipeline.compare": "reference model, layers and outputs",
+}
+
+
+def timed(function, part, seconds):
+    def call(*args, **kwargs):
+        start = time.perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            seconds[part] += time.perf_counter() - start
+
+    return call
+
+
+def main(calibration_samples):
+    seconds = Counter()
+    with ExitStack() as patches:
+        for name, part in TIMED.items():
+            target = f"pytest_delegation.{name}"
+            patches.enter_context(patch(target, timed(pkgutil.resolve_name(target), part, seconds)))
+        start = time.perf_counter()
+        for architecture in ARCHITECTURES:
+            torch.manual_seed(0)
+            shape = architecture.input_shape
+            data = torch.randn(calibration_samples, *shape) if calibration_samples else None
+            model = initialised(architecture(), shape)
+            results = check(model, torch.randn(shape), target="ethos-u55-128", calibration=data)
+            assert {result.status for result in results} == {"delegated"}
+        rest = time.perf_counter() - start - seconds.total()
+    for part, spent in [*seconds.items(), ("all of them", seconds.total())]:
+        print(f"{part:<40}{100 * spent / rest:5.1f} % of the rest of the run")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calibration", type=int, default=0, metavar="SAMPLES")
+    main(parser.parse_args().calibration)

@@ -87,6 +87,16 @@ def test_a_constant_that_rounds_to_zero(check):
     assert "Its constant 1e-06 rounds to zero" in layer.cause
 
 
+def test_scores_that_are_lost_behind_their_common_offset(check):
+    """As in a pretrained MobileNetV3, whose logits all lie near 4."""
+    model, x = nn.Linear(16, 32), torch.randn(4, 16)
+    nn.init.constant_(model.bias, 3.0)
+    result = check(model, x[:1], calibration=torch.randn(8, 16) * 0.01, evaluation=x)
+    whole, centred = result.accuracy.outputs
+    assert (result.status, whole.sqnr_db > 10) == ("degraded", True)
+    assert (centred.part, centred.sqnr_db < 3) == ("around its mean", True)
+
+
 def test_calibration_data_that_is_too_large(check, digits):
     model, pixels, _ = digits
     judged = check(model, pixels[:1], calibration=pixels * 255, evaluation=pixels)

@@ -12,9 +12,11 @@ from ..outputs import measured_nodes
 from ..programs import Program
 from .data import JudgedData
 from .parts import parts_of
-from .tally import Tally
+from .tally import CentredTally, Tally
 
 _SHUFFLES = 4
+# Fewer values than this are as likely to be coordinates as class scores.
+_LEAST_CLASSES = 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def measure(float_program: Program, program: Program, data: JudgedData) -> Measu
             if exact[tally.output].shape == rounded[tally.output].shape:
                 tally.add(number, exact[tally.output], rounded[tally.output], batch, rows)
         agreeing += _agreement(exact_first, rounded_first, batch)[:rows]
-    tallies = [tally for tally in tallies if not tally.is_empty]
+    tallies = [tally for tally in tallies if tally.is_telling]
     if few := [tally for tally in tallies if tally.has_few_values]:
         typical = _on_like_inputs(float_program, data.sample(0))
         for tally in few:
@@ -53,7 +55,10 @@ def _tallies(float_program: Program) -> Iterator[Tally]:
     for index, node in enumerate(measured_nodes(float_program)):
         value = getattr(node, "meta", {}).get("val")
         if isinstance(value, Tensor) and value.is_floating_point():
-            yield Tally(index, None, None)
+            yield (whole := Tally(index, None, None))
+            classes = value.shape[1] if value.ndim == 2 else 0
+            if isinstance(classes, int) and classes >= _LEAST_CLASSES:
+                yield CentredTally(whole)
             yield from (Tally(index, name, mask) for name, mask in parts_of(node).items())
 
 

@@ -87,6 +87,17 @@ def test_a_constant_that_rounds_to_zero(check):
     assert "Its constant 1e-06 rounds to zero" in layer.cause
 
 
+def test_channels_of_unlike_ranges(check):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.Conv2d(4, 4, 1, groups=4, bias=False))
+    # The smallest channel is the one that matters.
+    model[0].weight.data[3] *= 1e-3
+    model[1].weight.data.view(-1)[:] = torch.tensor([0.1, 0.1, 0.1, 1e3])
+    result = check(model, image())
+    layer = result.accuracy.worst_layers[0]
+    assert (result.status, layer.module) == ("degraded", "0")
+    assert "1 of 4 stay below 1/16" in layer.cause
+
+
 def test_scores_that_are_lost_behind_their_common_offset(check):
     """As in a pretrained MobileNetV3, whose logits all lie near 4."""
     model, x = nn.Linear(16, 32), torch.randn(4, 16)

@@ -49,8 +49,8 @@ def assess(
         exact = float_program.values_of(typical.leaves, measured_nodes(float_program))[worst.output]
         culprits = most_harmful(run, node, exact, tally.select, constants, root)
     problem = None
-    # No calibration data mends lopsided operands or a constant.
-    if culprits and culprits[0].kind not in ("operands", "constant"):
+    # No calibration data mends lopsided operands or channels, or a constant.
+    if culprits and culprits[0].kind not in ("lopsided", "constant"):
         problem = calibration_problem(calibrated, data, typical)
         if data.name == "evaluation" and culprits[0].kind == "clipping":
             problem = problem or _UNSEEN_VALUES

@@ -16,10 +16,10 @@ from .unrounded import Unrounded
 _JOINS = ("cat", "concat", "concatenate", "stack")
 # The ops whose result holds its operands side by side, or their sum, in one scale.
 _COMBINES = (*_JOINS, "add", "sub", "rsub", "where", "maximum", "minimum")
-# One operand drowns another that is this many times smaller.
+# One operand or channel drowns another that is this many times smaller.
 _LOPSIDED = 16
 
-Kind = Literal["operands", "constant", "clipping", "coarse"]
+Kind = Literal["lopsided", "constant", "clipping", "coarse"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def cause_of(layer: Layer, run: Unrounded) -> Cause | None:
     for each in _sharing_its_scale(layer, run):
         if cause := _lopsided(each, layer.quantization, run):
             return cause
-    return _clipping(layer, values) or _coarse(layer, values)
+    return _clipping(layer, values) or _coarse(layer, values) or _uneven(layer, values)
 
 
 def _sharing_its_scale(layer: Layer, run: Unrounded) -> list[Layer]:
@@ -70,7 +70,7 @@ def _lopsided(layer: Layer, quantization: Quantization, run: Unrounded) -> Cause
         )
     else:
         text += "Bring them to the same range."
-    return Cause("operands", text, op)
+    return Cause("lopsided", text, op)
 
 
 def _constant_behind(operand: Node, peak: float, run: Unrounded) -> float | None:
@@ -109,3 +109,18 @@ def _coarse(layer: Layer, values: Tensor) -> Cause | None:
         f"{Span(*layer.quantization.float_range)}."
     )
     return Cause("coarse", text, layer.main_op)
+
+
+def _uneven(layer: Layer, values: Tensor) -> Cause | None:
+    if values.ndim != 4 or not values.numel():
+        return None
+    peaks = values.abs().amax((0, 2, 3))
+    small = int(((peaks > 0) & (peaks * _LOPSIDED < peaks.max())).sum())
+    if not small:
+        return None
+    text = (
+        f"Its channels share one scale of {layer.quantization.scale:.3g}. The largest reaches "
+        f"{float(peaks.max()):.3g}, and {small} of {len(peaks)} stay below 1/{_LOPSIDED} of that. "
+        "Bring the channels to like ranges, or train with quantization."
+    )
+    return Cause("lopsided", text, layer.main_op)

@@ -13,6 +13,7 @@ from pytest_delegation.gate.verdict import judge
 from pytest_delegation.inputs.example import Inputs
 from pytest_delegation.inputs.ranges import Span
 from pytest_delegation.inputs.spread import spread
+from pytest_delegation.numerics.accuracy.hidden_losses import second_looks
 from pytest_delegation.numerics.accuracy.parts import parts_of
 from pytest_delegation.numerics.accuracy.tally import Tally
 from pytest_delegation.numerics.any_batch import AnyBatch
@@ -121,6 +122,20 @@ def test_one_value_that_happens_to_be_near_zero_is_not_ruined():
     assert (tally.has_few_values, tally.median()[0]) == (True, 0)
     tally.note_typical([torch.tensor([[0.5]]), torch.tensor([[-0.7]])])
     assert tally.median()[0] > 30
+
+
+@pytest.mark.parametrize(("size_of_the_rest", "telling"), [(0.3, True), (0.001, False)])
+def test_a_few_large_tokens_do_not_hide_that_the_rest_are_lost(size_of_the_rest, telling):
+    exact = torch.randn(1, 12, 16)
+    exact[0, 3:] *= size_of_the_rest
+    rounded = exact.clone()
+    rounded[0, 3:] = 0
+    whole = Tally(0, None, None)
+    (by_row,) = second_looks(whole, exact)
+    for tally in (whole, by_row):
+        tally.add(0, exact, rounded, 1, 1)
+    assert whole.median()[0] > 3
+    assert (by_row.median()[0], by_row.is_telling) == (0, telling)
 
 
 def test_nan_from_the_quantized_model_is_a_total_loss():

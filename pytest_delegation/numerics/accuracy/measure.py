@@ -11,12 +11,11 @@ from ...inputs.example import Inputs
 from ..outputs import measured_nodes
 from ..programs import Program
 from .data import JudgedData
+from .hidden_losses import second_looks
 from .parts import parts_of
-from .tally import CentredTally, Tally
+from .tally import Tally
 
 _SHUFFLES = 4
-# Fewer values than this are as likely to be coordinates as class scores.
-_LEAST_CLASSES = 8
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def _tallies(float_program: Program) -> Iterator[Tally]:
         value = getattr(node, "meta", {}).get("val")
         if isinstance(value, Tensor) and value.is_floating_point():
             yield (whole := Tally(index, None, None))
-            classes = value.shape[1] if value.ndim == 2 else 0
-            if isinstance(classes, int) and classes >= _LEAST_CLASSES:
-                yield CentredTally(whole)
+            yield from second_looks(whole, value)
             yield from (Tally(index, name, mask) for name, mask in parts_of(node).items())
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...inputs.ranges import Span
-from ...records.policy import POOR_SQNR
 from ...records.result import OutputAccuracy
 from ..sqnr import decibels, energy, error
 
@@ -18,9 +17,6 @@ _VANISHED = 2**-11
 _FEW_VALUES = 8
 # They are then taken to have at least this share of the energy that they have on like inputs.
 _SHARE_OF_TYPICAL = 1 / 16
-# Scores clearly differ if this share of their energy lies in the differences.
-_CLEAR_SHARE = 1 / 64
-_HIDDEN_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,11 @@ class Tally:
     def has_few_values(self) -> bool:
         return self._values < _FEW_VALUES
 
+    @property
+    def typical_power(self) -> float:
+        """The signal of one value, in the median row."""
+        return statistics.median(row.signal for row in self._rows) * len(self._rows) / self._values
+
     def note_typical(self, outputs: list[Tensor]) -> None:
         typical = statistics.fmean(energy(self.select(output)) for output in outputs)
         self._least_signal = typical * _SHARE_OF_TYPICAL
@@ -90,26 +91,3 @@ class Tally:
             collapsed_to=f"{rounded.low + 0.0:.3g}" if collapsed else None,
             proves_little=input_is_constant or exact.peak < _VANISHED,
         )
-
-
-class CentredTally(Tally):
-    """Scores without their mean. An offset that all share picks no class, but counts as signal."""
-
-    def __init__(self, whole: Tally) -> None:
-        super().__init__(whole.output, "around its mean", None)
-        self._whole = whole
-
-    def select(self, output: Tensor) -> Tensor:
-        return output - output.mean(1, keepdim=True)
-
-    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
-        super().add(sample, self.select(exact), self.select(rounded), batch, real_rows)
-
-    @property
-    def is_telling(self) -> bool:
-        """Only where the scores clearly differ, and the offset hides that this is lost."""
-        if not super().is_telling:
-            return False
-        signal, whole = (statistics.median(r.signal for r in t._rows) for t in (self, self._whole))
-        most = min(POOR_SQNR, self._whole.median()[0] - _HIDDEN_DB)
-        return signal >= whole * _CLEAR_SHARE and self.median()[0] < most

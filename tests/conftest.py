@@ -105,6 +105,7 @@ def evaluations(monkeypatch):
     def evaluate(model, case, resources, **options):
         samples = [sample.tensors for sample in model.calibration_samples()]
         calls.append(SimpleNamespace(model=model, samples=samples, case=case, resources=resources))
+        calls[-1].evaluation = list(model.evaluation or ())
         return ready_findings.evaluate(model, case, resources, **options)
 
     monkeypatch.setattr(ready_findings.SEAM, evaluate)

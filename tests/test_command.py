@@ -120,7 +120,7 @@ def test_accuracy_options(command, evaluations):
     options = ["--evaluation=held_out.npy", "--min-sqnr=off", "--min-agreement=0.9"]
     assert command("models.py:good", *ONCE, *options).status == 0
     (call,) = evaluations
-    assert (len(list(call.model.evaluation)), call.case.accuracy_limits) == (3, ("min_agreement",))
+    assert (len(call.evaluation), call.case.accuracy_limits) == (3, ("min_agreement",))
 
 
 def test_every_run_gets_the_same_random_values(command, evaluations):

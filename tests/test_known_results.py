@@ -137,6 +137,16 @@ def test_relu_before_cat(check, calibrated):
             assert set(comparison.channels_off) <= {3, 4, 5, 6}
 
 
+@only_on((1, 6))
+def test_relu6_before_cat(check):
+    class Dense(nn.Sequential):
+        def forward(self, x):
+            return torch.cat([x, super().forward(x)], 1)
+
+    found = check(Dense(Conv(), nn.ReLU6()), image()).numerics.first_divergence
+    assert (found.op, found.module_class) == ("aten.hardtanh.default", "ReLU6")
+
+
 @only_on((1, 1), (1, 6))
 def test_conv1d_with_permuted_input(check):
     result = check(nn.Conv1d(4, 4, 3, padding=1), torch.randn(1, 4, 4), layout="permute")

@@ -1,4 +1,7 @@
-"""Find the layers at which an output loses the most."""
+"""Find the layers at which an output loses the most.
+
+Layers that share a scale round alike, so only one of them is listed.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +35,11 @@ def least_exact(
 ) -> list[Culprit]:
     """By what each loses of its own values, which takes no further run of the model."""
     layers = sorted(_leading_to(output, run), key=lambda layer: _own_sqnr(layer, run))
-    culprits = [_culprit(layer, None, run, root) for layer in layers[: 3 * _MOST_LAYERS]]
+    by_scale: dict[object, Layer] = {}
+    for layer in layers:
+        by_scale.setdefault(layer.quantization, layer)
+    shortlist = list(by_scale.values())[: 3 * _MOST_LAYERS]
+    culprits = [_culprit(layer, None, run, root) for layer in shortlist]
     culprits += [Culprit(loss, "constant") for loss in constants[:_MOST_LAYERS]]
     return _distinct(sorted(culprits, key=lambda culprit: culprit.loss.sqnr_db))
 
@@ -62,7 +69,6 @@ def most_harmful(
         if culprits and figure >= _HARMLESS_DB:
             break
         culprits.append(_culprit(layer, figure, run, root))
-        # Layers that share a scale round alike, and would fill the list with one fault.
         left = [other for other in left if other.quantization != layer.quantization]
     lost = [culprit for culprit in coarse if culprit.loss.sqnr_db < DEFAULT_MIN_SQNR]
     return _distinct(culprits[:1] + lost[:1] + culprits[1:])

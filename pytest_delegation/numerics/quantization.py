@@ -51,5 +51,8 @@ class Quantization:
             tensor, self.scale, self.zero_point, self.lowest, self.highest, self.dtype
         )
 
+    def rounded(self, tensor: Tensor) -> Tensor:
+        return self.dequantize(self.quantize(tensor))
+
     def dequantize(self, tensor: Tensor) -> Tensor:
         return (tensor.float() - self.zero_point) * self.scale

@@ -51,9 +51,11 @@ def _sharing_its_scale(layer: Layer, run: Unrounded) -> list[Layer]:
 
 def _lopsided(layer: Layer, quantization: Quantization, run: Unrounded) -> Cause | None:
     op = layer.main_op
+    if short_name(op) not in _COMBINES:
+        return None
     spans = {node: Span.of(run.values[node]) for node in op.all_input_nodes if node in run.values}
     operands = sorted((node for node in spans if spans[node].peak), key=lambda n: spans[n].peak)
-    if short_name(op) not in _COMBINES or len(operands) < 2:
+    if len(operands) < 2:
         return None
     small, large = spans[operands[0]], spans[operands[-1]]
     whole = quantization.scale * quantization.steps
@@ -91,7 +93,7 @@ def _clipping(layer: Layer, values: Tensor) -> Cause | None:
     covered = Span(*quantization.float_range)
     margin = 2 * quantization.scale
     clipped = values.clamp(covered.low - margin, covered.high + margin)
-    rounded = quantization.dequantize(quantization.quantize(values))
+    rounded = quantization.rounded(values)
     if energy(error(values, clipped)) <= energy(error(values, rounded)) / 2:
         return None
     text = f"It clips: its values span {Span.of(values)}, and its quantized range is {covered}."

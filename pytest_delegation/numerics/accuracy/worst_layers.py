@@ -91,8 +91,8 @@ def _leading_to(output: Node, run: Unrounded) -> list[Layer]:
 
 
 def _own_sqnr(layer: Layer, run: Unrounded) -> float:
-    values, quantization = run.values[layer.node], layer.quantization
-    return sqnr(values, quantization.dequantize(quantization.quantize(values)))
+    values = run.values[layer.node]
+    return sqnr(values, layer.quantization.rounded(values))
 
 
 def _culprit(layer: Layer, harm: float | None, run: Unrounded, root: Path) -> Culprit:

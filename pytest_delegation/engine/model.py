@@ -50,7 +50,8 @@ class ModelUnderTest:
         """Those on which the lowered program may be run, the most telling first."""
         samples = {"the example input": self.example}
         for role, data in (("calibration", self.calibration), ("evaluation", self.evaluation)):
-            for number, sample in spread(data or (), _MOST_COMPARED - len(samples)):
+            room = _MOST_COMPARED - len(samples)
+            for number, sample in spread(data, room) if data is not None and room else ():
                 samples[f"{role} sample {number}" if number else f"the first {role} sample"] = (
                     sample
                 )

@@ -14,6 +14,7 @@ from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.accuracy import require_measured
 from ..gate.verdict import judge
+from ..isolation.blame import our_bugs_named
 from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
 from ..records.policy import Policy
@@ -36,7 +37,7 @@ def run_case(
     resources: Resources,
     artifacts: Path | None = None,
 ) -> Result:
-    with global_state_restored():
+    with our_bugs_named(), global_state_restored():
         evaluation = pipeline.evaluate(model, case, resources, keep_files=artifacts is not None)
         if evaluation.findings.accuracy:
             require_measured(evaluation.findings.accuracy, policy.accuracy_limits)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends import resolve_target
 from ..gate.verdict import judge
+from ..isolation.blame import our_bugs_named
 from ..isolation.output import muted
 from ..records.errors import DelegationError
 from ..records.policy import Policy
@@ -45,7 +46,7 @@ def judge_program(program: Any, target: Target, policy: Policy, *, quantized_io:
     from ..isolation.global_state import global_state_restored
 
     is_file = isinstance(program, str | os.PathLike)
-    with global_state_restored(), muted():
+    with our_bugs_named(), global_state_restored(), muted():
         # In here, because importing ExecuTorch prints and changes global state.
         from ..engine.own_program import read_manager, read_pte_file
 

@@ -13,6 +13,7 @@ from ..engine.resources import Resources
 from ..graphs.exported import as_module, root_class
 from ..inputs.calibration import spooled
 from ..inputs.example import Inputs
+from ..isolation.blame import our_bugs_named
 from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
 from .request import Request
@@ -24,7 +25,7 @@ def prepared(
 ) -> Iterator[ModelUnderTest]:
     """Refuse misuse before anything slow starts, and read the data once."""
     with ExitStack() as open_files:
-        with global_state_restored():
+        with our_bugs_named(), global_state_restored():
             name = type(request.model).__name__
             if isinstance(request.model, ExportedProgram):
                 name = root_class(request.model) or name

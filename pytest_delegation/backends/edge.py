@@ -5,9 +5,12 @@ from typing import Any
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
+from ..isolation.blame import call_out
+
 
 def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
-    return to_edge_transform_and_lower(
+    return call_out(
+        to_edge_transform_and_lower,
         program,
         transform_passes=passes,
         partitioner=[partitioner],

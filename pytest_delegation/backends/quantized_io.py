@@ -12,22 +12,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
 from ..graphs.exported import is_dequantize, is_quantize, user_inputs, user_outputs
+from ..isolation.blame import call_out
 from ..records.errors import ToolError
 
 
 def strip_lowered(edge: Any) -> Any:
     """For a backend that leaves the boundary conversions outside its delegates."""
     inputs, outputs = _float_boundary(edge.exported_program())
-    return edge.transform([QuantizeInputs(edge, inputs), QuantizeOutputs(edge, outputs)])
+    return call_out(edge.transform, [QuantizeInputs(edge, inputs), QuantizeOutputs(edge, outputs)])
 
 
 def strip_exported(program: ExportedProgram) -> None:
     """For a backend that would take the boundary conversions into its delegates."""
     inputs, outputs = _float_boundary(program)
     for index in inputs:
-        quantize_input(program, index)
+        call_out(quantize_input, program, index)
     for index in outputs:
-        quantize_output(program, index)
+        call_out(quantize_output, program, index)
         returned: Any = program.graph.output_node().args[0]
         program.graph_signature.output_specs[index].arg = TensorArgument(returned[index].name)
     program.graph_module.recompile()

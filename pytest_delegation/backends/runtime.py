@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..isolation.blame import call_out
 from ..isolation.child import Child
 from ..numerics.calls import Call
 from ..numerics.dim_order import from_memory, to_memory
@@ -25,6 +26,6 @@ def _execute(pte: bytes, calls: list[list[Any]]) -> list[list[Any]]:
     import executorch.runtime
     from executorch.kernels import quantized  # noqa: F401
 
-    program = executorch.runtime.Runtime.get().load_program(pte)
-    method = program.load_method("forward")
-    return [list(method.execute(inputs)) for inputs in calls]
+    program = call_out(executorch.runtime.Runtime.get().load_program, pte)
+    method = call_out(program.load_method, "forward")
+    return [list(call_out(method.execute, inputs)) for inputs in calls]

@@ -9,7 +9,7 @@ from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.verdict import judge
 from ..inputs.example import Inputs
-from ..records.errors import DelegationSetupError
+from ..records.errors import DelegationSetupError, InternalError
 from ..records.policy import Policy
 from ..records.result import Findings, Result
 
@@ -24,6 +24,8 @@ def with_causes(
     def passes(model: ModelUnderTest, case: Case) -> bool | None:
         try:
             variant = pipeline.evaluate(model, case, resources)
+        except InternalError:
+            raise
         except DelegationSetupError:
             return None
         # No conclusion follows from a crash, or from an input that the model itself refuses.

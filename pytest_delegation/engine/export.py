@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from ..graphs.exported import all_nodes, called_op, is_quantized, module_of, named_arguments
 from ..inputs.example import Inputs
+from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
 from ..records.recipe import Recipe
 from .eager import TRAINING_MODE, private_copy
@@ -26,7 +27,7 @@ def export_model(model: ModelUnderTest, root: Path) -> ExportedProgram:
 
 def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram:
     args, kwargs = inputs.copy().arguments()
-    return torch.export.export(model, args, kwargs, strict=strict)
+    return call_out(torch.export.export, model, args, kwargs, strict=strict)
 
 
 def _require_eval_mode(program: ExportedProgram) -> None:

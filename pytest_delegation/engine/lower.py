@@ -13,6 +13,7 @@ from ..graphs.flatc import flatc_found
 from ..graphs.lowered import read_graph
 from ..graphs.rejections import rejections_noted
 from ..graphs.state import buffers_without_values
+from ..isolation.blame import call_out
 from ..isolation.child import Child
 from ..records.recipe import Recipe, how_to_keep_values
 from ..records.result import Findings
@@ -52,7 +53,7 @@ def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
 
     _register_quantized_kernels()
     with flatc_found():
-        manager = lowered.edge.to_executorch()
+        manager = call_out(lowered.edge.to_executorch)
         program = manager.executorch_program
         (plan,) = pte.computing_plans(program)
         serialized = Serialized(

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from ..isolation.blame import call_out
 from ..isolation.random_state import RandomState
 from ..numerics.any_batch import AnyBatch
 from ..records.errors import DelegationSetupError, StageFailure
@@ -44,7 +45,7 @@ def _score(model: ModelUnderTest, module: nn.Module, kind: str, root: Path) -> f
     assert model.metric is not None
     try:
         with errors_blamed_on("numerics", root, mute=False), torch.no_grad():
-            returned = model.metric(module)
+            returned = call_out(model.metric, module)
     except StageFailure as failure:
         place = f" at {failure.error.source}" if failure.error.source else ""
         message = f"metric raised{place}, on the {kind} model: {failure.error.message}"

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from ..backends.protocol import Target
 from ..graphs.exported import as_module
 from ..inputs.example import Inputs
+from ..isolation.blame import call_out
 from ..numerics.accuracy.constants import Use, constant_losses, constants_of
 from ..numerics.programs import Program
 from ..records.errors import DelegationSetupError
@@ -50,7 +51,7 @@ def quantize_model(
         # torchao prints when first imported. Do that muted, before the user's function can.
         import_module("torchao.quantization.pt2e")
     with errors_blamed_on("quantize", root, mute=recipe.quantizer is None):
-        quantizer = (recipe.quantizer or target.default_quantizer)(spec)
+        quantizer = call_out(recipe.quantizer or target.default_quantizer, spec)
     if not hasattr(quantizer, "annotate"):
         raise DelegationSetupError(
             f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
@@ -73,11 +74,11 @@ def quantized_module(
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     with shortcuts.forward_compiled_on_use():
-        prepared = prepare_pt2e(as_module(exported), quantizer)
+        prepared = call_out(prepare_pt2e, as_module(exported), quantizer)
     _calibrate(prepared, samples)
     constants = constants_of(prepared)
     with nullcontext() if known_ranges is None else shortcuts.range_searches_kept(known_ranges):
-        converted: GraphModule = convert_pt2e(prepared)
+        converted: GraphModule = call_out(convert_pt2e, prepared)
     return converted, constants
 
 

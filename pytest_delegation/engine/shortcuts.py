@@ -17,6 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from ..isolation.blame import call_out
+
 # The quantization range that was chosen for each state of an observer.
 KnownRanges = dict[tuple[object, ...], tuple[Tensor, ...]]
 
@@ -52,7 +54,7 @@ def forward_compiled_on_use() -> AbstractContextManager[Any]:
     def deferred(compile_forward: Callable[..., Any]) -> type:
         class Deferred:
             def __init__(self, *source: Any, **options: Any) -> None:
-                self._compiled = cache(lambda: compile_forward(*source, **options))
+                self._compiled = cache(lambda: call_out(compile_forward, *source, **options))
 
             def __get__(self, module: object, owner: type | None = None) -> Any:
                 return self._compiled().__get__(module, owner)
@@ -70,10 +72,10 @@ def range_searches_kept(known: KnownRanges) -> AbstractContextManager[Any]:
         def search_once(observer: Any) -> tuple[Tensor, ...]:
             # A subclass may read state of its own.
             if not type(observer).__module__.startswith("torchao."):
-                return search(observer)
+                return call_out(search, observer)
             key = _state_of(observer)
             if key not in known:
-                known[key] = tuple(end.clone() for end in search(observer))
+                known[key] = tuple(end.clone() for end in call_out(search, observer))
             return tuple(end.clone() for end in known[key])
 
         return search_once

@@ -2,13 +2,12 @@
 
 import re
 import subprocess
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import FrameType
 
 from ..graphs.sources import Frame, frames_in, users_site
+from ..isolation.blame import causes_of, frames_of, is_from_outside, our_bugs_named
 from ..isolation.output import muted
 from ..records.errors import DelegationSetupError, StageFailure, ToolError
 from ..records.result import Stage, StageError
@@ -20,25 +19,17 @@ _BOILERPLATE = re.compile(
     r"|Set TORCH|Caused by:)"
 )
 _FAILED_PASS = re.compile(r"An error occurred when running the '(\w+)' pass")
-_NOT_THE_MODELS_FAULT = (
-    ImportError,
-    KeyboardInterrupt,
-    MemoryError,
-    OSError,
-    RecursionError,
-    SystemExit,
-    subprocess.SubprocessError,
-)
+_MAY_NOT_RECUR = (RecursionError, SystemExit, subprocess.SubprocessError)
 
 
 @contextmanager
 def errors_blamed_on(stage: Stage, root: Path, *, mute: bool = True) -> Iterator[None]:
-    """Raise a `StageFailure` for whatever goes wrong inside.
+    """Raise a `StageFailure` for whatever goes wrong inside, unless it is our own bug.
 
     The user's own code runs with `mute=False`, so that `breakpoint()` works in it.
     """
     try:
-        with muted() if mute else nullcontext():
+        with our_bugs_named(), muted() if mute else nullcontext():
             yield
     except (DelegationSetupError, StageFailure):
         raise
@@ -47,26 +38,25 @@ def errors_blamed_on(stage: Stage, root: Path, *, mute: bool = True) -> Iterator
 
 
 def _failure(stage: Stage, error: BaseException, root: Path) -> StageFailure:
-    chain = [error]
-    while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
-        chain.append(chain[-1].__cause__)
+    chain = causes_of(error)
     if tool := next((link for link in chain if isinstance(link, ToolError)), None):
-        return StageFailure(StageError(stage=stage, message=str(tool)), transient=tool.transient)
+        described = StageError(stage=stage, message=str(tool), inconclusive=tool.inconclusive)
+        return StageFailure(described, transient=tool.transient)
     cause = chain[-1]
     message = f"{type(cause).__name__}: {_shortened(str(cause))}"
     if passes := _FAILED_PASS.findall("\n".join(map(str, chain))):
         message += f"\n(raised in {passes[-1]})"
-    frames = [Frame(frame.f_code.co_filename, line) for frame, line in _walk(chain)]
+    frames = [Frame(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
     site = users_site(frames + frames_in(str(cause)), root)
-    return StageFailure(
-        StageError(stage=stage, message=message, source=site.source, source_line=site.line),
-        transient=isinstance(cause, _NOT_THE_MODELS_FAULT) or "allocate" in message,
+    described = StageError(
+        stage=stage,
+        message=message,
+        source=site.source,
+        source_line=site.line,
+        inconclusive=is_from_outside(error),
     )
-
-
-def _walk(chain: list[BaseException]) -> Iterator[tuple[FrameType, int]]:
-    for link in chain:
-        yield from traceback.walk_tb(link.__traceback__)
+    transient = described.inconclusive or isinstance(cause, _MAY_NOT_RECUR) or "allocate" in message
+    return StageFailure(described, transient=transient)
 
 
 def _shortened(text: str) -> str:

@@ -8,10 +8,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
+from ..isolation.blame import call_out
+
 
 def as_module(program: ExportedProgram) -> GraphModule:
     # The guards are a `call_module` node, which the Arm passes cannot handle.
-    return program.module(check_guards=False)
+    return call_out(program.module, check_guards=False)
 
 
 def all_nodes(program: ExportedProgram) -> Iterator[Node]:

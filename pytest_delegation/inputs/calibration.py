@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
 from .example import Inputs, as_tensor, dtype_name, value_problem
+
+_END = object()
 
 
 class Spool:
@@ -61,14 +64,18 @@ def _items(data: Any, role: str) -> Iterable[Any]:
         return [data]
     try:
         if not isinstance(data, str | bytes):
-            items: Iterable[Any] = iter(data)
-            return items
+            return _drawn(call_out(iter, data))
     except TypeError:
         pass
     raise DelegationSetupError(
         f"{role} must be a list or generator of samples, a DataLoader, or one stacked tensor "
         f"or NumPy array, not {type(data).__name__}."
     )
+
+
+def _drawn(items: Iterator[Any]) -> Iterator[Any]:
+    while (item := call_out(next, items, _END)) is not _END:
+        yield item
 
 
 def _arrays(tree: object) -> list[Any]:

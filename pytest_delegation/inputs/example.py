@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
 from ..records.result import ExampleTensor
 from .layouts import apply_layout, canonical_strides, exact_copy
@@ -61,7 +62,7 @@ class Inputs:
     def pass_to(self, model: Callable[..., Any]) -> Any:
         """Call the model on a copy, because it may write to its input."""
         args, kwargs = self.copy().arguments()
-        return model(*args, **kwargs)
+        return call_out(model, *args, **kwargs)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Inputs:
         supply = iter(tensors)

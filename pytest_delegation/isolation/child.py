@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..records.errors import ToolError
+from ..records.errors import InternalError, ToolError
 from ..records.settings import TIMEOUT_SETTING
 
 T = TypeVar("T")
@@ -19,6 +19,8 @@ _START = (
     "import sys; sys.path[:] = sys.argv[2:];"
     "from pytest_delegation.isolation.worker import serve; serve(int(sys.argv[1]))"
 )
+# By a person, a limit on time, or the kernel when memory runs out. A tool's own crash sends others.
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGALRM, signal.SIGXCPU)
 
 
 def describe_exit(status: int) -> str:
@@ -44,7 +46,7 @@ class Child:
         self._process: _Process | None = None
 
     def call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
-        """Run a module-level function in the child. Any failure is a `ToolError`."""
+        """Run a module-level function in the child. A tool's failure is a `ToolError`."""
         if self._process is None or self._process.popen.poll() is not None:
             self.close()
             self._process = _Process(self.timeout)
@@ -52,10 +54,12 @@ class Child:
         try:
             outcome, value = process.exchange((self.timeout, pickle.dumps((function, args))))
         except TimeoutError:
-            outcome = "lost"
+            outcome = "stopped"
             value = f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}"
         except (EOFError, OSError, pickle.UnpicklingError):
-            outcome, value = "lost", describe_exit(process.wait_for_exit())
+            status = process.wait_for_exit()
+            outcome = "stopped" if -status in _SENT_FROM_OUTSIDE else "crashed"
+            value = describe_exit(status)
         except BaseException:
             # Ctrl-C or pytest-timeout: the child is still at work, and nobody will read its reply.
             self.close()
@@ -64,8 +68,15 @@ class Child:
         if outcome == "returned":
             return value  # type: ignore[no-any-return]
         self.close()
-        message = f"{tool} {value}." if outcome == "lost" else f"{tool} failed: {value}"
-        raise ToolError(with_last_output(message, self.output), transient=outcome != "raised")
+        if outcome == "our bug":
+            raise InternalError(value)
+        is_lost = outcome in ("stopped", "crashed")
+        message = f"{tool} {value}." if is_lost else f"{tool} failed: {value}"
+        raise ToolError(
+            with_last_output(message, self.output),
+            transient=outcome != "raised",
+            inconclusive=outcome in ("stopped", "starved"),
+        )
 
     def close(self) -> None:
         if self._process:

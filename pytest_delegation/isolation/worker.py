@@ -7,6 +7,9 @@ import signal
 import socket
 from typing import Any
 
+from ..records.errors import ToolError
+from .blame import bug_report, call_out, is_from_outside, is_our_bug
+
 # The parent enforces the time limit. The alarm only ends a child whose parent was killed.
 _GRACE_SECONDS = 10
 
@@ -26,8 +29,10 @@ def serve(descriptor: int) -> None:
 def _run(call: bytes) -> tuple[str, Any]:
     try:
         function, args = pickle.loads(call)
-        return "returned", function(*args)
-    except (OSError, MemoryError, ImportError) as error:
-        return "starved", f"{type(error).__name__}: {error}"
+        return "returned", call_out(function, *args)
+    except ToolError as error:
+        return "raised", str(error)
     except Exception as error:
-        return "raised", f"{type(error).__name__}: {error}"
+        if is_our_bug(error):
+            return "our bug", bug_report(error)
+        return "starved" if is_from_outside(error) else "raised", f"{type(error).__name__}: {error}"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs.example import Inputs
+from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
 from .programs import Program, Run
 
@@ -53,7 +54,7 @@ class AnyBatch(nn.Module):
     def _like_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The same arguments by position or by name, as the example has them."""
         own_args, own_kwargs = self._example.arguments()
-        bound = self._signature.bind(*args, **kwargs)
+        bound = call_out(self._signature.bind, *args, **kwargs)
         named = dict(zip(self._signature.parameters, bound.args, strict=False)) | bound.kwargs
         given = Inputs.of(
             bound.args[: len(own_args)],

@@ -11,6 +11,7 @@ from torch.fx import Graph, Interpreter, Node
 
 from ..graphs.exported import is_quantized, updated_buffers, user_inputs, user_outputs
 from ..inputs.layouts import exact_copy
+from ..isolation.blame import call_out
 
 
 class Program:
@@ -71,7 +72,7 @@ class Run:
                 break
             if node.op != "placeholder":
                 with torch.no_grad():
-                    self.env[node] = self._interpreter.run_node(node)
+                    self.env[node] = call_out(self._interpreter.run_node, node)
             yield node
             if node in program.next_state:
                 self._stored[program.next_state[node]] = self.env[node]

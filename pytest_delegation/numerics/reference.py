@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..inputs.example import Inputs
+from ..records.errors import ToolError
 from .constant_outputs import constant_outputs
 from .layer import layers_of
 from .limits import Choice, Expectation, expect
@@ -55,7 +56,8 @@ def build_reference(
         for name, leaves in _chosen(program, given, slow)
     ]
     if not samples[0].expected:
-        raise ValueError("The model returns no tensor with elements, so nothing can be compared.")
+        problem = "The model returns no tensor with elements, so nothing can be compared."
+        raise ToolError(problem, transient=False)
     first = list(given.values())[:_LEAST_SAMPLES]
     steps = {index: expected.step for index, expected in samples[0].expected.items()}
     warnings = [

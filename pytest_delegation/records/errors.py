@@ -26,6 +26,10 @@ class DelegationSetupError(Exception):
     __module__ = "pytest_delegation"
 
 
+class InternalError(DelegationSetupError):
+    """A bug of this package. Its message holds the traceback."""
+
+
 class StageFailure(Exception):
     """A stage failed. It is `transient` when a second try might end otherwise."""
 
@@ -38,9 +42,10 @@ class StageFailure(Exception):
 class ToolError(Exception):
     """A native tool or the simulator failed; the message is ready for the user."""
 
-    def __init__(self, message: str, *, transient: bool = True) -> None:
+    def __init__(self, message: str, *, transient: bool = True, inconclusive: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
+        self.inconclusive = inconclusive
 
 
 def require_known(kind: str, value: object, choices: Collection[str]) -> str:

@@ -6,7 +6,9 @@ from typing import Literal
 Status = Literal[
     "delegated", "over_budget", "degraded", "mismatch", "fallback", "error", "not_checked"
 ]
-Stage = Literal["setup", "eager", "export", "quantize", "lower", "serialize", "numerics"]
+Stage = Literal[
+    "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,8 @@ class StageError:
     message: str
     source: str | None = None
     source_line: str | None = None
+    # It says nothing about the model, as after a time-out. `xfail` does not excuse it.
+    inconclusive: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ def describe_strict_failure(result: Result) -> str:
 
 def headline(result: Result) -> str:
     layout = f" (layout: {result.layout})" if result.layout else ""
+    if result.error and result.error.stage == "internal":
+        return f"pytest-delegation crashed on {result.model} for {result.target}{layout}"
     if result.error:
         return f"{result.model} failed in stage {result.error.stage} for {result.target}{layout}"
     harm = "is ruined by" if is_ruined(result) else "loses too much to"

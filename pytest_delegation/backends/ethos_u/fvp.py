@@ -114,7 +114,7 @@ class FvpRunner:
             log = output.read().decode(errors="replace").replace("\r", "")
         self.log += log
         if failure := logged_failure(log):
-            raise ToolError(failure)
+            raise ToolError(failure, inconclusive=TIMEOUT_SETTING in failure)
         if status is None:
             problem = (
                 f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}, "
@@ -126,7 +126,8 @@ class FvpRunner:
             problem = f"ended without printing {sign!r}. Build the runner with --pte=semihosting."
         else:
             return log
-        raise ToolError(with_last_output(f"The simulator {problem}", log))
+        message = with_last_output(f"The simulator {problem}", log)
+        raise ToolError(message, inconclusive=status is None)
 
 
 def _run(command: list[str], folder: Path, output: Any, timeout: float) -> int | None:

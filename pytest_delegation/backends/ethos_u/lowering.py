@@ -25,7 +25,7 @@ def lower_with_vela(
             edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
     except (Exception, SystemExit) as error:
         last = {"last_given_to_vela.tosa": session.last_input} if session.last_input else {}
-        return Lowered(files=_log_file(session) | last, error=error)
+        return Lowered(files=_log_file(session) | last, error=session.crash or error)
     if session.crash:
         return Lowered(files=_log_file(session), error=session.crash)
     calls = delegate_calls(edge.exported_program().graph_module)

@@ -9,6 +9,8 @@ from unittest.mock import patch
 from executorch.backends.arm import arm_vela
 from executorch.backends.arm.ethosu import EthosUBackend
 
+from ...isolation.blame import call_out
+
 
 def vela_replaced(main: Callable[[list[str]], None]) -> AbstractContextManager[Any]:
     """Have the backend call `main` in place of Vela's own, for probes too."""
@@ -20,7 +22,7 @@ def delegates_reported(report: Callable[[bytes, bytes], None]) -> AbstractContex
     compile_tosa = EthosUBackend._compile_tosa_flatbuffer
 
     def compile_and_report(tosa: bytes, compile_spec: Any) -> Any:
-        compiled = compile_tosa(tosa, compile_spec)
+        compiled = call_out(compile_tosa, tosa, compile_spec)
         # Plain bytes up to ExecuTorch 1.4.
         report(bytes(tosa), getattr(compiled, "processed_bytes", compiled))
         return compiled

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.layout_names import LAYOUT_NAMES
@@ -92,7 +93,8 @@ class EthosUTarget:
     def compile_spec(self) -> Any:
         from executorch.backends.arm.ethosu import EthosUCompileSpec
 
-        return EthosUCompileSpec(self.name, **self._settings(vela_config.given_ini(self._board)))
+        settings = self._settings(vela_config.given_ini(self._board))
+        return call_out(EthosUCompileSpec, self.name, **settings)
 
     def _settings(self, config_ini: str) -> dict[str, Any]:
         return {

@@ -3,6 +3,9 @@
 import struct
 from typing import Any
 
+from ...isolation.blame import call_out
+from ...records.errors import ToolError
+
 # Where a basic block's table keeps its `outputs`, as in `TosaBasicBlock.Outputs`.
 _OUTPUTS_SLOT = 12
 
@@ -16,7 +19,7 @@ def run_tosa(flatbuffer: bytes, memories: list[Any]) -> tuple[list[Any], list[li
     tensors = {tensor.Name(): tensor for tensor in _listed(block, "Tensors")}
     inputs, outputs = _listed(block, "Inputs"), _listed(block, "Outputs")
     if len(inputs) != len(memories):
-        raise ValueError(f"the graph has {len(inputs)} inputs, and the delegate {len(memories)}")
+        raise ToolError(f"the graph has {len(inputs)} inputs, and the delegate {len(memories)}")
     # Each flat array gets the shape that the graph declares, as the NPU would read it.
     values = {
         name: memory.reshape(_listed(tensors[name], "Shape"))
@@ -24,13 +27,14 @@ def run_tosa(flatbuffer: bytes, memories: list[Any]) -> tuple[list[Any], list[li
     }
     activations = _activations(block, tensors)
     inner = [name for names in activations for name in names if name not in inputs + outputs]
-    results, status = reference.run(
+    results, status = call_out(
+        reference.run,
         _with_outputs(flatbuffer, block, outputs + inner),
         list(values.values()),
         initialize_variable_tensor_from_numpy=True,
     )
     if status != reference.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"the graph's status is {status.name}")
+        raise ToolError(f"the graph's status is {status.name}")
     values |= zip(outputs + inner, results, strict=True)
     return [values[name] for name in outputs], [[values[n] for n in names] for names in activations]
 

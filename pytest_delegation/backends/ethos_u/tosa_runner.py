@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from ...graphs.exported import called_op, is_quantize
 from ...graphs.lowered import CALL_DELEGATE
+from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...numerics.calls import Array, Call
 from ...numerics.dim_order import dim_order_of, from_memory, to_memory
@@ -50,7 +51,7 @@ class _Device(Interpreter):
     def run_node(self, node: Node) -> Any:
         if called_op(node) == CALL_DELEGATE:
             return self._run_delegate(node)
-        value = super().run_node(node)
+        value = call_out(super().run_node, node)
         if is_quantize(node) and not any(called_op(user) == CALL_DELEGATE for user in node.users):
             self.activations.append([value.numpy().copy()])
         if isinstance(value, GraphModule):

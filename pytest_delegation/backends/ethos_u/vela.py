@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import ToolError
 from ...records.result import Estimate, Estimates
@@ -20,8 +21,8 @@ def run_vela(arguments: list[str]) -> None:
     """Runs in the child."""
     from ethosu.vela import vela
 
-    if status := vela.main(arguments):
-        raise RuntimeError(f"Vela returned status {status}")
+    if status := call_out(vela.main, arguments):
+        raise ToolError(f"it returned status {status}")
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class VelaSession:
         self.by_payload: dict[bytes, Compiled] = {}
         self.log = ""
         self.last_input = b""
-        # Passes that call Vela to test a graph swallow its errors, so a crash is kept here.
-        self.crash: ToolError | None = None
+        # Passes that call Vela to test a graph swallow every error. One that is no answer is kept.
+        self.crash: Exception | None = None
         self._child = child
         self._given_ini = given_ini
         # The child has another working folder. Vela finds its own files by their short names.
@@ -46,6 +47,14 @@ class VelaSession:
         self._estimates: list[Estimate] = []
 
     def main(self, words: list[str]) -> None:
+        try:
+            self._compile(words)
+        except Exception as error:
+            if not isinstance(error, ToolError) or error.transient:
+                self.crash = error
+            raise
+
+    def _compile(self, words: list[str]) -> None:
         command = _COMMAND.fullmatch(" ".join(words))
         if command is None:
             raise ToolError(f"This ExecuTorch calls Vela in an unknown way: {' '.join(words)}")
@@ -61,10 +70,6 @@ class VelaSession:
         self.last_input = (folder / "out.tosa").read_bytes()
         try:
             self._child.call("Vela", run_vela, arguments)
-        except ToolError as error:
-            if error.transient:
-                self.crash = error
-            raise
         finally:
             self.log += f"$ vela {' '.join(arguments)}\n{self._child.output}\n"
         self._estimates.append(_read_estimate(folder / "output"))

@@ -9,13 +9,14 @@ from typing import Any
 import pytest
 
 from ..engine.resources import Resources
-from ..records.errors import DelegationError, DelegationSetupError
+from ..records.errors import DelegationSetupError
 from ..report.files import require_writable
 from .collector import Collector
 from .fixture import Delegation
 from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
 from .marker import MARKER, read_markers
 from .options import Options, add_options, read_options
+from .outcome import fail_without_verdict, show_diagnosis_alone
 from .payload import attach
 from .timeout_alarm import wrap_alarm
 
@@ -141,16 +142,9 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     marked_test = item.stash.get(_MARKED_TEST, None)
-    if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
-        if not item.config.getoption("fulltrace", False):
-            # Show the diagnosis alone: a traceback through the plugin would bury it.
-            report.longrepr = bare = call.excinfo.getrepr(style="value", chain=False)
-            if bare.reprcrash and isinstance(call.excinfo.value, DelegationError):
-                bare.reprcrash.message = str(call.excinfo.value)
-        if isinstance(call.excinfo.value, DelegationSetupError):
-            # xfail may excuse a model that fails, but not a check that never took place.
-            report.outcome = "failed"
-            vars(report).pop("wasxfail", None)
+    if not item.config.getoption("fulltrace", False):
+        show_diagnosis_alone(report, call)
+    fail_without_verdict(report, call, marked_test.take_undecided() if marked_test else None)
     if marked_test:
         attach(
             report,

@@ -15,9 +15,9 @@ from ..api.plan import Plan
 from ..api.request import Request
 from ..engine.case import Case
 from ..engine.resources import Resources
-from ..records.errors import DelegationError, DelegationSetupError
+from ..records.errors import DelegationError, DelegationSetupError, InternalError
 from ..records.policy import Policy
-from ..records.result import Result, StageError
+from ..records.result import Result, Stage, StageError
 from ..report.failure import describe_failure, describe_strict_failure
 from .marker import MARKER, read_markers
 from .options import Options
@@ -49,6 +49,7 @@ class MarkedTest:
         self._plan: Plan | None = None
         self._misuse: str | None = None
         self._seeded = False
+        self._undecided: BaseException | None = None
         self._after_setup: RandomState | None = None
         try:
             # Read again from the item, because marks in `pytest.param` show only there.
@@ -112,13 +113,15 @@ class MarkedTest:
             self.run(Request(*capture.model_call()))
 
     def require_checked(self) -> None:
-        for result in self.results:
-            if result.error and result.error.stage == "setup":
-                raise DelegationSetupError(f"The test hid a setup error: {result.error.message}")
-        if not self.results:
+        if not self.results and self._undecided is None:
             raise DelegationSetupError(
                 f"Nothing was checked in this {MARKER} test. Call delegation.check(model, inputs)."
             )
+
+    def take_undecided(self) -> BaseException | None:
+        """What a check without a verdict has raised since the last call of this, if any has."""
+        undecided, self._undecided = self._undecided, None
+        return undecided
 
     def run(self, request: Request) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
@@ -131,17 +134,26 @@ class MarkedTest:
             with prepared(request, [case], self._resources) as model:
                 result = run_case(model, case, policy, self._resources, self._artifacts_folder())
         except DelegationSetupError as error:
+            stage: Stage = "internal" if isinstance(error, InternalError) else "setup"
+            self._undecided = error
             self.results.append(
                 Result(
                     target=case.target.id,
                     layout=case.layout,
                     status="error",
                     model=type(request.model).__name__,
-                    error=StageError(stage="setup", message=str(error)),
+                    error=StageError(stage=stage, message=str(error), inconclusive=True),
                 )
             )
             raise
+        except (Exception, SystemExit, pytest.fail.Exception) as error:
+            # The user's data could not be read, or pytest-timeout struck.
+            self._undecided = error
+            raise
         self.results.append(result)
+        if result.error and result.error.inconclusive:
+            self._undecided = DelegationError(describe_failure(result), result)
+            raise self._undecided
         if result.status != "delegated":
             raise DelegationError(describe_failure(result), result)
         if self._strict and result.warnings:

@@ -100,7 +100,7 @@ class Collector:
         if self._run is None:
             return
         full = self._options.terminal_report
-        lines = terminal.render(self._run) if full else terminal.warnings(self._run)
+        lines = terminal.render(self._run) if full else terminal.notices(self._run)
         if self._fails_as_empty:
             lines.append("Nothing was checked, which fails the run under --delegation-strict.")
         if lines:

@@ -58,6 +58,13 @@ class Entry(Result):
         return self.status in _MARKS
 
     @property
+    def was_caught(self) -> bool:
+        """The check failed, and nothing that pytest prints of the test says so."""
+        if not self.check_failed or (self.error and self.error.inconclusive):
+            return False
+        return self.outcome != "xfailed" and self.title not in str(self.message)
+
+    @property
     def mark(self) -> str:
         if self.outcome == "failed":
             return _MARKS.get(self.status, "FAIL")

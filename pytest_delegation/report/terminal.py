@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from .run import Row, Run, list_places
+from .run import Entry, Row, Run, list_places
 
 _WIDTH = 80
 _CELL = 7
@@ -37,9 +37,19 @@ def failures_and_verdict(run: Run) -> list[str]:
     return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
 
 
-def warnings(run: Run) -> list[str]:
+def notices(run: Run) -> list[str]:
     """Shown even without `--delegation-report`, since they say that a pass proves little."""
-    return _wrapped(_warnings(run))
+    return _wrapped([*_caught(run), *_warnings(run)])
+
+
+def _caught(run: Run) -> Iterator[str]:
+    caught: dict[str, list[Entry]] = {}
+    for entry in run.entries:
+        if entry.was_caught:
+            caught.setdefault(f"{entry.model} failed its check ({entry.status})", []).append(entry)
+    for failure, entries in caught.items():
+        yield f"Caught by the test: {failure}"
+        yield from (f"  in {place}" for place in list_places(entries, 5))
 
 
 def _warnings(run: Run) -> Iterator[str]:

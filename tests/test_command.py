@@ -101,6 +101,21 @@ def test_reports_of_a_pass_do_not_survive_a_misuse(command, evaluations):
     assert all("Cannot read absent.pt2" in file.read_text() for file in Path("new").iterdir())
 
 
+@pytest.mark.parametrize("slip", ["--max-sram=lots", "--no-such-option", "--html=models.py"])
+def test_a_pass_does_not_survive_arguments_that_are_refused(command, evaluations, slip):
+    assert command("models.py:good", *ONCE, "--json", "r.json").status == 0
+    assert command("models.py:good", slip, *ONCE, "--json", "r.json").status == 2
+    assert report()["verdict"] == "partial"
+    assert Path("models.py").read_text() == MODELS
+
+
+def test_a_full_disk_under_one_report(command, evaluations):
+    done = command("models.py:bad", *ONCE, "--markdown=/dev/full", "--json=r.json")
+    assert (done.status, report()["verdict"]) == (2, "failed")
+    assert "Sorts is not fully delegated" in done.out
+    assert "markdown report could not be written to /dev/full: No space" in done.out
+
+
 def test_options_reach_the_engine(command, evaluations):
     data = image(batch=3)
     np.save("data.npy", data.double().numpy())

@@ -1,5 +1,6 @@
 """Reports of whole pytest runs."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -99,3 +100,61 @@ def test_warnings_show_without_any_flag_and_do_not_break_w_error(run):
     done = run(code, "-W", "error")
     done.result.assert_outcomes(passed=1)
     assert "SQNR is only" in done.output
+
+
+PASSING = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("conftest.py", "import no_such_module"),
+        ("conftest.py", "def pytest_configure(): raise ValueError"),
+        ("pytest.ini", "[pytest]\ndelegation_tolerance = tight"),
+        ("pytest.ini", "[pytest]\naddopts = --no-such-flag"),
+    ],
+)
+def test_an_earlier_pass_does_not_survive_a_run_that_cannot_start(run, pytester, file, text):
+    assert run(PASSING, *FILES).report["verdict"] == "passed"
+    (pytester.path / file).write_text(text)
+    done = run(None, *FILES)
+    assert done.result.ret != pytest.ExitCode.OK
+    assert done.report["verdict"] == "partial"
+    for name in ("new/r.md", "new/r.html"):
+        assert "Delegation: partial" in (pytester.path / name).read_text()
+
+
+def test_a_run_that_does_not_start_spares_other_files_and_help_spares_all(run, pytester):
+    run(PASSING)
+    assert run(None, "--help").report["verdict"] == "passed"
+    run(None, "--delegation-markdown", "test_user.py", "--no-such-flag")
+    assert "def test_a" in (pytester.path / "test_user.py").read_text()
+
+
+@pytest.mark.parametrize("model", ["Conv", "Sorts"])
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--delegation-markdown", "markdown report could not be written to /dev/full: No space"),
+        ("--junitxml", "JUnit XML report could not be written: No space"),
+    ],
+)
+def test_a_full_disk_under_one_report(run, pytester, flag, message, model):
+    done = run(PASSING.replace("Conv", model), f"{flag}=/dev/full", "--delegation-html=r.html")
+    assert done.result.ret == pytest.ExitCode.TESTS_FAILED
+    assert message in done.output
+    assert ("Sorts is not fully delegated" in done.output) == (model == "Sorts")
+    assert len(done.cases) == 1
+    assert "1 case" in (pytester.path / "r.html").read_text()
+
+
+def test_a_full_disk_under_the_artifacts(run, monkeypatch):
+    monkeypatch.setattr(Path, "write_bytes", fails_on_failure_txt)
+    done = run(PASSING.replace("Conv", "Sorts"), "--delegation-artifacts=cases")
+    done.result.assert_outcomes(failed=1)
+    assert "The artifacts could not be written" in done.output
+    assert "Sorts is not fully delegated" in done.output
+
+
+def fails_on_failure_txt(file, content, write=Path.write_bytes):
+    return write(Path("/dev/full") if file.name == "failure.txt" else file, content)

@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+      # pytest can stop before it loads the plugin. No earlier run's report may be left then.
+      - run: rm -rf reports
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

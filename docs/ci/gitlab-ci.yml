@@ -10,6 +10,8 @@ delegation:
       - .cache/pip
       - .pytest_cache/d/delegation
   script:
+    # pytest can stop before it loads the plugin. No earlier run's report may be left then.
+    - rm -rf reports
     - pip install -r requirements.txt pytest-xdist
     - >-
       pytest -n auto --delegation-report --junitxml=reports/junit.xml

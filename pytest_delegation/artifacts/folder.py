@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..engine.case import Case
 from ..engine.model import ModelUnderTest
+from ..records.errors import DelegationSetupError
 from ..records.result import Result
 from ..report.failure import describe_failure
 from .repro import write_repro
@@ -23,6 +24,18 @@ def folder_name(nodeid: str, index: int) -> str:
 
 
 def write_artifacts(
+    folder: Path, files: Mapping[str, bytes], model: ModelUnderTest, case: Case, result: Result
+) -> None:
+    try:
+        _write_files(folder, files, model, case, result)
+    except OSError as error:
+        found = "The check passed." if result.status == "delegated" else describe_failure(result)
+        raise DelegationSetupError(
+            f"The artifacts could not be written to {folder}: {error.strerror}.\n\n{found}"
+        ) from None
+
+
+def _write_files(
     folder: Path, files: Mapping[str, bytes], model: ModelUnderTest, case: Case, result: Result
 ) -> None:
     shutil.rmtree(folder, ignore_errors=True)

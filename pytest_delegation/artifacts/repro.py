@@ -1,5 +1,6 @@
 """Write `repro.py`, which replays a failure with upstream's packages alone."""
 
+import io
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def write_repro(
     # The example and one more, so that the folder holds little of the user's data.
     names = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]
     (folder / "program.pt2").write_bytes(files[saved])
-    torch.save([compared[name].arguments() for name in names], folder / "inputs.pt")
+    # Through memory, because torch reports a full disk as a RuntimeError.
+    torch.save([compared[name].arguments() for name in names], inputs := io.BytesIO())
+    (folder / "inputs.pt").write_bytes(inputs.getvalue())
     comparisons = result.numerics.comparisons if result.numerics else ()
     layer = result.numerics.first_divergence if result.numerics else None
     script = template(target.repro_template).render(

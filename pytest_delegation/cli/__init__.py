@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from ..records.errors import DelegationSetupError
-from .arguments import build_parser
+from ..report.files import withdraw_reports
+from .arguments import build_parser, early_report_files
 from .check import run_check
 
 _PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
@@ -12,7 +13,12 @@ _PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    options = parser.parse_args(arguments)
+    try:
+        options = parser.parse_args(arguments)
+    except SystemExit as stop:
+        if stop.code:
+            withdraw_reports(early_report_files(arguments))
+        raise
     try:
         return _PASSED if run_check(options).verdict == "passed" else _FAILED
     except DelegationSetupError as error:

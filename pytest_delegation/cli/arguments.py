@@ -2,6 +2,7 @@
 
 import argparse
 import textwrap
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -59,6 +60,16 @@ def build_parser() -> argparse.ArgumentParser:
     for add_group in (_add_cases, _add_limits, _add_recipe, _add_board, _add_reports, _add_tools):
         add_group(check)
     return parser
+
+
+def early_report_files(arguments: Sequence[str] | None) -> dict[str, Path]:
+    """The reports that are asked for, even if other arguments are wrong."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in REPORT_FORMATS:
+        parser.add_argument(f"--{name}", type=Path, nargs="?")
+    return {
+        name: path for name, path in vars(parser.parse_known_args(arguments)[0]).items() if path
+    }
 
 
 def _add_cases(parser: argparse.ArgumentParser) -> None:

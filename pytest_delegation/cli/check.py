@@ -7,7 +7,14 @@ from pathlib import Path
 from ..records.errors import DelegationSetupError
 from ..records.result import Result
 from ..report import target_table, terminal
-from ..report.files import REPORT_FORMATS, require_writable, write_reports
+from ..report.files import (
+    NOT_BEGUN,
+    REPORT_FORMATS,
+    describe_written,
+    require_writable,
+    withdraw_reports,
+    write_reports,
+)
 from ..report.run import Entry, Run, installed_versions
 from .cases import results_of
 from .model_source import ModelSource
@@ -16,13 +23,14 @@ from .model_source import ModelSource
 def run_check(options: Namespace) -> Run:
     source = ModelSource.parse(options.model)
     files = {name: path for name in REPORT_FORMATS if (path := getattr(options, name))}
+    withdraw_reports(files)
     _require_apart(
         files, [source.file, options.calibration, options.evaluation, options.config_ini]
     )
     folders = {"artifacts": options.artifacts, "cache-dir": options.cache_dir}
     require_writable(files, folders, "--")
     # If this run is killed, an earlier run's "passed" must not stand in for it.
-    write_reports(Run((), complete=False, versions={}), files)
+    write_reports(NOT_BEGUN, files)
     entries: list[Entry] = []
     complete = False
     try:
@@ -37,10 +45,12 @@ def run_check(options: Namespace) -> Run:
         raise
     finally:
         run = Run(tuple(entries), complete=complete, versions=installed_versions())
-        write_reports(run, files)
+        unwritten = write_reports(run, files)
     print("", *target_table.render(entries), "", *terminal.failures_and_verdict(run), sep="\n")
-    for name, path in files.items():
-        print(f"{name} report: {path}")
+    for line in describe_written(files, unwritten):
+        print(line)
+    if unwritten:
+        raise DelegationSetupError(f"--{next(iter(unwritten))}: the report could not be written.")
     return run
 
 

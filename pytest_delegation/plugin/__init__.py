@@ -10,12 +10,12 @@ import pytest
 
 from ..engine.resources import Resources
 from ..records.errors import DelegationSetupError
-from ..report.files import require_writable
+from ..report.files import require_writable, withdraw_reports
 from .collector import Collector
 from .fixture import Delegation
 from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
 from .marker import MARKER, read_markers
-from .options import Options, add_options, read_options
+from .options import Options, add_options, early_report_files, read_options
 from .outcome import fail_without_verdict, show_diagnosis_alone
 from .payload import attach
 from .timeout_alarm import wrap_alarm
@@ -27,6 +27,12 @@ _MARKED_TEST = pytest.StashKey[MarkedTest | None]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A broken conftest.py or a bad option ends the run before any other hook can do this.
+    withdraw_reports(early_report_files(early_config))
 
 
 @pytest.hookimpl(trylast=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import traceback
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
-from ..report.files import write_reports
+from ..report.files import NOT_BEGUN, describe_written, write_reports
 from ..report.run import Entry, PytestOutcome, Run, installed_versions
 from .options import Options
 from .payload import Payload, detach
@@ -38,6 +39,8 @@ class Collector:
         self._collection_failed = False
         self._fails_as_empty = False
         self._run: Run | None = None
+        self._unwritten: dict[str, str] = {}
+        self._junit_problem: str | None = None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collection_failed |= report.failed
@@ -67,9 +70,28 @@ class Collector:
 
     def pytest_sessionstart(self) -> None:
         # If this run is killed, an earlier run's "passed" must not stand in for it.
-        write_reports(Run((), complete=False, versions={}), self._options.report_files)
+        write_reports(NOT_BEGUN, self._options.report_files)
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(
+        self, session: pytest.Session, exitstatus: int
+    ) -> Generator[None, None, None]:
+        run = self._run = self._finished_run(exitstatus)
+        self._unwritten = write_reports(run, self._options.report_files)
+        try:
+            yield
+        except OSError as error:
+            # Left to pytest, this would end the run before any diagnosis is printed.
+            if not run.entries or not _comes_from_junitxml(error):
+                raise
+            self._junit_problem = f"The JUnit XML report could not be written: {error.strerror}"
+        has_passed = exitstatus == pytest.ExitCode.OK
+        is_empty = run.verdict == "nothing checked"
+        self._fails_as_empty = self._options.strict and has_passed and is_empty
+        if has_passed and (self._fails_as_empty or self._unwritten or self._junit_problem):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _finished_run(self, exitstatus: int) -> Run:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
         entries = [
             Entry(
@@ -85,16 +107,11 @@ class Collector:
             for index, result in enumerate(seen.payload.entries)
         ]
         finished = exitstatus in _FINISHED and self._ended.issuperset(self._collected)
-        self._run = Run(
+        return Run(
             tuple(entries),
             complete=finished and not self._collection_failed,
             versions=installed_versions() if self._options.report_files else {},
         )
-        write_reports(self._run, self._options.report_files)
-        is_empty = self._run.verdict == "nothing checked" and exitstatus == pytest.ExitCode.OK
-        if self._options.strict and is_empty:
-            self._fails_as_empty = True
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run is None:
@@ -103,12 +120,19 @@ class Collector:
         lines = terminal.render(self._run) if full else terminal.notices(self._run)
         if self._fails_as_empty:
             lines.append("Nothing was checked, which fails the run under --delegation-strict.")
+        if self._junit_problem:
+            lines.append(self._junit_problem)
         if lines:
             terminalreporter.write_sep("=", "delegation")
         for line in lines:
             terminalreporter.write_line(line)
-        for name, path in self._options.report_files.items():
-            terminalreporter.write_line(f"delegation {name} report: {path}")
+        for line in describe_written(self._options.report_files, self._unwritten):
+            terminalreporter.write_line(f"delegation {line}")
+
+
+def _comes_from_junitxml(error: OSError) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(frame.filename.endswith("junitxml.py") for frame in frames)
 
 
 def _outcome(report: pytest.TestReport) -> PytestOutcome | None:

@@ -90,6 +90,15 @@ def read_options(config: pytest.Config) -> Options:
     )
 
 
+def early_report_files(config: pytest.Config) -> dict[str, Path]:
+    """What the flags ask for, before pytest has loaded a conftest.py or parsed all arguments."""
+    given = vars(config.known_args_namespace)
+    if given.get("help") or given.get("version"):
+        return {}
+    paths = {name: given.get(f"delegation_{name}") for name in REPORT_FORMATS}
+    return {name: _path(config.invocation_params.dir, path) for name, path in paths.items() if path}
+
+
 def unknown_ini_keys(config: pytest.Config) -> list[str]:
     return sorted(config._get_unknown_ini_keys())
 

@@ -1,7 +1,9 @@
 """Write the report files that a run asks for."""
 
+import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -10,13 +12,48 @@ from .run import Run
 
 # Each is a module beside this one, with a `render(run)`.
 REPORT_FORMATS = ("json", "markdown", "html")
+NOT_BEGUN = Run((), complete=False, versions={})
+# All reports of one format begin with this many equal bytes.
+_SIGNATURE_BYTES = 15
 
 
-def write_reports(run: Run, files: Mapping[str, Path]) -> None:
+def write_reports(run: Run, files: Mapping[str, Path]) -> dict[str, str]:
+    """Write all that can be written. Returns, by format, why one could not."""
+    problems = {}
     for name, path in files.items():
-        text = import_module(f".{name}", __package__).render(run)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        content = _rendered(name, run)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        except OSError as error:
+            problems[name] = f"could not be written to {path}: {error.strerror}"
+            # The half of a report that was written may say "passed".
+            with suppress(OSError):
+                os.truncate(path, 0)
+    return problems
+
+
+def describe_written(files: Mapping[str, Path], problems: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} report {problems[name]}" if name in problems else f"{name} report: {path}"
+        for name, path in files.items()
+    ]
+
+
+def withdraw_reports(files: Mapping[str, Path]) -> None:
+    """Make earlier reports say "partial". The paths are not validated yet, so spare other files."""
+    for name, path in files.items():
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    signature = file.read(_SIGNATURE_BYTES)
+                if signature == _rendered(name, NOT_BEGUN)[:_SIGNATURE_BYTES]:
+                    write_reports(NOT_BEGUN, {name: path})
+
+
+def _rendered(name: str, run: Run) -> bytes:
+    text: str = import_module(f".{name}", __package__).render(run)
+    return text.encode(errors="backslashreplace")
 
 
 def require_writable(

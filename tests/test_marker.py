@@ -93,6 +93,10 @@ def test_bad_marker_is_a_collection_error(run, arguments, message):
     ("line", "message"),
     [
         ("delegation_targte = xnnpack", "Did you mean 'delegation_target'"),
+        ("Delegation_Tolerance = 3", "Did you mean 'delegation_tolerance'"),
+        ("DELEGATION-STRICT = true", "Did you mean 'delegation_strict'"),
+        ("delegaton_strict = true", "Did you mean 'delegation_strict'"),
+        ("addopts = -o Delegation_Strict=true", "Did you mean 'delegation_strict'"),
         ("delegation_layouts = permuted", "Did you mean 'permute'"),
         ("delegation_tolerance = tight", "delegation_tolerance"),
         ("delegation_timeout = 0", "delegation_timeout must be above 0"),
@@ -105,6 +109,30 @@ def test_bad_ini_stops_the_run(run, pytester, line, message):
     done = run("def test_a(): pass")
     assert done.result.ret == pytest.ExitCode.USAGE_ERROR
     assert message in done.output
+
+
+def test_an_empty_ini_value_means_the_default(run, pytester):
+    keys = "target layouts numerics tolerance min_sqnr strict timeout fvp fvp_runner"
+    pytester.makeini("\n".join(["[pytest]", *(f"delegation_{key} =" for key in keys.split())]))
+    done = run("@once\ndef test_a(delegation): delegation.check(Conv(), image())")
+    done.result.assert_outcomes(passed=1)
+    assert done.cases[0]["numerics"]["limit_steps"] == 2
+
+
+def test_doctests_are_not_marked_by_their_module(run):
+    code = """
+        pytestmark = once
+        def double(x):
+            '''
+            >>> double(2)
+            4
+            '''
+            return 2 * x
+        def test_a(delegation): delegation.check(Conv(), image())
+    """
+    done = run(code, "--doctest-modules")
+    done.result.assert_outcomes(passed=2)
+    assert len(done.cases) == 1
 
 
 def test_flag_beats_marker_beats_ini(run, pytester):

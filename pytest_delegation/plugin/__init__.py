@@ -92,7 +92,8 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if item.get_closest_marker(MARKER) is None:
+    # A doctest gets its module's `pytestmark`, which is meant for the test functions.
+    if item.get_closest_marker(MARKER) is None or isinstance(item, pytest.DoctestItem):
         return (yield)
     marked_test = MarkedTest(item, item.config.stash[_OPTIONS], item.config.stash[_RESOURCES])
     item.stash[_MARKED_TEST] = marked_test if marked_test.is_marked else None

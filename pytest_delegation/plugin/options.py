@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read_options(config: pytest.Config) -> Options:
     for key in unknown_ini_keys(config):
-        if key.startswith(("delegation_", "delegation-")):
+        if _is_meant_for_us(key):
             require_known("ini key", key, _INI_KEYS)
     ini = {key.removeprefix("delegation_"): _read_ini(config, key) for key in _INI_KEYS}
     home = config.inipath.parent if config.inipath else config.invocation_params.dir
@@ -100,7 +101,14 @@ def early_report_files(config: pytest.Config) -> dict[str, Path]:
 
 
 def unknown_ini_keys(config: pytest.Config) -> list[str]:
-    return sorted(config._get_unknown_ini_keys())
+    # pytest 8 does not count those that are given with -o.
+    overridden = {pair.partition("=")[0] for pair in config.getoption("override_ini") or ()}
+    return sorted({*config._get_unknown_ini_keys(), *(overridden - _INI_KEYS.keys())})
+
+
+def _is_meant_for_us(key: str) -> bool:
+    beginning = key.lower()[: len("delegation")]
+    return bool(get_close_matches(beginning, ["delegation"], cutoff=0.85))
 
 
 def _read_ini(config: pytest.Config, key: str) -> Any:
@@ -109,6 +117,9 @@ def _read_ini(config: pytest.Config, key: str) -> Any:
         is_number = key.endswith(("_tolerance", "_timeout", "_min_sqnr")) and value != "off"
         return float(value) if value and is_number else value
     except (TypeError, ValueError, pytest.UsageError) as error:
+        # An empty value means the default. pytest shows it only in its complaint about the type.
+        if str(error).endswith(" ''"):
+            return None
         raise DelegationSetupError(f"Bad value for the ini key {key}: {error}") from None
 
 

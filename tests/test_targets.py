@@ -109,6 +109,12 @@ def test_xnnpack_runs_on_the_runtime(check, options, dtype):
     assert (result.estimates, result.program_inputs[0].dtype) == (None, dtype)
 
 
+@pytest.mark.parametrize("target", ["xnnpack", U55])
+def test_quantized_io_with_an_argument_named_like_a_builtin(check, target):
+    result = check(nn.Linear(4, 2).eval(), torch.randn(1, 4), target=target, quantized_io=True)
+    assert (result.status, result.program_inputs[0].dtype) == ("delegated", "int8")
+
+
 @only_on((1, 6))
 def test_xnnpack_faults(check):
     pooled = check(KeywordSpotter(3).eval(), image(), target="xnnpack", layout="channels_last")

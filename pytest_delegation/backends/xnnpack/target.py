@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -59,7 +58,6 @@ class XnnpackTarget:
         from ..runtime import run_on_runtime
 
         if recipe.quantized_io:
-            program = copy.deepcopy(program)
             strip_exported(program)
         edge = to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
         return Lowered(edge=edge, run_on_host=partial(run_on_runtime, child))

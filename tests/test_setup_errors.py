@@ -39,6 +39,11 @@ def test_bad_example(refused, inputs, message):
     refused(message, inputs=inputs)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_traced_module(refused):
+    refused("pass the module that it was made from", torch.jit.trace(Conv(), image()))
+
+
 def test_float_indices(refused):
     refused("the model needs int64", nn.Embedding(4, 2), torch.ones(1, 3))
 

@@ -35,6 +35,11 @@ def require_callable(model: object, inputs: Inputs) -> None:
             f"The inputs do not fit {type(model).__name__}.forward: {error}. "
             "Pass positional arguments as a tuple, and named ones as kwargs={...}."
         ) from None
+    except ValueError:
+        raise DelegationSetupError(
+            f"{type(model).__name__}.forward is no Python function, so it cannot be exported. "
+            "For a TorchScript module, pass the module that it was made from."
+        ) from None
 
 
 def private_copy(model: nn.Module) -> nn.Module:

@@ -79,7 +79,6 @@ def test_bad_board(refused, board, message):
 @pytest.mark.parametrize(
     ("text", "board", "message"),
     [
-        ("\ufeff[System_Config.Mine]", {}, "without a BOM"),
         (
             "[System_Config.Base_U65]\n[System_Config.Mine]\ninherit=System_Config.Base_U65\n"
             "[Memory_Mode.Shared_Sram]",

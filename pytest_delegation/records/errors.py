@@ -52,10 +52,15 @@ def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`, else name the nearest spelling."""
     if isinstance(value, str) and value in choices:
         return value
+    listed = ", ".join(choices) or "none"
+    hint = did_you_mean(str(value), choices)
+    raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")
+
+
+def did_you_mean(value: str, choices: Collection[str]) -> str:
+    """A sentence that begins with a space, or nothing if no choice is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    typed = str(value).lower()
+    typed = value.lower()
     completions = [choice for choice in by_lower_case if choice.startswith(typed)]
     nearest = completions or get_close_matches(typed, by_lower_case, n=1, cutoff=0.5)
-    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-    listed = ", ".join(choices) or "none"
-    raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

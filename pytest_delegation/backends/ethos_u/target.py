@@ -64,7 +64,7 @@ class EthosUTarget:
         require_module("ethosu.vela.vela", "Vela (ethos-u-vela)", install)
         for module in ("tosa_serializer", "tosa_reference_model"):
             require_module(module, "tosa-tools", install)
-        vela_config.require_sections(self._board, self._ini)
+        vela_config.require_usable(self._board, self._ini)
         if self._flags:
             self._require_known_flags(child)
 

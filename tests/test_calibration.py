@@ -1,10 +1,11 @@
+import itertools
 import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.inputs.calibration import spooled
@@ -97,6 +98,57 @@ def test_samples_are_not_kept_in_memory():
             yield sample
 
     assert len(read(samples())) == 50
+
+
+class NeverRaises(Dataset):
+    def __getitem__(self, index):
+        return DATA[index % 6]
+
+
+class Sized(NeverRaises):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+class Streams(Sized, IterableDataset):
+    def __iter__(self):
+        return itertools.cycle(DATA)
+
+
+@pytest.fixture
+def low_limits(monkeypatch):
+    monkeypatch.setattr("pytest_delegation.inputs.data_source.MOST_ITEMS", 10)
+    monkeypatch.setattr("pytest_delegation.inputs.data_source.MOST_BYTES", 20 * DATA[0].nbytes)
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, DataLoader], ids=["Dataset", "DataLoader"])
+def test_data_with_a_length_is_read_up_to_it_whatever_the_limits(low_limits, wrap):
+    assert len(read(wrap(Sized(30)))) == 30
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: itertools.repeat(DATA[0]),
+        lambda: itertools.repeat(DATA[:0]),
+        lambda: iter([DATA] * 4),
+        NeverRaises,
+        lambda: Streams(3),
+        lambda: DataLoader(Streams(3)),
+    ],
+    ids=["generator", "empty batches", "bytes", "no length", "past its length", "DataLoader"],
+)
+def test_endless_data_is_refused(low_limits, make):
+    with pytest.raises(DelegationSetupError, match=r"does not seem to end.*10 items.*islice"):
+        read(make())
+
+
+def test_data_that_would_fill_the_disk_is_refused_at_once():
+    with pytest.raises(DelegationSetupError, match=r"has 10,000,000,000,000 items.*has room for"):
+        read(Sized(10**13))
 
 
 def spoiled(value):

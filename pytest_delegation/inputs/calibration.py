@@ -13,11 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
+from .data_source import Source, is_stacked
 from .example import Inputs, as_tensor, dtype_name, value_problem
-
-_END = object()
 
 
 class Spool:
@@ -57,27 +55,6 @@ def spooled(
         yield spool
 
 
-def _items(data: Any, role: str) -> Iterable[Any]:
-    if isinstance(data, np.ndarray) and data.ndim and data.dtype == object:
-        return list(data)
-    if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
-        return [data]
-    try:
-        if not isinstance(data, str | bytes):
-            return _drawn(call_out(iter, data))
-    except TypeError:
-        pass
-    raise DelegationSetupError(
-        f"{role} must be a list or generator of samples, a DataLoader, or one stacked tensor "
-        f"or NumPy array, not {type(data).__name__}."
-    )
-
-
-def _drawn(items: Iterator[Any]) -> Iterator[Any]:
-    while (item := call_out(next, items, _END)) is not _END:
-        yield item
-
-
 def _arrays(tree: object) -> list[Any]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor | np.ndarray)]
 
@@ -96,17 +73,20 @@ class _Reader:
         self._rows: list[list[Tensor | None]] = []
 
     def samples(self, data: object) -> Iterator[list[Tensor]]:
-        stacked = isinstance(data, Tensor | np.ndarray | tuple | Mapping)
-        for number, item in enumerate(_items(data, self._role)):
+        stacked, source, size = is_stacked(data), Source(data, self._role), 0
+        for number, item in enumerate(source):
             name = f"{self._role.capitalize()} sample {number}"
             try:
                 pieces, are_rows = self._split(self._match(item))
                 for row, piece in enumerate(pieces):
                     if stacked:
                         name = f"{self._role.capitalize()} sample {row}"
-                    yield from self._collect(self._converted(piece), are_rows)
+                    tensors = self._converted(piece)
+                    size += sum(tensor.nbytes for tensor in tensors if tensor is not None)
+                    yield from self._collect(tensors, are_rows)
             except _Unfit as problem:
                 raise DelegationSetupError(f"{name} {problem}") from None
+            source.require_an_end(size)
         if self._rows:
             self.filler_rows = (self._example.batch_size or 1) - len(self._rows)
             # Repeating rows fills the last batch and leaves the observed range as it is.

@@ -44,6 +44,17 @@ def test_traced_module(refused):
     refused("pass the module that it was made from", torch.jit.trace(Conv(), image()))
 
 
+def test_a_size_that_no_target_holds(refused):
+    # Expanded tensors take no memory, until a check copies them.
+    huge = torch.zeros(()).expand(1, 3, 100_000, 100_000)
+    for target in (U55, "xnnpack"):
+        refused(r"30,000,000,000 elements.*\(1, 3, 100000, 100000\)", inputs=huge, target=target)
+    model = Conv()
+    model.head = nn.Linear(1, 1)
+    model.head.weight = nn.Parameter(torch.zeros(()).expand(20_000, 20_000))
+    refused(r"limit: 250,000,000.*head\.weight, with 400,000,000", model)
+
+
 def test_float_indices(refused):
     refused("the model needs int64", nn.Embedding(4, 2), torch.ones(1, 3))
 

@@ -10,6 +10,7 @@ from ..engine.case import Case
 from ..engine.eager import require_callable
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
+from ..engine.size import require_plausible_size
 from ..graphs.exported import as_module, root_class
 from ..inputs.calibration import spooled
 from ..inputs.example import Inputs
@@ -34,6 +35,8 @@ def prepared(
             _require_metric(request.metric, cases)
             example = Inputs.of(request.inputs, request.kwargs)
             require_callable(request.model, example)
+            for case in cases:
+                require_plausible_size(request.model, example, case.target)
             example.require_usable()
             _require_tools(cases, resources)
             given = {"calibration": request.calibration, "evaluation": request.evaluation}

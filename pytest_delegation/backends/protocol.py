@@ -64,6 +64,9 @@ class Target(Protocol):
     default_layouts: tuple[str, ...]
     has_estimates: bool
     has_simulator: bool
+    # Far beyond any real device. They keep a slip from using up the host's memory.
+    most_input_elements: int
+    most_weights: int
     # Distribution name to top-level module, for each tool whose version can change a finding.
     tools: dict[str, str]
     # The path in the package of the template for `repro.py`.

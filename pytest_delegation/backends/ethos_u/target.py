@@ -30,6 +30,8 @@ class EthosUTarget:
     default_layouts: tuple[str, ...] = LAYOUT_NAMES
     has_estimates = True
     has_simulator = True
+    most_input_elements = 30_000_000
+    most_weights = 250_000_000
     repro_template = "backends/ethos_u/repro.py.jinja"
 
     def __init__(self, board: EthosU) -> None:

@@ -27,6 +27,8 @@ class XnnpackTarget:
     default_layouts: tuple[str, ...] = tuple(name for name in LAYOUT_NAMES if name != "transpose")
     has_estimates = False
     has_simulator = False
+    most_input_elements = 250_000_000
+    most_weights = 4_000_000_000
     repro_template = "backends/xnnpack/repro.py.jinja"
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ def only_real_tests_lower(request, monkeypatch):
         pytest.fail("This test reached export. Use ready findings, or mark it `real`.")
 
     if not request.node.get_closest_marker("real"):
-        monkeypatch.setattr("pytest_delegation.engine.pipeline.export_model", refuse)
+        monkeypatch.setattr("pytest_delegation.engine.export.export", refuse)
 
 
 @pytest.fixture(autouse=True)

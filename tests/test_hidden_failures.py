@@ -112,7 +112,7 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize(
     "function",
     [
-        "engine.export.all_nodes",
+        "engine.export.is_quantized",
         "engine.quantize.constants_of",
         "engine.accuracy.assess",
         "backends.ethos_u.vela._read_estimate",

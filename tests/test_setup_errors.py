@@ -123,17 +123,3 @@ def test_u65_needs_a_later_release(refused):
 @only_on((1, 2))
 def test_u65_needs_a_system_config(refused):
     refused('system_config="Ethos_U65_High_End"', target="ethos-u65-256")
-
-
-@pytest.mark.parametrize(
-    ("layer", "batch"), [(nn.Dropout(), 1), (nn.BatchNorm1d(4), 1), (nn.BatchNorm1d(4), 2)]
-)
-def test_training_mode(check, layer, batch):
-    with pytest.raises(DelegationSetupError, match=r"training mode. Call \.eval\(\)"):
-        check(nn.Sequential(nn.Linear(4, 4), layer), torch.randn(batch, 4))
-
-
-def test_training_mode_is_judged_from_the_graph(check):
-    assert check(Conv().train(), image()).status == "delegated"
-    without_statistics = nn.BatchNorm2d(4, track_running_stats=False)
-    assert check(nn.Sequential(Conv(), without_statistics).eval(), image()).model == "Sequential"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import torch
 from torch.export import ExportedProgram
 
 from ..engine.case import Case
@@ -25,6 +26,7 @@ def prepared(
     request: Request, cases: Sequence[Case], resources: Resources
 ) -> Iterator[ModelUnderTest]:
     """Refuse misuse before anything slow starts, and read the data once."""
+    gradients = torch.is_grad_enabled()
     with ExitStack() as open_files:
         with our_bugs_named(), global_state_restored():
             name = type(request.model).__name__
@@ -54,6 +56,7 @@ def prepared(
             filler_rows=spools["evaluation"].filler_rows if "evaluation" in spools else 0,
             metric=request.metric,
             recipe=request.recipe,
+            gradients=gradients,
         )
 
 

@@ -1,53 +1,72 @@
-"""The export stage, and the mistakes that only an exported graph shows."""
+"""The eager and export stages, and the mistakes that only an exported graph shows."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from ..graphs.exported import all_nodes, called_op, is_quantized, module_of, named_arguments
-from ..inputs.example import Inputs
+from ..graphs.exported import all_nodes, is_quantized, short_name
 from ..isolation.blame import call_out
-from ..records.errors import DelegationSetupError
+from ..isolation.random_state import seed_all
+from ..records.errors import DelegationSetupError, StageFailure
 from ..records.recipe import Recipe
-from .eager import TRAINING_MODE, private_copy
+from .eager import private_copy, run_eagerly
 from .model import ModelUnderTest
 from .stage_errors import errors_blamed_on
+from .training_mode import Outcome, require_no_training_ops, require_same_in_eval_mode
+
+# What PyTorch's attention layers turn into without gradients. No backend takes them.
+_FUSED_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_NEEDS_GRADIENTS = (
+    "Under torch.no_grad(), this model's attention is exported as one fused op that no backend "
+    "takes. It was exported with gradients on instead. Do the same in your export script."
+)
 
 
-def export_model(model: ModelUnderTest, root: Path) -> ExportedProgram:
-    module = private_copy(model.module)
-    with errors_blamed_on("export", root):
-        exported = export(module, model.example, strict=model.recipe.strict)
-    _require_eval_mode(exported)
-    _require_fitting_recipe(exported, model.recipe)
-    return exported
+def export_model(model: ModelUnderTest, root: Path) -> tuple[ExportedProgram, list[str]]:
+    """The program, and warnings about it."""
+    warnings = []
+    outcome = _attempt(model, root)
+    if not model.gradients and _is_fused(outcome):
+        # Tests run under no_grad out of habit, which must not fail a sound transformer.
+        model = replace(model, gradients=True)
+        outcome = _attempt(model, root)
+        warnings = [] if _is_fused(outcome) else [_NEEDS_GRADIENTS]
+    if isinstance(outcome, ExportedProgram):
+        require_no_training_ops(outcome)
+    require_same_in_eval_mode(
+        model.module, outcome, lambda module: _attempt(replace(model, module=module), root), root
+    )
+    if isinstance(outcome, StageFailure):
+        raise outcome
+    _require_fitting_recipe(outcome, model.recipe)
+    return outcome, warnings
 
 
-def export(model: nn.Module, inputs: Inputs, *, strict: bool) -> ExportedProgram:
-    args, kwargs = inputs.copy().arguments()
-    return call_out(torch.export.export, model, args, kwargs, strict=strict)
+def export(module: nn.Module, model: ModelUnderTest) -> ExportedProgram:
+    """Export `module` with the example and the settings of `model`."""
+    args, kwargs = model.example.copy().arguments()
+    with torch.set_grad_enabled(model.gradients):
+        return call_out(torch.export.export, module, args, kwargs, strict=model.recipe.strict)
 
 
-def _require_eval_mode(program: ExportedProgram) -> None:
-    """Judge by the graph, because a converted model always has `.training == True`."""
-    for node in all_nodes(program):
-        op = called_op(node)
-        if "dropout" not in op and "batch_norm" not in op:
-            continue
-        arguments = named_arguments(node)
-        # Without running statistics, batch norm has training=True in eval mode too.
-        if "running_mean" in arguments and arguments["running_mean"] is None:
-            continue
-        if arguments.get("train") or arguments.get("training"):
-            advice = (
-                " For a converted model, call torchao's move_exported_model_to_eval."
-                if is_quantized(program)
-                else " Functional calls need training=self.training."
-            )
-            place = module_of(node)[0] or "forward"
-            raise DelegationSetupError(f"{op} in {place} {TRAINING_MODE}{advice}")
+def _attempt(model: ModelUnderTest, root: Path) -> Outcome:
+    # Lazy layers draw their weights here.
+    seed_all()
+    try:
+        run_eagerly(model.module, model.example, root)
+        module = private_copy(model.module)
+        with errors_blamed_on("export", root):
+            return export(module, model)
+    except StageFailure as failure:
+        return failure
+
+
+def _is_fused(outcome: Outcome) -> bool:
+    nodes = all_nodes(outcome) if isinstance(outcome, ExportedProgram) else ()
+    return any(short_name(node) in _FUSED_OPS for node in nodes)
 
 
 def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:

@@ -30,6 +30,8 @@ class ModelUnderTest:
     filler_rows: int
     metric: Callable[[nn.Module], Any] | None
     recipe: Recipe
+    # Whether it is exported with gradients on. The user's own code decides.
+    gradients: bool
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:
         """The same model, with `change` applied to the example and to each sample."""

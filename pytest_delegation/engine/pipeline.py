@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from ..backends.protocol import Serialized, Simulator
 from ..graphs.exported import is_quantized, updated_buffers
+from ..graphs.mode_blocks import blamed_on_its_block, mode_blocks
 from ..numerics.calls import Call, MakeCalls
 from ..numerics.compare import compare
 from ..numerics.programs import Program
@@ -17,7 +18,6 @@ from ..records.errors import StageFailure
 from . import shortcuts
 from .accuracy import measure_accuracy, measures_accuracy, require_float_model
 from .case import Case
-from .eager import run_eagerly
 from .evaluation import Evaluation
 from .export import export_model
 from .lower import lower_program, read_lowered, read_serialized, serialize
@@ -57,15 +57,18 @@ class _Stages:
 
     def from_export(self) -> Evaluation:
         try:
-            run_eagerly(self.model.module, self.model.example, self.resources.root)
-            exported = export_model(self.model, self.resources.root)
+            exported, warnings = export_model(self.model, self.resources.root)
         except StageFailure as failure:
             return Evaluation().ended_by(failure)
         require_float_model(self.model, self.case, exported)
         files = self._snapshot("exported", exported)
         reuse = Reuse(self.model, self.case, exported, self.resources, enabled=not self.keep_files)
         rest = partial(self._from_quantize, exported, reuse)
-        return reuse.find_or_run(reuse.key_after_export(exported), rest).with_files(files)
+        is_quantized_here = self.model.recipe.quantize and not is_quantized(exported)
+        blocks = mode_blocks(exported, self.resources.root) if is_quantized_here else {}
+        evaluation = reuse.find_or_run(reuse.key_after_export(exported), rest)
+        cpu_ops = tuple(blamed_on_its_block(op, blocks) for op in evaluation.findings.cpu_ops)
+        return evaluation.with_findings(cpu_ops=cpu_ops).with_files(files).with_warnings(warnings)
 
     def _from_quantize(self, exported: ExportedProgram, reuse: Reuse) -> Evaluation:
         model, target, root = self.model, self.case.target, self.resources.root

@@ -59,7 +59,7 @@ def quantize_model(
     with errors_blamed_on("quantize", root):
         samples = model.calibration_samples()
         module, constants = quantized_module(exported, quantizer, samples, resources.known_ranges)
-        program = export(module, model.example, strict=recipe.strict)
+        program = export(module, model)
     losses = partial(constant_losses, constants, module, root)
     return Quantized(program, Program(program), float_program, losses)
 

@@ -2,23 +2,29 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pytest_delegation
 from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.engine.cache import fingerprint
+from pytest_delegation.engine.cache.ambient import ambient_settings
 from pytest_delegation.engine.cache.store import Cache
 from pytest_delegation.records.result import CpuOp, Findings
 from small_models import KeywordSpotter
 from support import ROOT
-from tiny_models import Sorts, image, miscompiled
+from tiny_models import Conv, Sorts, image, miscompiled
 
 FINDINGS = Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort", source="m.py:1", source_line="a"),))
 SITES = [("m.py:1", "a"), ("m.py:1", "a")]
@@ -109,6 +115,65 @@ def test_miss_after_a_change(known, part):
         "fallback" if part == "quantize" else "delegated",
         False,
     )
+
+
+@contextmanager
+def switched(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+AMBIENT = {
+    "autocast": lambda: torch.autocast("cpu"),
+    "determinism": lambda: switched(torch.use_deterministic_algorithms, True, False),
+    "attention kernel": lambda: sdpa_kernel(SDPBackend.MATH),
+    "mkldnn": lambda: switched(partial(setattr, torch.backends.mkldnn, "enabled"), False, True),
+    "precision": lambda: switched(torch.set_float32_matmul_precision, "medium", "highest"),
+    "denormals": lambda: switched(torch.set_flush_denormal, True, False),
+    "threads": lambda: switched(torch.set_num_threads, 7, torch.get_num_threads()),
+    "dynamo": lambda: torch._dynamo.config.patch(specialize_int=True),
+    "a variable": lambda: patch.dict(os.environ, FLATC_EXECUTABLE="other"),
+}
+
+
+@pytest.mark.real
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("setting", AMBIENT)
+def test_ambient_settings_are_in_the_key(setting):
+    usual = ambient_settings()
+    with AMBIENT[setting]():
+        assert ambient_settings() != usual
+
+
+def test_miss_under_another_default_dtype(check):
+    model, x = Conv(), image()
+    assert check(model, x).status == "delegated"
+    with switched(torch.set_default_dtype, torch.float64, torch.float32):
+        result = check(model, x)
+    assert not result.reused
+    assert result.status != "delegated"
+
+
+def test_no_reuse_under_a_mode_that_intercepts_ops(known):
+    with torch.device("cpu"):
+        results = [known(), known()]
+    # On ExecuTorch 1.1, this mode alone makes the model fall back.
+    assert [(r.delegates is not None, r.reused) for r in results] == [(True, False)] * 2
+
+
+def test_random_state_and_numpys_errors_are_pinned(make_resources, check):
+    def metric(model):
+        return torch.rand(()).item()
+
+    model, x, resources = Conv(), image(), make_resources()
+    with np.errstate(all="raise"):
+        cold = check(model, x, metric=metric, resources=resources)
+    torch.manual_seed(1)
+    warm = check(model, x, metric=metric, resources=resources)
+    assert warm == replace(cold, reused=True)
 
 
 def test_miss_after_a_change_of_strides(known):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from ..isolation.blame import call_out
-from ..isolation.random_state import RandomState
+from ..isolation.random_state import seed_all
 from ..numerics.any_batch import AnyBatch
 from ..records.errors import DelegationSetupError, StageFailure
 from ..records.result import Accuracy
@@ -32,11 +32,10 @@ def with_metric(
         else private_copy(model.module),
         "quantized": AnyBatch(quantized.program, model.example, signature),
     }
-    # Both get the same random numbers, in case the metric draws its data.
-    random_state = RandomState()
     scores = {}
     for kind, module in modules.items():
-        random_state.restore()
+        # In case the metric draws its data: the same for both, whether or not anything was lowered.
+        seed_all()
         scores[kind] = _score(model, module, kind, root)
     return replace(accuracy, metric_float=scores["float"], metric_quantized=scores["quantized"])
 

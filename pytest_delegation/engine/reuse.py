@@ -10,6 +10,7 @@ from ..graphs.sources import site_of
 from ..inputs.example import Inputs
 from ..numerics.reference import Reference
 from .accuracy import measures_accuracy
+from .cache.ambient import ambient_settings
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
 from .case import Case
 from .evaluation import Evaluation
@@ -42,7 +43,8 @@ class Reuse:
             self._common = digest(
                 versions if versions and not recipe.quantizer else resources.run_id,
                 case.target.fingerprint(),
-                (recipe.quantize, recipe.quantized_io, recipe.strict),
+                (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
+                ambient_settings(),
                 (case.numerics, case.tolerance, measures_accuracy(model, case)),
                 code_and_weights(exported),
             )

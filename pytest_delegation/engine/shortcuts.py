@@ -91,7 +91,7 @@ def _state_of(observer: torch.nn.Module) -> tuple[object, ...]:
         (name, buffer.dtype, hashlib.sha256(buffer.double().numpy().tobytes()).digest())
         for name, buffer in observer.named_buffers()
     ]
-    return type(observer), *settings, *buffers
+    return type(observer), torch.get_default_dtype(), *settings, *buffers
 
 
 def _replaced(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from .random_state import RandomState
@@ -24,9 +25,11 @@ def global_state_restored() -> Iterator[None]:
         undo.enter_context(patch.object(root, "handlers", list(root.handlers)))
         undo.enter_context(patch.dict(os.environ))
         undo.enter_context(warnings.catch_warnings(record=True, action="ignore"))
-        # An export script runs with gradients on, whatever mode the calling test is in.
+        # Export alone follows the caller's mode. The rest needs tensors that it can change.
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
+        # Upstream counts on NumPy's default, that an overflow does not raise.
+        undo.enter_context(np.errstate(all="ignore"))
         logging.disable(logging.CRITICAL)
         # torch's trace log is not stopped by that, and pytest 9 would print it under each failure.
         undo.enter_context(patch.object(logging.getLogger("torch.__trace"), "handlers", []))

@@ -35,7 +35,7 @@ def patched_things():
         EthosUBackend._compile_tosa_flatbuffer,
         WhyNoPartitionReporter.report_reject,
         WhyNoPartition.__call__,
-        torch.nn.Module._call_impl,
+        torch.nn.Module.__call__,
         _trace._export,
         os.environ.get("FLATC_EXECUTABLE"),
         PyExprCSEPass.count,

@@ -13,6 +13,7 @@ from ..records.errors import DelegationSetupError
 from ..report.files import require_writable, withdraw_reports
 from .collector import Collector
 from .fixture import Delegation
+from .fixture_watch import FixtureWatch
 from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
 from .marker import MARKER, read_markers
 from .options import Options, add_options, early_report_files, read_options
@@ -22,6 +23,7 @@ from .timeout_alarm import wrap_alarm
 
 _OPTIONS = pytest.StashKey[Options]()
 _RESOURCES = pytest.StashKey[Resources]()
+_FIXTURES = pytest.StashKey[FixtureWatch]()
 _MARKED_TEST = pytest.StashKey[MarkedTest | None]()
 
 
@@ -61,6 +63,8 @@ def pytest_configure(config: pytest.Config) -> None:
         cache_folder=partial(cache.mkdir, "delegation") if cache else None,
     )
     config.add_cleanup(resources.close)
+    config.stash[_FIXTURES] = FixtureWatch()
+    config.pluginmanager.register(config.stash[_FIXTURES], "delegation-fixtures")
 
 
 @pytest.hookimpl(trylast=True)
@@ -127,7 +131,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     marked_test = pyfuncitem.stash.get(_MARKED_TEST, None)
     if marked_test is None:
         return (yield)
-    with marked_test.running_body():
+    with marked_test.running_body(pyfuncitem.config.stash[_FIXTURES].work_for(pyfuncitem)):
         return (yield)
 
 

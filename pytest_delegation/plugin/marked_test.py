@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ from .options import Options
 
 if TYPE_CHECKING:
     from ..isolation.random_state import RandomState
+    from .origins import FixtureWork
 
 CASE_PARAMETER = "_delegation_case"
 
@@ -94,7 +95,7 @@ class MarkedTest:
         self._after_setup = RandomState()
 
     @contextmanager
-    def running_body(self) -> Iterator[None]:
+    def running_body(self, fixtures: Sequence[FixtureWork]) -> Iterator[None]:
         """Around the test function. Without the fixture, check the model that it called."""
         __tracebackhide__ = True
         # pytest-randomly seeds again between the fixtures and the body.
@@ -105,12 +106,13 @@ class MarkedTest:
             return
         from .model_capture import ModelCapture
 
-        capture = ModelCapture()
+        capture = ModelCapture(fixtures)
         with capture.recording():
             yield
         # The body can still ask for the fixture by name.
         if not self.uses_fixture:
-            self.run(Request(*capture.model_call()))
+            with capture.request() as (request, warnings):
+                self.run(request, warnings)
 
     def require_checked(self) -> None:
         if not self.results and self._undecided is None:
@@ -123,7 +125,7 @@ class MarkedTest:
         undecided, self._undecided = self._undecided, None
         return undecided
 
-    def run(self, request: Request) -> Result:
+    def run(self, request: Request, warnings: Sequence[str] = ()) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True
         from ..api.cases import run_case
@@ -150,6 +152,7 @@ class MarkedTest:
             # The user's data could not be read, or pytest-timeout struck.
             self._undecided = error
             raise
+        result = replace(result, warnings=(*result.warnings, *warnings))
         self.results.append(result)
         if result.error and result.error.inconclusive:
             self._undecided = DelegationError(describe_failure(result), result)

@@ -1,120 +1,121 @@
 """Find the model that a test body calls, when the test does not name it."""
 
-import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
 
-from ..inputs.example import Inputs
+from ..api.request import Request
 from ..records.errors import DelegationSetupError
-from .module_calls import is_loss, module_calls_through, uncompiled
+from .activity import Activity
+from .model_calls import ModelCalls
+from .origins import FixtureWork, comes_from_other_weights, has_weights
 
-
-@dataclass(frozen=True)
-class _Call:
-    module: nn.Module
-    inputs: Inputs
-    variable: str
+_ADVICE = "Add the `delegation` fixture to the test and say what to check"
 
 
 class ModelCapture:
-    def __init__(self) -> None:
-        self._calls: dict[int, _Call] = {}
-        # Models reached through a method such as `predict`: the model, method and variable name.
-        self._owners: dict[int, tuple[nn.Module, str, str]] = {}
-        self._busy_threads: set[int] = set()
+    def __init__(self, fixtures: Sequence[FixtureWork] = ()) -> None:
+        self._fixtures = fixtures
+        self._activity = Activity(self._on_call)
+        self._calls: dict[int, ModelCalls] = {}
+        # By a model's id, the other model that made the input of its first call.
+        self._makers: dict[int, str | None] = {}
 
     def recording(self) -> AbstractContextManager[None]:
-        return module_calls_through(self._around)
+        return self._activity.recording()
 
-    def model_call(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
-        for key, (owner, method, variable) in self._owners.items():
-            if key not in self._calls:
+    @contextmanager
+    def request(self) -> Iterator[tuple[Request, list[str]]]:
+        """What to check, and warnings of what else the test ran. Check it inside this block."""
+        calls = self._only_model()
+        self._require_all_layers_seen(calls)
+        self._require_more_than_a_last_step(calls.model)
+        warnings = self._warnings(calls)
+        with calls.as_called() as call:
+            yield Request(calls.model, *call.inputs.arguments()), warnings
+
+    def _on_call(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None]:
+        if id(model) not in self._calls:
+            self._calls[id(model)] = ModelCalls(model)
+            self._makers[id(model)] = self._maker_of((args, kwargs), model)
+        return self._calls[id(model)].begin(args, kwargs)
+
+    def _maker_of(self, inputs: object, model: nn.Module) -> str | None:
+        for work in self._fixtures:
+            if maker := work.maker_of(inputs, model):
+                return maker
+        return "another model" if comes_from_other_weights(inputs, model) else None
+
+    def _only_model(self) -> ModelCalls:
+        called = {key: calls for key, calls in self._calls.items() if calls.checked}
+        for use in self._activity.methods.values():
+            if id(use.owner) not in called and (use.layers or use.name == "forward"):
+                seen = "only its layers were seen" if use.layers else "its call was not seen"
                 raise _asking_for_a_check(
-                    f"The test called {type(owner).__name__}.{method}(), so only its layers were "
-                    "seen, and checking one would pass a part for the whole.",
-                    [_check_line(variable)],
+                    f"The test called {use.title}, so {seen}. Checking another module would "
+                    "pass a part for the whole.",
+                    [_check_line(use.variable)],
                 )
-        calls = list(self._calls.values())
-        if not calls:
+        if not called:
+            hidden = " Calls inside a compiled function cannot be seen."
             raise _asking_for_a_check(
-                "Nothing was checked: this fully_delegated test called no nn.Module.",
+                "Nothing was checked: this fully_delegated test called no nn.Module."
+                + hidden * bool(self._activity.compiled_functions),
                 [_check_line("model")],
             )
-        if len(calls) > 1:
-            names = [type(call.module).__name__ for call in calls]
+        first, *others = called.values()
+        if others:
+            names = [(c.variable, type(c.model).__name__) for c in called.values()][:8]
             raise _asking_for_a_check(
-                f"The test called several modules ({', '.join(names[:8])}), "
+                f"The test called several modules ({', '.join(kind for _, kind in names)}), "
                 "so it is not clear which one to check.",
-                [f"{_check_line(c.variable)}  # {type(c.module).__name__}" for c in calls[:8]],
+                [f"{_check_line(variable)}  # {kind}" for variable, kind in names],
             )
-        return calls[0].module, *calls[0].inputs.arguments()
+        return first
 
-    def _around(
-        self,
-        call: Callable[..., Any],
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        __tracebackhide__ = True
-        thread = threading.get_ident()
-        if thread in self._busy_threads:
-            return call(module, *args, **kwargs)
-        self._busy_threads.add(thread)
-        try:
-            seen = self._notice(uncompiled(module), args, kwargs)
-            output = call(module, *args, **kwargs)
-        finally:
-            self._busy_threads.discard(thread)
-        # A call that raised was a test of bad input, not an example.
-        if seen:
-            self._calls[id(seen.module)] = seen
-        return output
+    def _require_all_layers_seen(self, calls: ModelCalls) -> None:
+        for use in self._activity.methods.values():
+            for name, layer in calls.model.named_modules():
+                if id(layer) in use.layers and id(layer) not in self._activity.inner_layers:
+                    raise _asking_for_a_check(
+                        f"The test called {use.title}, which runs the layer {name}. The call of "
+                        "the model does not, so checking it would pass a part for the whole.",
+                        [f"{_check_line(calls.variable)}  # forward only"],
+                    )
 
-    def _notice(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> _Call | None:
-        if is_loss(module) or id(module) in self._calls:
-            return None
-        methods = [m for m in _running_methods() if uncompiled(m[0]) is not module]
-        if not methods:
-            return _Call(module, Inputs.of(args, kwargs).copy(), _variable(module))
-        owner, method = methods[-1]
-        # A constructor may run a layer to learn a shape.
-        if method != "__init__" and not is_loss(owner):
-            self._owners.setdefault(id(owner), (owner, method, _variable(owner)))
-        return None
+    def _require_more_than_a_last_step(self, model: nn.Module) -> None:
+        """A module without weights is the model only if nothing else has run."""
+        if has_weights(model):
+            return
+        others = [
+            *filter(None, [self._makers[id(model)]]),
+            *self._activity.compiled_functions,
+            *(use.title for use in self._activity.methods.values() if use.owner is not model),
+            *(name for work in self._fixtures for name in work.possible_models()),
+        ]
+        if others:
+            raise _asking_for_a_check(
+                f"The test called only {type(model).__name__}, which has no weights, and "
+                f"{others[0]} ran too. Checking the first could pass a part for the whole.",
+                [_check_line("model")],
+            )
 
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def _running_methods() -> Iterator[tuple[nn.Module, str]]:
-    """The methods of modules on the stack, from the innermost out."""
-    for frame in _frames():
-        code = frame.f_code
-        if code.co_argcount:
-            first = code.co_varnames[0]
-            owner = frame.f_locals.get(first)
-            is_method = first == "self" or hasattr(type(owner), code.co_name)
-            if isinstance(owner, nn.Module) and is_method:
-                yield owner, code.co_name
-
-
-def _variable(module: nn.Module) -> str:
-    """The name that the test has for the module."""
-    tests = (frame for frame in _frames() if frame.f_code.co_name.startswith("test"))
-    names = (name for frame in tests for name, value in frame.f_locals.items() if value is module)
-    # pytest's rewritten asserts keep values in variables such as `@py_assert1`.
-    return next(filter(str.isidentifier, names), "model")
+    def _warnings(self, calls: ModelCalls) -> list[str]:
+        assert calls.checked
+        uses = self._activity.methods.values()
+        unchecked = [
+            *calls.unchecked(),
+            *(u.title for u in uses if u.owner is calls.model and not u.calls_its_owner),
+            *self._activity.compiled_functions,
+        ]
+        facts = [f"The test also called {'; '.join(unchecked)}."] if unchecked else []
+        if maker := self._makers[id(calls.model)]:
+            facts.append(f"Its input comes from {maker}.")
+        return [f"Only {calls.checked.text} was checked. {fact} {_ADVICE}." for fact in facts]
 
 
 def _check_line(variable: str) -> str:
@@ -122,5 +123,4 @@ def _check_line(variable: str) -> str:
 
 
 def _asking_for_a_check(problem: str, lines: list[str]) -> DelegationSetupError:
-    advice = "Add the `delegation` fixture to the test and say what to check:"
-    return DelegationSetupError("\n    ".join([f"{problem}\n{advice}", *lines]))
+    return DelegationSetupError("\n    ".join([f"{problem}\n{_ADVICE}:", *lines]))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.plugin.model_capture import ModelCapture
+from pytest_delegation.plugin.capture.model_capture import ModelCapture
 from tiny_models import Conv, Sorts, image
 
 

@@ -10,7 +10,7 @@ import pytest
 from .marked_test import CASE_PARAMETER
 
 if TYPE_CHECKING:
-    from .origins import FixtureWork
+    from .capture.origins import FixtureWork
 
 
 class FixtureWatch:
@@ -39,7 +39,7 @@ class FixtureWatch:
         __tracebackhide__ = True
         if fixturedef.argname not in self._names or self._is_recording:
             return (yield)
-        from .origins import FixtureWork
+        from .capture.origins import FixtureWork
 
         work = self._work[fixturedef] = FixtureWork(fixturedef.argname)
         self._is_recording = True

@@ -24,7 +24,7 @@ from .options import Options
 
 if TYPE_CHECKING:
     from ..isolation.random_state import RandomState
-    from .origins import FixtureWork
+    from .capture.origins import FixtureWork
 
 CASE_PARAMETER = "_delegation_case"
 
@@ -104,7 +104,7 @@ class MarkedTest:
         if self.uses_fixture:
             yield
             return
-        from .model_capture import ModelCapture
+        from .capture.model_capture import ModelCapture
 
         capture = ModelCapture(fixtures)
         with capture.recording():

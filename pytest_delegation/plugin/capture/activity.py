@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..isolation.blame import call_out
+from ...isolation.blame import call_out
 from .module_calls import is_loss, module_calls_through, uncompiled, unwatched, watched_by
 
 # Around each outermost call of a model. It gets the model and the arguments, and returns a

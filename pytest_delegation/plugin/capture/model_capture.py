@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ..api.request import Request
-from ..records.errors import DelegationSetupError
+from ...api.request import Request
+from ...records.errors import DelegationSetupError
 from .activity import Activity
 from .model_calls import ModelCalls
 from .origins import FixtureWork, comes_from_other_weights, has_weights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ..inputs.example import Inputs, dtype_name
+from ...inputs.example import Inputs, dtype_name
 from .activity import variable_for
 from .model_settings import ModelSettings
 

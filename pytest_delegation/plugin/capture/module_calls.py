@@ -16,7 +16,7 @@ from torch.export import _trace
 from torch.fx import _symbolic_trace
 from torch.nn.modules.loss import _Loss
 
-from ..isolation.blame import call_out
+from ...isolation.blame import call_out
 
 
 def is_loss(module: nn.Module) -> bool:

@@ -75,7 +75,9 @@ def test_alarm_at_an_instruction_without_a_line_number(run):
     code = """
         import signal, time
         def ring(): signal.raise_signal(signal.SIGALRM)
-        ring.__code__ = ring.__code__.replace(co_linetable=b"")
+        # One entry for each instruction, which says that it has no location.
+        nowhere = bytes([0xF8]) * (len(ring.__code__.co_code) // 2)
+        ring.__code__ = ring.__code__.replace(co_linetable=nowhere)
         @once
         def test_a(): ring(); time.sleep(60)
     """

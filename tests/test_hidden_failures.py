@@ -130,6 +130,17 @@ def test_our_bug_is_named_with_its_traceback(check, make_resources, monkeypatch,
         check(Sorts(), image(), resources=make_resources())
 
 
+class DropsDuplicates(Conv):
+    def forward(self, x):
+        return self.conv(x).unique()
+
+
+def test_a_shape_that_depends_on_the_data_is_no_bug_of_ours(check):
+    result = check(DropsDuplicates(), image())
+    assert result.status == "fallback"
+    assert "returns depends on the data" in result.warnings[-1]
+
+
 def test_our_bug_in_the_child_is_named_too():
     with pytest.raises(DelegationSetupError, match=rf"(?s)^{OUR_BUG}.*in describe_exit"):
         Child(timeout=30).call("Tool", describe_exit, "no number")

@@ -1,6 +1,7 @@
 """The order of the stages, and the two points at which the cache can cut them short."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from ..graphs.exported import is_quantized, updated_buffers
 from ..graphs.mode_blocks import blamed_on_its_block, mode_blocks
 from ..numerics.calls import Call, MakeCalls
 from ..numerics.compare import compare
+from ..numerics.fixed_shapes import fixed_shapes_assumed
 from ..numerics.programs import Program
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import StageFailure
@@ -102,7 +104,7 @@ class _Stages:
         if quantized is None or not measures_accuracy(self.model, self.case):
             return lower()
         try:
-            with errors_blamed_on("numerics", self.resources.root):
+            with self._comparing(quantized.program):
                 accuracy, warnings = measure_accuracy(self.model, quantized, self.resources.root)
         except StageFailure as failure:
             return _lowered_despite(failure, lower())
@@ -148,7 +150,7 @@ class _Stages:
         self, so_far: Evaluation, reference: Reference, program: Program, run: MakeCalls
     ) -> Evaluation:
         try:
-            with errors_blamed_on("numerics", self.resources.root):
+            with self._comparing(program):
                 compared = compare(
                     reference,
                     program,
@@ -166,9 +168,14 @@ class _Stages:
     def _reference(self, float_program: Program | None, program: Program) -> Reference | None:
         if self.case.numerics == "off":
             return None
-        with errors_blamed_on("numerics", self.resources.root):
+        with self._comparing(program):
             samples = self.model.compared_samples()
             return build_reference(float_program, program, samples, slow=bool(self.simulator))
+
+    @contextmanager
+    def _comparing(self, program: Program) -> Iterator[None]:
+        with errors_blamed_on("numerics", self.resources.root), fixed_shapes_assumed(program):
+            yield
 
     def _snapshot(self, stage: str, program: ExportedProgram) -> dict[str, bytes]:
         return snapshot(stage, program) if self.keep_files else {}

@@ -45,9 +45,8 @@ class FixtureWork:
         activity = Activity(self._on_call)
         with activity.recording(closely=closely):
             yield
-        self._unseen = [
-            use.title for use in activity.methods.values()
-        ] + activity.compiled_functions
+        methods = [use.title for use in activity.methods.values()]
+        self._unseen = [*methods, *activity.compiled_functions]
 
     def possible_models(self) -> list[str]:
         trainable = [ran.name for ran in self._models.values() if ran.is_trainable]

@@ -58,10 +58,12 @@ class FvpRunner:
         elf = settings.runner_for(target.id, target.name)
         if elf is None or not elf.is_file():
             problem = f"{elf} does not exist" if elf else "is not set"
+            release = " (1.4 or later, for the U65)" if "u65" in target.name else ""
             raise DelegationSetupError(
                 f"The FVP runner ELF for {target.id} {problem}. Build it with ExecuTorch's "
-                "backends/arm/scripts/build_executor_runner.sh --pte=semihosting, then give "
-                f"--delegation-fvp-runner=PATH or the ini key delegation_fvp_runner. {_GUIDE}"
+                "backends/arm/scripts/build_executor_runner.sh --pte=semihosting"
+                f"{release}, then give --delegation-fvp-runner=PATH or the ini key "
+                f"delegation_fvp_runner. {_GUIDE}"
             )
         return cls(simulator, Path(executable).absolute(), elf, settings.timeout)
 

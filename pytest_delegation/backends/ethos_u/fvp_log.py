@@ -5,6 +5,7 @@ import re
 from ...records.settings import TIMEOUT_SETTING
 
 _BUILD = "Rebuild the runner with"
+_KNOWN_CONFIG = "Its build knows only some of Vela's own system configs, and none of yours."
 _POOL = "--extra_build_flags=-DET_ARM_BAREMETAL"
 
 # The first row that matches wins: one failure prints lines of the more general rows too.
@@ -17,12 +18,14 @@ _FAILURES = (
     (
         r"Failed to allocate scratch buffer",
         "The runner's NPU scratch pool is too small.",
-        f"{_BUILD} {_POOL}_SCRATCH_TEMP_ALLOCATOR_POOL_SIZE=BYTES.",
+        f"{_BUILD} {_POOL}_SCRATCH_TEMP_ALLOCATOR_POOL_SIZE=BYTES. ExecuTorch 1.1 overwrites that "
+        "value: edit it in examples/arm/executor_runner/CMakeLists.txt there.",
     ),
     (
         r"Failed to allocate input file",
         "The runner's memory pool for the .pte and the input files is too small.",
-        "Shrink the model or its inputs, or rebuild the runner with a larger file pool.",
+        "Shrink the model or its inputs. From ExecuTorch 1.4.1, you can instead rebuild the runner "
+        f"with {_POOL}_SEMIHOSTING_FILE_ALLOCATOR_POOL_SIZE=BYTES.",
     ),
     (
         r"Memory allocation failed",
@@ -47,13 +50,14 @@ _FAILURES = (
     (
         r"Hard fault",
         "The simulated CPU took a hard fault.",
-        "Check that the runner was built for this target, system config and memory mode.",
+        "Check that the runner was built for this target, system config and memory mode. "
+        f"{_KNOWN_CONFIG}",
     ),
     (
         r"\[critical\](?!.*Op=4: Invalid data type, ifm=5 ofm=1\s*$)",
         "The simulated NPU reported an error.",
         "Check that the runner was built for this system config and memory mode. "
-        "If it was, report the program to ExecuTorch.",
+        f"{_KNOWN_CONFIG} If they agree, report the program to ExecuTorch.",
     ),
     (
         r"CPU time has been exceeded",

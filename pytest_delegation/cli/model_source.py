@@ -23,7 +23,8 @@ class ModelSource:
 
     @property
     def kind(self) -> str:
-        return self.file.suffix.lower()
+        suffix = self.file.suffix.lower()
+        return ".pte" if suffix == ".bpte" else suffix
 
     def require_usable(self) -> None:
         require_readable(self.file)

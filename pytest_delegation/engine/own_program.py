@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir import ExecutorchProgramManager
 
 from ..backends.protocol import Target
 from ..graphs import pte
@@ -13,13 +13,18 @@ from ..graphs.dataflow import find_fallbacks
 from ..graphs.lowered import read_graph
 from ..records.errors import DelegationSetupError
 from ..records.result import Findings
+from .managers import manager_in
+
+# The formats' identifiers, without their version digits.
+_PTE, _BUNDLED_PTE = b"ET", b"BP"
 
 
-def read_manager(manager: Any, target: Target, quantized_io: bool) -> Findings:
-    if not isinstance(manager, EdgeProgramManager | ExecutorchProgramManager):
+def read_manager(given: Any, target: Target, quantized_io: bool) -> Findings:
+    if (manager := manager_in(given)) is None:
         raise DelegationSetupError(
-            "assert_fully_delegated takes an EdgeProgramManager, an ExecutorchProgramManager or "
-            f"the path of a .pte, not {type(manager).__name__}. For a model, use delegation.check."
+            "assert_fully_delegated takes an EdgeProgramManager, an ExecutorchProgramManager, an "
+            f"ExportSession or the path of a .pte, not {type(given).__name__}. "
+            "For a model, use delegation.check."
         )
     programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
     methods = {
@@ -37,12 +42,14 @@ def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bo
         data = Path(path).read_bytes()
     except OSError as error:
         raise DelegationSetupError(f"Cannot read the .pte file {path}: {error.strerror}.") from None
-    if data[4:6] != b"ET":
+    if data[4:6] not in (_PTE, _BUNDLED_PTE):
         raise DelegationSetupError(
             f"{path} is not an ExecuTorch .pte file: it lacks the format's identifier. "
             "Write it from to_executorch().buffer; if Git LFS holds it, run git lfs pull."
         )
     try:
+        if data[4:6] == _BUNDLED_PTE:
+            data = pte.unbundled(data)
         program = pte.deserialize(data)
         methods = {
             plan.name: pte.read_plan(plan, target.why_foreign)

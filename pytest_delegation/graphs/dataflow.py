@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..records.result import CpuOp, Findings, GraphNode
+from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
 Kind = Literal["input", "output", "inner", "delegate", "quantize", "dequantize", "op"]
@@ -27,9 +28,9 @@ class FlowNode:
 
 def op_node(op: CpuOp, inputs: list[FlowNode]) -> FlowNode:
     kind: Kind = "op"
-    if op.op.startswith("quantized_decomposed.quantize_"):
+    if op.op.startswith(QUANTIZE_OPS):
         kind = "quantize"
-    elif op.op.startswith("quantized_decomposed.dequantize_"):
+    elif op.op.startswith(DEQUANTIZE_OPS):
         kind = "dequantize"
     return FlowNode(kind, inputs, op)
 

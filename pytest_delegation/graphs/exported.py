@@ -9,6 +9,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from ..isolation.blame import call_out
+from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 
 
 def as_module(program: ExportedProgram) -> GraphModule:
@@ -58,11 +59,11 @@ def short_name(node: object) -> str:
 
 
 def is_quantize(node: object) -> bool:
-    return called_op(node).startswith("quantized_decomposed.quantize_")
+    return called_op(node).startswith(QUANTIZE_OPS)
 
 
 def is_dequantize(node: object) -> bool:
-    return called_op(node).startswith("quantized_decomposed.dequantize_")
+    return called_op(node).startswith(DEQUANTIZE_OPS)
 
 
 def is_quantized(program: ExportedProgram) -> bool:

@@ -12,6 +12,18 @@ from .dataflow import FlowNode, WhyForeign, op_node
 from .flatc import flatc_found
 
 
+def unbundled(data: bytes) -> bytes:
+    """The `.pte` inside a `.bpte`, which wraps it together with test inputs."""
+    from executorch.devtools.bundled_program import serialize
+
+    with flatc_found():
+        program = bytes(serialize.deserialize_from_flatbuffer_to_bundled_program(data).program)
+    # flatc reads on past the end of a truncated file.
+    if not program or program not in data:
+        raise ValueError("the bundle ends inside its program")
+    return program
+
+
 def deserialize(data: bytes) -> Any:
     with flatc_found():
         return deserialize_pte_binary(data).program

@@ -34,7 +34,9 @@ def arms_compiler(tmp_path, monkeypatch):
         arguments = ["-m", "net.py", "--delegate", "--quantize", "-t", U55, "-o", output, *options]
         monkeypatch.setattr(sys, "argv", ["aot_arm_compiler", *arguments])
         with global_state_restored():
-            runpy.run_module("executorch.backends.arm.scripts.aot_arm_compiler", run_name="__main__")
+            runpy.run_module(
+                "executorch.backends.arm.scripts.aot_arm_compiler", run_name="__main__"
+            )
         return Path(output)
 
     monkeypatch.chdir(tmp_path)

@@ -206,7 +206,7 @@ def bad_files(command):
         ("models.py:good --html=/proc/report", "--html: cannot write"),
         ("models.py:good --cache-dir=models.py", "--cache-dir: cannot write"),
         ("model.pte --max-sram=1", "--max-sram does not apply to a .pte"),
-        ("model.pte --memory-mode=Sram_Only", "--memory-mode does not apply to a .pte"),
+        ("model.pte --layouts=given", "--layouts does not apply to a .pte"),
     ],
 )
 def test_misuse_gets_one_line(command, bad_files, evaluations, arguments, message):
@@ -266,6 +266,8 @@ def test_pt2_then_its_pte(command):
     assert command(*allowed, "--target=ethos-u85-128", "--json=r.json").status == 1
     assert [case["status"] for case in report()["cases"]] == ["delegated", "fallback"]
     assert "over_budget" in command(*allowed, "--max-delegates=0").out
+    assert command(*allowed, "--memory-mode=Shared_Sram").status == 0
+    assert "=Shared_Sram" in command(*allowed, "--memory-mode=Sram_Only").out
     assert "accepts no conversion" in command(*allowed, "--quantized-io").out
 
     Path("cut.pte").write_bytes(Path(pte).read_bytes()[:600])

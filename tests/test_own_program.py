@@ -5,16 +5,18 @@ import copy
 import pytest
 import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
 import plain_recipe
 from pytest_delegation import (
     DelegationError,
     DelegationSetupError,
+    EthosU,
     assert_fully_delegated,
 )
 from pytest_delegation.graphs.flatc import flatc_found
-from support import ops
+from support import ROOT, ops
 from tiny_models import Branches, Conv, Split, image
 
 pytestmark = pytest.mark.real
@@ -76,6 +78,62 @@ def test_integer_program(integer, form):
 def test_delegate_for_something_else_is_a_fallback(integer, form, target):
     result = failure(integer[form], target=target)
     assert (result.status, ops(result)) == ("fallback", ["delegate.EthosUBackend"])
+
+
+BOARD = {
+    "system_config": "Doorbell_U55",
+    "memory_mode": "Shared_Sram",
+    "config_ini": str(ROOT / "example_models/board.ini"),
+    "extra_flags": ["--optimise", "Size"],
+}
+
+
+@pytest.fixture(scope="module")
+def for_a_board(forms_of):
+    return forms_of(lambda: plain_recipe.lower(Conv(), image(), U55, **copy.deepcopy(BOARD)))
+
+
+@FORMS
+@pytest.mark.parametrize(
+    "board", [{}, BOARD, {"extra_flags": ["--optimise=Size", "--verbose-operators"]}]
+)
+def test_settings_that_agree_or_were_not_given(for_a_board, form, board):
+    assert assert_fully_delegated(for_a_board[form], target=EthosU(U55, **board)).delegates == 1
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ({"memory_mode": "Sram_Only"}, "--memory-mode=Shared_Sram, not with --memory-mode=Sram_O"),
+        ({"system_config": "Ethos_U55_Deep_Embedded"}, "with --system-config=Doorbell_U55, not"),
+        ({"config_ini": "Arm/vela.ini"}, "board.ini, not with Arm/vela.ini"),
+        ({"extra_flags": ["--optimise=Performance"]}, "with --optimise=Size, not with"),
+        ({"extra_flags": ["--arena-cache-size=9"]}, "without --arena-cache-size=9"),
+    ],
+)
+def test_every_given_setting_is_compared(for_a_board, form, setting, reason):
+    (op,) = failure(for_a_board[form], target=EthosU(U55, **BOARD | setting)).cpu_ops
+    assert reason in op.reason
+
+
+def test_an_ini_file_is_known_by_its_content(for_a_board, tmp_path):
+    text = (ROOT / "example_models/board.ini").read_text()
+    (tmp_path / "copy.ini").write_text(text, newline="\r\n")
+    (tmp_path / "board.ini").write_text(text.replace("core_clock=", "core_clock=1"))
+    assert_fully_delegated(for_a_board["pte"], target=EthosU(U55, config_ini=tmp_path / "copy.ini"))
+    failure(for_a_board["pte"], target=EthosU(U55, config_ini=tmp_path / "board.ini"))
+
+
+def test_a_delegate_that_takes_floats_has_no_quantized_io(forms_of):
+    program = torch.export.export(Conv(), (image(),))
+    forms = forms_of(
+        lambda: to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    )
+    for form in forms.values():
+        assert assert_fully_delegated(form, target="xnnpack").status == "delegated"
+        error = failure(form, target="xnnpack", quantized_io=True).error
+        assert "takes or returns floats: input 0, output 0." in error.message
 
 
 def test_every_method_and_branch_is_judged(forms_of):

@@ -11,7 +11,7 @@ from executorch.exir.passes.quantize_io_pass import (
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
-from ..graphs.exported import is_dequantize, is_quantize, user_inputs, user_outputs
+from ..graphs.exported import is_dequantize, is_float, is_quantize, user_inputs, user_outputs
 from ..isolation.blame import call_out
 from ..records.errors import ToolError
 
@@ -37,8 +37,8 @@ def strip_exported(program: ExportedProgram) -> None:
 def _float_boundary(program: ExportedProgram) -> tuple[list[int], list[int]]:
     returned: Any = program.graph.output_node().args[0]
     first_output = len(returned) - len(user_outputs(program))
-    inputs = {n: node for n, node in enumerate(user_inputs(program)) if _is_float(node)}
-    outputs = {n: node for n, node in enumerate(returned) if n >= first_output and _is_float(node)}
+    inputs = {n: node for n, node in enumerate(user_inputs(program)) if is_float(node)}
+    outputs = {n: node for n, node in enumerate(returned) if n >= first_output and is_float(node)}
     for index, node in inputs.items():
         if len(node.users) != 1 or not all(map(is_quantize, node.users)):
             raise _stays_float(f"input {index}", "it does not go to a single quantize op")
@@ -50,8 +50,3 @@ def _float_boundary(program: ExportedProgram) -> tuple[list[int], list[int]]:
 
 def _stays_float(place: str, why: str) -> ToolError:
     return ToolError(f"quantized_io=True, but {place} stays float: {why}.", transient=False)
-
-
-def _is_float(node: Any) -> bool:
-    dtype = getattr(getattr(node, "meta", {}).get("val"), "dtype", None)
-    return bool(dtype and dtype.is_floating_point)

@@ -20,7 +20,7 @@ from ..report.files import REPORT_FORMATS
 from .model_source import ModelSource
 
 _BOARD_OPTIONS = ("system_config", "memory_mode", "config_ini", "extra_flags")
-_PTE_OPTIONS = {"command", "model", "target", "allow", "max_delegates", "quantized_io"}
+_PTE_OPTIONS = ("command", "model", "target", "allow", "max_delegates", "quantized_io")
 _PTE_WARNING = "A .pte shows only where each op runs. Its numbers were not compared."
 
 
@@ -31,7 +31,7 @@ def results_of(options: Namespace, source: ModelSource) -> Generator[Result, Non
 
 def _of_pte(options: Namespace, source: ModelSource) -> Generator[Result, None, None]:
     for name, value in vars(options).items():
-        if value is not None and name not in {*_PTE_OPTIONS, *REPORT_FORMATS}:
+        if value is not None and name not in {*_PTE_OPTIONS, *_BOARD_OPTIONS, *REPORT_FORMATS}:
             raise DelegationSetupError(
                 f"--{name.replace('_', '-')} does not apply to a .pte, which is lowered already. "
                 "Drop it, or check the model as a .pt2 or a file.py:function."

@@ -18,4 +18,6 @@ def manager_in(program: Any) -> Any:
     try:
         return program.get_executorch_program_manager()
     except RuntimeError as error:
-        raise DelegationSetupError(f"The ExportSession holds no finished program: {error}") from None
+        raise DelegationSetupError(
+            f"The ExportSession holds no finished program: {error}"
+        ) from None

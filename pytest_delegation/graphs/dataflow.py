@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..records.result import CpuOp, Findings, GraphNode
+from ..records.result import CpuOp, Findings, GraphNode, StageError
 from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
@@ -15,6 +15,7 @@ Kind = Literal["input", "output", "inner", "delegate", "quantize", "dequantize",
 WhyForeign = Callable[[str, Sequence[Any]], str | None]
 
 _BOUNDARY_REASON = "quantized_io=True accepts no conversion at the program's inputs and outputs"
+_STAYS_FLOAT = "quantized_io=True, but the program takes or returns floats: {}."
 _CONVERSION_REASON = "it is neither at the program's boundary nor part of a CPU op"
 
 
@@ -24,6 +25,8 @@ class FlowNode:
     inputs: list[FlowNode] = field(default_factory=list)
     op: CpuOp | None = None
     detail: str = ""
+    # Known for inputs and outputs.
+    is_float: bool = False
 
 
 def op_node(op: CpuOp, inputs: list[FlowNode]) -> FlowNode:
@@ -38,6 +41,7 @@ def op_node(op: CpuOp, inputs: list[FlowNode]) -> FlowNode:
 def find_fallbacks(methods: dict[str, list[FlowNode]], *, quantized_io: bool) -> Findings:
     """Count the delegates and find the ops that fall back, in every method."""
     fallbacks: dict[FlowNode, CpuOp] = {}
+    floats = []
     for method, flow in methods.items():
         users: dict[FlowNode, list[FlowNode]] = {node: [] for node in flow}
         for node in flow:
@@ -46,11 +50,16 @@ def find_fallbacks(methods: dict[str, list[FlowNode]], *, quantized_io: bool) ->
         for node in flow:
             if op := _fallback(node, users[node], quantized_io):
                 fallbacks[node] = replace(op, method=method)
+        if quantized_io:
+            floats += _unconverted_floats(method, flow, users)
     counts = {name: sum(s.kind == "delegate" for s in flow) for name, flow in methods.items()}
     return Findings(
         delegates=sum(counts.values()),
         methods_without_delegate=tuple(name for name, count in counts.items() if not count),
         cpu_ops=tuple(fallbacks.values()),
+        error=StageError(stage="lower", message=_STAYS_FLOAT.format(", ".join(floats)))
+        if floats
+        else None,
         graph=_picture([node for flow in methods.values() for node in flow], fallbacks),
     )
 
@@ -67,6 +76,19 @@ def _fallback(node: FlowNode, users: list[FlowNode], quantized_io: bool) -> CpuO
     if neighbours and neighbours <= {boundary, "op"}:
         return None
     return replace(node.op, reason=node.op.reason or _CONVERSION_REASON)
+
+
+def _unconverted_floats(
+    method: str, flow: list[FlowNode], users: dict[FlowNode, list[FlowNode]]
+) -> list[str]:
+    """Float inputs and outputs that no conversion shows up, as when a delegate takes floats."""
+    names = []
+    for side in ("input", "output"):
+        for position, node in enumerate(node for node in flow if node.kind == side):
+            neighbours = {other.kind for other in (*node.inputs, *users[node])}
+            if node.is_float and not neighbours & {"quantize", "dequantize"}:
+                names.append(f"{side} {position}" + f" of {method}" * (method != "forward"))
+    return names
 
 
 def _picture(flow: list[FlowNode], fallbacks: dict[FlowNode, CpuOp]) -> tuple[GraphNode, ...]:

@@ -66,6 +66,11 @@ def is_dequantize(node: object) -> bool:
     return called_op(node).startswith(DEQUANTIZE_OPS)
 
 
+def is_float(node: object) -> bool:
+    dtype = getattr(getattr(node, "meta", {}).get("val"), "dtype", None)
+    return bool(dtype and dtype.is_floating_point)
+
+
 def is_quantized(program: ExportedProgram) -> bool:
     return any(is_quantize(node) or is_dequantize(node) for node in all_nodes(program))
 

@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from ..records.result import CpuOp
-from .dataflow import FlowNode, WhyForeign, op_node
+from .dataflow import FlowNode, Kind, WhyForeign, op_node
 from .exported import (
     called_op,
     is_dequantize,
+    is_float,
     is_quantize,
     schema_of,
     user_inputs,
@@ -44,17 +45,14 @@ def delegate_calls(module: GraphModule) -> Iterator[Node]:
 def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[FlowNode]:
     reader = _Reader(why_foreign, root)
     for node in user_inputs(program):
-        reader.add(node, FlowNode("input", detail=_shape(node)))
+        reader.add(node, _boundary("input", node, []))
     reader.read(program.graph_module)
     returned = [node for node in user_outputs(program) if isinstance(node, Node)]
     state = [n for n in program.graph.output_node().all_input_nodes if n not in returned]
     return [
         *reader.flow,
         FlowNode("inner", [reader.flow_node_of[node] for node in state]),
-        *(
-            FlowNode("output", [reader.flow_node_of[node]], detail=_shape(node))
-            for node in returned
-        ),
+        *(_boundary("output", node, [reader.flow_node_of[node]]) for node in returned),
     ]
 
 
@@ -123,9 +121,10 @@ def _origin(node: Node, op: str) -> str | None:
     return name if name and name not in (own, own.removesuffix("_copy")) else None
 
 
-def _shape(node: Node) -> str:
+def _boundary(kind: Kind, node: Node, inputs: list[FlowNode]) -> FlowNode:
     shape = getattr(node.meta.get("val"), "shape", None)
-    return "" if shape is None else str(tuple(shape))
+    detail = "" if shape is None else str(tuple(shape))
+    return FlowNode(kind, inputs, detail=detail, is_float=is_float(node))
 
 
 def _contents(partition: ExportedProgram) -> str:

@@ -61,11 +61,19 @@ def computing_plans(program: Any) -> list[Any]:
 def read_plan(plan: Any, why_foreign: WhyForeign) -> list[FlowNode]:
     reader = _Reader(plan, why_foreign)
     for index in plan.inputs:
-        reader.add(FlowNode("input"), [index])
+        reader.add(FlowNode("input", is_float=is_float(plan.values[index].val)), [index])
     for chain in plan.chains:
         for instruction in chain.instructions:
             reader.read(instruction.instr_args)
-    return [*reader.flow, *(FlowNode("output", reader.writers([index])) for index in plan.outputs)]
+    outputs = (
+        FlowNode("output", reader.writers([index]), is_float=is_float(plan.values[index].val))
+        for index in plan.outputs
+    )
+    return [*reader.flow, *outputs]
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, schema.Tensor) and get_scalar_type(value.scalar_type).is_floating_point
 
 
 def _kernel(operator: Any) -> str:

@@ -17,6 +17,7 @@ from ...records.settings import Settings
 from ..protocol import Lowered, Simulator, require_module
 from . import vela, vela_config
 from .board import EthosU
+from .compiled_for import flags_of, why_not_for
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -46,6 +47,9 @@ class EthosUTarget:
     @property
     def _ini(self) -> Path:
         return vela_config.find_ini(self._board, self._working_folder)
+
+    def _locate_ini(self, given: str) -> Path:
+        return vela_config.locate_ini(given, self._working_folder)
 
     def require_ready(self, child: Child) -> None:
         release = tuple(map(int, re.findall(r"\d+", version("executorch"))[:2]))
@@ -123,12 +127,7 @@ class EthosUTarget:
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != "EthosUBackend":
             return f"this delegate belongs to {backend_id}, not to the Ethos-U backend"
-        flags = b" ".join(bytes(spec.value) for spec in compile_specs).decode(errors="replace")
-        compiled_for = re.findall(r"--accelerator-config=(\S+)", flags)[-1:]
-        if compiled_for != [self.name]:
-            other = compiled_for[0] if compiled_for else "an unknown NPU"
-            return f"this delegate was compiled for {other}, not for {self.name}"
-        return None
+        return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         ini = vela_config.given_ini(self._board)

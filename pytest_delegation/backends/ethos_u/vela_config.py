@@ -22,13 +22,17 @@ def builtin_folder() -> Path:
     return Path(str(files("ethosu.vela"))).parent / "config_files"
 
 
-def find_ini(board: EthosU, working_folder: Path) -> Path:
+def locate_ini(given: str, working_folder: Path) -> Path:
     """By Vela's rule: a relative path of two parts names one of its own files."""
-    given = given_ini(board)
     path = Path(os.path.normpath(given))
     is_velas = len(path.parts) == 2 and not given.startswith(("/", ".", "~"))
-    ini = (builtin_folder() if is_velas else working_folder) / path
-    if is_velas and not ini.is_file() and (working_folder / path).is_file():
+    return (builtin_folder() if is_velas else working_folder) / path
+
+
+def find_ini(board: EthosU, working_folder: Path) -> Path:
+    given = given_ini(board)
+    ini = locate_ini(given, working_folder)
+    if not ini.is_file() and (working_folder / given).is_file():
         raise DelegationSetupError(
             f"Vela looks for {given} only among its own files, as for any path of two parts. "
             f'Give config_ini as the string "./{given}", or as an absolute path.'

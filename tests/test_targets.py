@@ -57,6 +57,28 @@ def test_estimates_of_two_delegates(check, tmp_path):
     assert figures(estimates) == (max(sram), sum(flash), sum(cycles))
 
 
+def test_weights_in_sram_count_as_sram(check):
+    model, x = nn.Sequential(nn.Linear(256, 128), nn.Linear(128, 8)).eval(), torch.randn(1, 256)
+    result = check(model, x, target="ethos-u85-128", max_sram=16 * 1024)
+    assert result.status == "over_budget"
+    assert result.estimates.sram_bytes > result.estimates.flash_bytes > 256 * 128
+
+
+def test_delegates_share_working_memory_but_not_weights(check):
+    estimates = check(Split(), image(), target=EthosU(U55, memory_mode="Sram_Only")).estimates
+    working = [each.sram_bytes - each.flash_bytes for each in estimates.per_delegate]
+    assert len(working) == 2
+    assert estimates.sram_bytes == max(working) + estimates.flash_bytes
+
+
+def test_real_on_chip_flash_is_no_sram(check, tmp_path):
+    ini = (ROOT / "example_models/board.ini").read_text().replace("OffChipFlash", "OnChipFlash")
+    (tmp_path / "board.ini").write_text(ini)
+    board = EthosU(U55, system_config="Doorbell_U55", config_ini=tmp_path / "board.ini")
+    estimates = check(nn.Linear(256, 128).eval(), torch.randn(1, 256), target=board).estimates
+    assert estimates.flash_bytes > 256 * 128 > estimates.sram_bytes
+
+
 def test_estimates_leave_out_probes(check, tmp_path):
     result = check(Conv(), torch.randn(1, 3, 512, 512), numerics="off", artifacts=tmp_path)
     assert figures(result.estimates) == velas_own_figures(tmp_path / "delegate_0.tosa")

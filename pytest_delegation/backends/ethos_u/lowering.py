@@ -33,7 +33,7 @@ def lower_with_vela(
     tosa_files = {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
     lowered = Lowered(
         edge=edge,
-        estimates=combine([each.estimate for each in compiled]) if compiled else None,
+        estimates=combine(compiled) if compiled else None,
         files=_log_file(session) | tosa_files,
     )
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}

@@ -17,14 +17,14 @@ def vela_replaced(main: Callable[[list[str]], None]) -> AbstractContextManager[A
     return patch.object(arm_vela, "vela", SimpleNamespace(main=main))
 
 
-def delegates_reported(report: Callable[[bytes, bytes], None]) -> AbstractContextManager[Any]:
-    """Call `report(tosa, payload)` right after Vela has compiled a delegate."""
+def delegates_reported(report: Callable[[bytes], None]) -> AbstractContextManager[Any]:
+    """Call `report(payload)` right after Vela has compiled a delegate."""
     compile_tosa = EthosUBackend._compile_tosa_flatbuffer
 
     def compile_and_report(tosa: bytes, compile_spec: Any) -> Any:
         compiled = call_out(compile_tosa, tosa, compile_spec)
         # Plain bytes up to ExecuTorch 1.4.
-        report(bytes(tosa), getattr(compiled, "processed_bytes", compiled))
+        report(getattr(compiled, "processed_bytes", compiled))
         return compiled
 
     return patch.object(EthosUBackend, "_compile_tosa_flatbuffer", staticmethod(compile_and_report))

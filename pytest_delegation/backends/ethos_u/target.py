@@ -121,7 +121,7 @@ class EthosUTarget:
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from .lowering import lower_with_vela
 
-        session = vela.VelaSession(child, vela_config.given_ini(self._board), self._ini)
+        session = vela.VelaSession(child, self._locate_ini)
         return lower_with_vela(program, spec, recipe, session, child)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:

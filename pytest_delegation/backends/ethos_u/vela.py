@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import ToolError
 from ...records.result import Estimate, Estimates
+from .compiled_for import parse_flags
+from .placement import Placement, read_placement
 from .vela_config import builtin_folder
 
 # ExecuTorch joins Vela's arguments with spaces and splits them again, paths included.
@@ -29,22 +32,22 @@ def run_vela(arguments: list[str]) -> None:
 class Compiled:
     tosa: bytes
     estimate: Estimate
+    # The part of its SRAM that no other delegate can use.
+    sram_weight_bytes: int
 
 
 class VelaSession:
     """The Vela calls of one lowering: one per delegate, and any that passes make to probe."""
 
-    def __init__(self, child: Child, given_ini: str, ini: Path) -> None:
+    def __init__(self, child: Child, locate_ini: Callable[[str], Path]) -> None:
         self.by_payload: dict[bytes, Compiled] = {}
         self.log = ""
         self.last_input = b""
         # Passes that call Vela to test a graph swallow every error. One that is no answer is kept.
         self.crash: Exception | None = None
         self._child = child
-        self._given_ini = given_ini
-        # The child has another working folder. Vela finds its own files by their short names.
-        self._ini = given_ini if ini.is_relative_to(builtin_folder()) else ini
-        self._estimates: list[Estimate] = []
+        self._locate_ini = locate_ini
+        self._last: Compiled | None = None
 
     def main(self, words: list[str]) -> None:
         try:
@@ -59,10 +62,15 @@ class VelaSession:
         if command is None:
             raise ToolError(f"This ExecuTorch calls Vela in an unknown way: {' '.join(words)}")
         folder = Path(command["folder"]).absolute()
-        before, config, after = command["flags"].partition(f" --config={self._given_ini} ")
+        flags = parse_flags(command["flags"])
+        given_ini = flags.get("--config", "")
+        ini = self._locate_ini(given_ini)
+        # The child has another working folder. Vela finds its own files by their short names.
+        ini_for_child = given_ini if ini.is_relative_to(builtin_folder()) else ini
+        before, config, after = command["flags"].partition(f" --config={given_ini} ")
         arguments = [
             *before.split(),
-            *([f"--config={self._ini}"] if config else []),
+            *([f"--config={ini_for_child}"] if config else []),
             *after.split(),
             f"--output-dir={folder / 'output'}",
             str(folder / "out.tosa"),
@@ -72,16 +80,19 @@ class VelaSession:
             self._child.call("Vela", run_vela, arguments)
         finally:
             self.log += f"$ vela {' '.join(arguments)}\n{self._child.output}\n"
-        self._estimates.append(_read_estimate(folder / "output"))
+        self._last = _read_results(self.last_input, folder / "output", read_placement(ini, flags))
 
-    def note_delegate(self, tosa: bytes, payload: bytes) -> None:
-        self.by_payload[payload] = Compiled(tosa, self._estimates[-1])
+    def note_delegate(self, payload: bytes) -> None:
+        assert self._last is not None
+        self.by_payload[payload] = self._last
 
 
-def combine(delegates: list[Estimate]) -> Estimates:
+def combine(compiled: list[Compiled]) -> Estimates:
     """Delegates run one after another: they share working memory, and the rest adds up."""
+    delegates = [each.estimate for each in compiled]
+    working = max(each.estimate.sram_bytes - each.sram_weight_bytes for each in compiled)
     return Estimates(
-        sram_bytes=max(each.sram_bytes for each in delegates),
+        sram_bytes=working + sum(each.sram_weight_bytes for each in compiled),
         flash_bytes=sum(each.flash_bytes for each in delegates),
         dram_bytes=max(each.dram_bytes for each in delegates),
         cycles=sum(each.cycles for each in delegates),
@@ -89,7 +100,7 @@ def combine(delegates: list[Estimate]) -> Estimates:
     )
 
 
-def _read_estimate(folder: Path) -> Estimate:
+def _read_results(tosa: bytes, folder: Path, placement: Placement | None) -> Compiled:
     import numpy as np
 
     (summary,) = folder.glob("out_summary_*.csv")
@@ -104,9 +115,12 @@ def _read_estimate(folder: Path) -> Estimate:
         with np.load(folder / "out_vela.npz") as compiled:
             flash = compiled["weight_data"].nbytes
         dram = max(0, dram - flash)
-    return Estimate(
-        sram_bytes=used("sram"),
+    # Where the ini file leaves a port or an area out, Vela's default is SRAM.
+    sram_weights = used("on_chip_flash") if placement is None or placement.weights_in_sram else 0
+    estimate = Estimate(
+        sram_bytes=used("sram") + sram_weights,
         flash_bytes=flash,
         dram_bytes=dram,
         cycles=round(float(row["cycles_total"])),
     )
+    return Compiled(tosa, estimate, sram_weights)

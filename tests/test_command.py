@@ -57,10 +57,10 @@ def test_cases_then_targets_then_failures(command, evaluations):
         "fallback      xnnpack  given",
         "fallback      xnnpack  channels_last",
         "",
-        "Target         Status    Layouts       Cycles  SRAM bytes  Flash bytes",
-        "ethos-u55-128  fallback   2 of 2  1,500-2,000       1,024          512",
-        "xnnpack        fallback   2 of 2            -           -            -",
-        "Figures are estimates for the NPU alone. A range spans the layouts.",
+        "Target         Status    Layouts       Cycles  NPU SRAM  Flash",
+        "ethos-u55-128  fallback   2 of 2  1,500-2,000     1,024    512",
+        "xnnpack        fallback   2 of 2            -         -      -",
+        "Sizes are in bytes. Cycles are the NPU's, estimated. Ranges span the layouts.",
     ]
     assert done.out.count("Sorts is not fully delegated to ethos-u55-128") == 1
     assert "in models.py:bad on xnnpack: given, channels_last" in done.out
@@ -205,7 +205,7 @@ def bad_files(command):
         ("models.py:good --json=models.py", "would overwrite models.py"),
         ("models.py:good --html=/proc/report", "--html: cannot write"),
         ("models.py:good --cache-dir=models.py", "--cache-dir: cannot write"),
-        ("model.pte --max-sram=1", "--max-sram does not apply to a .pte"),
+        ("model.pte --max-cycles=1", "--max-cycles does not apply to a .pte"),
         ("model.pte --layouts=given", "--layouts does not apply to a .pte"),
     ],
 )
@@ -267,6 +267,8 @@ def test_pt2_then_its_pte(command):
     assert [case["status"] for case in report()["cases"]] == ["delegated", "fallback"]
     assert "over_budget" in command(*allowed, "--max-delegates=0").out
     assert command(*allowed, "--memory-mode=Shared_Sram").status == 0
+    assert "the NPU's scratch arena" in command(*allowed, "--max-ram=9").out
+    assert "max_scratch_size: limit 9" in command(*allowed, "--max-scratch-size=9").out
     assert "=Shared_Sram" in command(*allowed, "--memory-mode=Sram_Only").out
     assert "accepts no conversion" in command(*allowed, "--quantized-io").out
 

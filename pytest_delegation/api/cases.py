@@ -13,6 +13,7 @@ from ..engine.case import Case
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
 from ..gate.accuracy import require_measured
+from ..gate.budgets import require_measured_budgets
 from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.global_state import global_state_restored
@@ -37,6 +38,7 @@ def run_case(
     resources: Resources,
     artifacts: Path | None = None,
 ) -> Result:
+    policy = policy.with_budgets(case.target.budgets)
     with our_bugs_named(), global_state_restored():
         evaluation = pipeline.evaluate(model, case, resources, keep_files=artifacts is not None)
         if evaluation.findings.accuracy:
@@ -50,6 +52,7 @@ def run_case(
             inputs=model.example.in_layout(layout).describe(),
             reused=evaluation.reused,
         )
+        require_measured_budgets(result, policy.budgets)
         # After a crash or a time-out, a second lowering that passes would prove nothing.
         # What quantization loses does not depend on layout or batch size.
         if result.status not in ("delegated", "degraded") and not evaluation.transient:

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..backends import resolve_target
+from ..gate.budgets import USE_LOWER, require_measured_budgets
 from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.output import muted
-from ..records.errors import DelegationError
-from ..records.policy import Policy
+from ..records.errors import DelegationError, DelegationSetupError, require_known
+from ..records.policy import PROGRAM_BUDGETS, Policy
+from ..records.recipe import Recipe
 from ..records.result import Result
 from ..report.failure import describe_failure
-from .keys import parse_allow
+from .keys import MARKER_KEYS, parse_keys
+from .plan import build_policy, require_measurable
 
 if TYPE_CHECKING:
     from ..backends import EthosU
@@ -29,13 +32,24 @@ def assert_fully_delegated(
     target: str | EthosU,
     allow: Mapping[str, int] | None = None,
     quantized_io: bool = False,
+    **budgets: int | None,
 ) -> Result:
-    """Judge every method of an `EdgeProgramManager`, `ExecutorchProgramManager` or `.pte` path.
+    """Judge every method of a program manager, an `ExportSession`, or a `.pte` or `.bpte` file.
 
-    Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates.
+    `budgets` are `max_ram`, `max_pte`, `max_sram`, `max_flash` and `max_delegates`.
+
+    Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates,
+    if a delegate was compiled for another board, or if a budget is exceeded.
     """
     __tracebackhide__ = True
-    policy = Policy(allow=parse_allow({} if allow is None else allow))
+    for name in budgets:
+        if name in MARKER_KEYS and name not in PROGRAM_BUDGETS:
+            raise DelegationSetupError(
+                f"{name} cannot be checked on a finished program. {USE_LOWER}."
+            )
+        require_known("argument", name, ("target", "allow", "quantized_io", *PROGRAM_BUDGETS))
+    Recipe(quantized_io=quantized_io).require_valid()
+    policy = build_policy(parse_keys({"allow": allow, **budgets}))
     result = judge_program(program, resolve_target(target), policy, quantized_io=quantized_io)
     if result.status != "delegated":
         raise DelegationError(describe_failure(result), result)
@@ -45,6 +59,8 @@ def assert_fully_delegated(
 def judge_program(program: Any, target: Target, policy: Policy, *, quantized_io: bool) -> Result:
     from ..isolation.global_state import global_state_restored
 
+    require_measurable(target, policy.budgets)
+    policy = policy.with_budgets(target.budgets)
     is_file = isinstance(program, str | os.PathLike)
     with our_bugs_named(), global_state_restored(), muted():
         # In here, because importing ExecuTorch prints and changes global state.
@@ -52,4 +68,5 @@ def judge_program(program: Any, target: Target, policy: Policy, *, quantized_io:
 
         findings = (read_pte_file if is_file else read_manager)(program, target, quantized_io)
     result = judge(findings, policy, target=target.id, device=target.device)
+    require_measured_budgets(result, policy.budgets)
     return replace(result, model=Path(program).name if is_file else type(program).__name__)

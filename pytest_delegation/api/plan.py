@@ -22,7 +22,7 @@ def build_plan(keys: Mapping[str, Any], default_numerics: str = "host") -> Plan:
     policy = build_policy(keys)
     numerics = keys.get("numerics", default_numerics)
     for target in keys["target"]:
-        _require_measurable(target, policy.budgets, keys.get("numerics"))
+        require_measurable(target, policy.budgets, keys.get("numerics"))
     cases = tuple(
         Case(
             target=target,
@@ -43,7 +43,9 @@ def build_policy(keys: Mapping[str, Any]) -> Policy:
     return Policy(allow=keys.get("allow", {}), budgets=budgets, accuracy_limits=limits)
 
 
-def _require_measurable(target: Target, budgets: Mapping[str, int], numerics: str | None) -> None:
+def require_measurable(
+    target: Target, budgets: Mapping[str, int], numerics: str | None = None
+) -> None:
     for name in budgets:
         if name in ESTIMATE_BUDGETS and not target.has_estimates:
             raise DelegationSetupError(

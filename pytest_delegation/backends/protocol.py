@@ -13,10 +13,11 @@ from ..records.errors import DelegationSetupError
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from ..graphs.pte_memory import Delegate
     from ..isolation.child import Child
     from ..numerics.calls import Call
     from ..records.recipe import Recipe
-    from ..records.result import Estimates, ProgramTensor
+    from ..records.result import DelegateMemory, Estimates, ProgramTensor
     from ..records.settings import Settings
 
 
@@ -25,7 +26,6 @@ class Serialized:
     pte: bytes
     inputs: tuple[ProgramTensor | None, ...]
     outputs: tuple[ProgramTensor | None, ...]
-    kernels: tuple[str, ...] = ()
 
 
 # Loads a lowered program once, and calls it on each flat list of inputs in turn.
@@ -64,6 +64,8 @@ class Target(Protocol):
     default_layouts: tuple[str, ...]
     has_estimates: bool
     has_simulator: bool
+    # Limits that the board itself sets, by the names that a failure gives them.
+    budgets: dict[str, int]
     # Far beyond any real device. They keep a slip from using up the host's memory.
     most_input_elements: int
     most_weights: int
@@ -90,6 +92,11 @@ class Target(Protocol):
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         """Why a delegate would not run on this target, or None if it would."""
+
+    def delegate_memory(
+        self, delegates: Sequence[Delegate], estimates: Estimates | None
+    ) -> tuple[DelegateMemory, list[str]]:
+        """What the delegates of a `.pte` need beyond its planned buffers, and warnings of it."""
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         """Write what `repro_template` needs beside it, and return the template's variables."""

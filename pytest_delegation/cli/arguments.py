@@ -21,9 +21,9 @@ MODEL is one of:
   file.py:function  a function without arguments that returns (model, inputs)
   model.pt2         a program from torch.export.save, with its example inputs.
                     Loading one can run code: check only files that you trust
-  model.pte         a finished program. It shows only where each op runs, and
-                    takes --target, --allow, --max-delegates, --quantized-io
-                    and the report files"""
+  model.pte         a finished program, or a .bpte. It shows where each op runs,
+                    the board that it is for and its memory, but not its numbers
+                    or cycles"""
 
 _CHECK_EPILOG = f"""\
 targets:
@@ -91,8 +91,10 @@ def _add_limits(parser: argparse.ArgumentParser) -> None:
     agreement = "least share of samples that keep the float model's top class"
     add("--min-agreement", type=float, metavar="SHARE", help=agreement)
     add("--max-delegates", type=int, metavar="N", help="most parts that run on the target")
-    add("--max-sram", type=int, metavar="BYTES", help="most SRAM, as Vela estimates it")
-    add("--max-flash", type=int, metavar="BYTES", help="most flash, as Vela estimates it")
+    add("--max-ram", type=int, metavar="BYTES", help="most writable memory, all told")
+    add("--max-pte", type=int, metavar="BYTES", help="largest .pte file")
+    add("--max-sram", type=int, metavar="BYTES", help="most SRAM for the NPU")
+    add("--max-flash", type=int, metavar="BYTES", help="most flash for the NPU's weights")
     add("--max-cycles", type=int, metavar="N", help="most NPU cycles, as Vela estimates them")
 
 
@@ -117,6 +119,7 @@ def _add_board(parser: argparse.ArgumentParser) -> None:
     add("--config-ini", metavar="FILE.ini", help="your own Vela ini file")
     flags = "more for Vela, as in --extra-flags=--optimise=Size"
     add("--extra-flags", action="append", metavar="FLAGS", help=flags)
+    add("--max-scratch-size", type=int, metavar="BYTES", help="the firmware's NPU scratch arena")
 
 
 def _add_reports(parser: argparse.ArgumentParser) -> None:

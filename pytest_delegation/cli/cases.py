@@ -13,15 +13,16 @@ from ..api.request import Request
 from ..backends import EthosU
 from ..engine.case import Case
 from ..records.errors import DelegationSetupError
+from ..records.policy import PROGRAM_BUDGETS
 from ..records.recipe import Recipe
 from ..records.result import Result
 from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
 from ..report.files import REPORT_FORMATS
 from .model_source import ModelSource
 
-_BOARD_OPTIONS = ("system_config", "memory_mode", "config_ini", "extra_flags")
-_PTE_OPTIONS = ("command", "model", "target", "allow", "max_delegates", "quantized_io")
-_PTE_WARNING = "A .pte shows only where each op runs. Its numbers were not compared."
+_BOARD_OPTIONS = ("system_config", "memory_mode", "config_ini", "extra_flags", "max_scratch_size")
+_PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
+_PTE_WARNING = "A .pte shows placement and memory only. Its numbers were not compared."
 
 
 def results_of(options: Namespace, source: ModelSource) -> Generator[Result, None, None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from ..backends.protocol import Lowered, Serialized, Target
+from ..backends.protocol import Lowered, Target
 from ..graphs.dataflow import find_fallbacks
 from ..graphs.exported import updated_buffers
 from ..graphs.flatc import flatc_found
@@ -46,40 +46,30 @@ def read_lowered(
     )
 
 
-def serialize(lowered: Lowered) -> tuple[Serialized, ExportedProgram]:
-    """The `.pte`, and the graph from which it was emitted."""
-    # It imports ExecuTorch, which a run that finds everything in the cache never needs.
-    from ..graphs import pte
-
+def serialize(edge: Any) -> Any:
+    """The `ExecutorchProgramManager`. This changes the edge program in place."""
     _register_quantized_kernels()
     with flatc_found():
-        manager = call_out(lowered.edge.to_executorch)
-        program = manager.executorch_program
-        (plan,) = pte.computing_plans(program)
-        serialized = Serialized(
-            pte=manager.buffer,
-            inputs=pte.tensors(plan, plan.inputs),
-            outputs=pte.tensors(plan, plan.outputs),
-            kernels=pte.kernels(program),
-        )
-    return serialized, manager.exported_program()
+        return call_out(edge.to_executorch)
 
 
-def read_serialized(serialized: Serialized, emitted: ExportedProgram) -> dict[str, Any]:
-    """The findings that only the `.pte` shows."""
-    buffers = buffers_without_values(emitted)
-    return {
-        "program_inputs": serialized.inputs,
-        "program_outputs": serialized.outputs,
-        "kernels": serialized.kernels,
-        "lost_initial_values": tuple(name for name, value in buffers.items() if value.any()),
-        "warnings": tuple(
-            f"The buffer {name} starts at zero, and the .pte does not say so. Have the firmware "
-            f"zero the planned memory, or {how_to_keep_values([name])}."
-            for name, value in buffers.items()
-            if not value.any()
-        ),
-    }
+def read_serialized(findings: Findings, manager: Any, target: Target) -> Findings:
+    # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+    from .serialized import with_serialized
+
+    buffers = buffers_without_values(manager.exported_program())
+    warnings = (
+        f"The buffer {name} starts at zero, and the .pte does not say so. Have the firmware "
+        f"zero the planned memory, or {how_to_keep_values([name])}."
+        for name, value in buffers.items()
+        if not value.any()
+    )
+    findings = replace(
+        findings,
+        lost_initial_values=tuple(name for name, value in buffers.items() if value.any()),
+        warnings=(*findings.warnings, *warnings),
+    )
+    return with_serialized(findings, manager.executorch_program, len(manager.buffer), target)
 
 
 def _register_quantized_kernels() -> None:

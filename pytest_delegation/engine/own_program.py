@@ -1,7 +1,7 @@
 """Findings of a program that the user's own export script has lowered."""
 
+import copy
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from ..graphs.dataflow import find_fallbacks
 from ..graphs.lowered import read_graph
 from ..records.errors import DelegationSetupError
 from ..records.result import Findings
+from .lower import serialize
 from .managers import manager_in
+from .serialized import with_serialized
 
 # The formats' identifiers, without their version digits.
 _PTE, _BUNDLED_PTE = b"ET", b"BP"
@@ -32,9 +34,13 @@ def read_manager(given: Any, target: Target, quantized_io: bool) -> Findings:
         for name, program in programs.items()
     }
     findings = find_fallbacks(methods, quantized_io=quantized_io)
-    if isinstance(manager, ExecutorchProgramManager):
-        return _with_interface(findings, manager.executorch_program)
-    return findings
+    if not isinstance(manager, ExecutorchProgramManager):
+        try:
+            manager = serialize(copy.deepcopy(manager))
+        except Exception:
+            # It may need the script's own config. A budget that needs the `.pte` then says so.
+            return findings
+    return with_serialized(findings, manager.executorch_program, len(manager.buffer), target)
 
 
 def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bool) -> Findings:
@@ -55,18 +61,10 @@ def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bo
             plan.name: pte.read_plan(plan, target.why_foreign)
             for plan in pte.computing_plans(program)
         }
-        return _with_interface(find_fallbacks(methods, quantized_io=quantized_io), program)
+        findings = find_fallbacks(methods, quantized_io=quantized_io)
+        return with_serialized(findings, program, len(data), target)
     except Exception as error:
         raise DelegationSetupError(
             f"{path} is a truncated or damaged .pte file, or one from a newer ExecuTorch "
             f"({type(error).__name__}). Export it again."
         ) from error
-
-
-def _with_interface(findings: Findings, program: Any) -> Findings:
-    findings = replace(findings, kernels=pte.kernels(program))
-    plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
-    for plan in plans[:1]:
-        inputs, outputs = pte.tensors(plan, plan.inputs), pte.tensors(plan, plan.outputs)
-        findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
-    return findings

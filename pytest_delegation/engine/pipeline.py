@@ -131,11 +131,14 @@ class _Stages:
                 if lowered.error:
                     raise lowered.error
             with errors_blamed_on("serialize", root):
-                serialized, emitted = serialize(lowered)
+                manager = serialize(lowered.edge)
+                findings = read_serialized(so_far.findings, manager, target)
         except StageFailure as failure:
             return so_far.ended_by(failure)
-        files = {"model.pte": serialized.pte, **self._snapshot("serialized", emitted)}
-        so_far = so_far.with_findings(**read_serialized(serialized, emitted)).with_files(files)
+        serialized = Serialized(manager.buffer, findings.program_inputs, findings.program_outputs)
+        files = {"model.pte": serialized.pte}
+        files |= self._snapshot("serialized", manager.exported_program())
+        so_far = Evaluation(findings, so_far.files).with_files(files)
         if reference is None or not so_far.findings.delegates:
             return so_far
         run = self._simulate if self.simulator else lowered.run_on_host

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..records.policy import ESTIMATE_BUDGETS, Policy, op_family
+from ..records.policy import Policy, op_family
 from ..records.result import Budget, CpuOp, Findings, Result, Shortfall, Status
 from .accuracy import poor_accuracy_warnings, shortfalls
+from .budgets import measured_budgets
 
 
 def judge(
@@ -17,7 +18,7 @@ def judge(
         # Runners often fail on a program with CPU ops. Report the ops, which are the real fault.
         warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
         findings = replace(findings, error=None, warnings=(*findings.warnings, warning))
-    budgets = _budgets(findings, policy.budgets)
+    budgets = measured_budgets(findings, policy.budgets)
     missed: tuple[Shortfall, ...] = ()
     if findings.accuracy:
         missed = shortfalls(findings.accuracy, policy.accuracy_limits)
@@ -50,17 +51,6 @@ def _falls_back(findings: Findings) -> bool:
         or bool(findings.methods_without_delegate)
         or not all(op.allowed for op in findings.cpu_ops)
     ) and findings.delegates is not None
-
-
-def _budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Budget, ...]:
-    figures = {"max_delegates": findings.delegates}
-    if findings.estimates:
-        figures |= {key: getattr(findings.estimates, of) for key, of in ESTIMATE_BUDGETS.items()}
-    return tuple(
-        Budget(name=name, limit=limit, figure=figure)
-        for name, limit in limits.items()
-        if (figure := figures.get(name)) is not None
-    )
 
 
 def _status(

@@ -42,8 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARKER}(target, layouts=, allow=, numerics=, tolerance=, min_sqnr=, min_agreement=, "
-        "max_metric_drop=, max_delegates=, max_sram=, max_flash=, max_cycles=, enabled=): "
-        "fail unless the model runs wholly and correctly on the target",
+        "max_metric_drop=, max_delegates=, max_ram=, max_pte=, max_sram=, max_flash=, "
+        "max_cycles=, enabled=): fail unless the model runs wholly and correctly on the target",
     )
     worker = getattr(config, "workerinput", None)
     try:

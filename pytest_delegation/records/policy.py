@@ -1,11 +1,14 @@
 """What a user accepts of a program. It changes the verdict, and never the findings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 # Each budget on an estimate, with the figure that it limits.
 ESTIMATE_BUDGETS = {"max_sram": "sram_bytes", "max_flash": "flash_bytes", "max_cycles": "cycles"}
-BUDGETS = ("max_delegates", *ESTIMATE_BUDGETS)
+BUDGETS = ("max_delegates", "max_ram", "max_pte", *ESTIMATE_BUDGETS)
+# Those that a finished program can show.
+PROGRAM_BUDGETS = tuple(name for name in BUDGETS if name != "max_cycles")
 ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop")
 
 # In dB. Below the first a model is ruined, and below the second a pass proves little.
@@ -20,6 +23,9 @@ class Policy:
     budgets: Mapping[str, int] = field(default_factory=dict)
     # Those that the user has set. `min_sqnr="off"` is minus infinity.
     accuracy_limits: Mapping[str, float] = field(default_factory=dict)
+
+    def with_budgets(self, budgets: Mapping[str, int]) -> Self:
+        return replace(self, budgets={**self.budgets, **budgets})
 
 
 def op_family(op: str) -> str:

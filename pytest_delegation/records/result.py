@@ -173,6 +173,30 @@ class Estimates(Estimate):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DelegateMemory:
+    """What the delegates need beyond the planned buffers. None where the program does not say."""
+
+    scratch_bytes: int = 0
+    cache_bytes: int | None = 0
+    # What they keep from one call to the next.
+    state_bytes: int = 0
+    weight_bytes: int | None = None
+    sram_weight_bytes: int | None = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(DelegateMemory):
+    # All that is writable, or None if a part of it is unknown.
+    ram_bytes: int | None
+    pte_bytes: int
+    planned_bytes: int
+    # The part of the planned buffers that holds float inputs and outputs.
+    float_io_bytes: int = 0
+    # Inputs and outputs for which the firmware has to bring its own buffers.
+    unplanned_io_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     name: str
     limit: int
@@ -229,6 +253,7 @@ class Findings:
     numerics: Numerics | None = None
     accuracy: Accuracy | None = None
     estimates: Estimates | None = None
+    memory: Memory | None = None
     lost_buffer_updates: tuple[str, ...] = ()
     lost_initial_values: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

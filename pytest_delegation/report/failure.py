@@ -6,6 +6,7 @@ from itertools import groupby
 from textwrap import indent
 
 from ..records.result import CpuOp, Result
+from .budgets import exceeded_budgets
 from .degraded import degradation, is_ruined
 from .mismatch import mismatches
 from .wording import indented
@@ -13,7 +14,6 @@ from .wording import indented
 _MAX_GROUPS = 6
 _MAX_PLACES = 3
 _MAX_FLOW_PARTS = 9
-_UNITS = {"max_sram": "bytes", "max_flash": "bytes", "max_cycles": "cycles"}
 
 
 def describe_failure(result: Result) -> str:
@@ -77,12 +77,7 @@ def _findings(result: Result) -> Iterator[list[str]]:
         yield _allowances(result)
     yield from mismatches(result)
     yield from degradation(result)
-    yield [
-        f"{b.name}: limit {b.limit:,}, needs {b.figure:,} {_UNITS.get(b.name, 'delegates')}, "
-        f"over by {b.excess:,}"
-        for b in result.budgets
-        if b.excess
-    ]
+    yield from exceeded_budgets(result)
 
 
 def _flow(result: Result) -> str:

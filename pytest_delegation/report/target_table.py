@@ -1,14 +1,16 @@
 """The targets side by side: how each fared, and what the model costs on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..records.result import Result
 
-_FIGURES = {
-    "Cycles": "cycles",
-    "SRAM bytes": "sram_bytes",
-    "Flash bytes": "flash_bytes",
-    "DRAM bytes": "dram_bytes",
+_FIGURES: dict[str, Callable[[Result], int | None]] = {
+    "Cycles": lambda result: result.estimates.cycles if result.estimates else None,
+    "RAM": lambda result: result.memory.ram_bytes if result.memory else None,
+    "NPU SRAM": lambda result: result.estimates.sram_bytes if result.estimates else None,
+    "NPU DRAM": lambda result: result.estimates.dram_bytes if result.estimates else None,
+    "Flash": lambda result: result.estimates.flash_bytes if result.estimates else None,
+    ".pte": lambda result: result.memory.pte_bytes if result.memory else None,
 }
 
 
@@ -17,24 +19,22 @@ def render(results: Sequence[Result]) -> list[str]:
     groups: dict[str, dict[str, list[Result]]] = {}
     for result in results:
         groups.setdefault(str(result.target), {}).setdefault(result.status, []).append(result)
-    estimates = [result.estimates for result in results if result.estimates]
-    figures = dict(_FIGURES)
-    if not any(estimate.dram_bytes for estimate in estimates):
-        del figures["DRAM bytes"]
+    figures = {name: of for name, of in _FIGURES.items() if any(map(of, results))}
     rows = [["Target", "Status", "Layouts", *figures]]
     for target, by_status in groups.items():
         total = sum(map(len, by_status.values()))
         for status, alike in by_status.items():
             layouts = f"{len(alike)} of {total}" if alike[0].layout else "-"
-            measured = [result.estimates for result in alike if result.estimates]
-            spans = (_span(getattr(each, name) for each in measured) for name in figures.values())
+            spans = (_span(map(of, alike)) for of in figures.values())
             rows.append([target, status, layouts, *spans])
-    note = ["Figures are estimates for the NPU alone. A range spans the layouts."]
-    return [*_aligned(rows), *(note if estimates else [])]
+    note = "Sizes are in bytes."
+    if "Cycles" in figures:
+        note += " Cycles are the NPU's, estimated. Ranges span the layouts."
+    return [*_aligned(rows), *([note] if figures else [])]
 
 
-def _span(values: Iterable[int]) -> str:
-    ordered = sorted(values)
+def _span(values: Iterable[int | None]) -> str:
+    ordered = sorted(value for value in values if value is not None)
     ends = dict.fromkeys([*ordered[:1], *ordered[-1:]])
     return "-".join(f"{end:,}" for end in ends) or "-"
 

@@ -31,6 +31,7 @@ class EthosU:
     memory_mode: str | None = None
     config_ini: str | os.PathLike[str] | None = None
     extra_flags: Sequence[str] | None = None
+    max_scratch_size: int | None = None
 
     def __post_init__(self) -> None:
         require_known("Ethos-U target", self.name, ACCELERATORS)
@@ -39,6 +40,10 @@ class EthosU:
                 raise DelegationSetupError(f"{key} must be a name from Vela's ini, not {value!r}.")
         if not isinstance(self.config_ini, str | os.PathLike | None):
             raise DelegationSetupError(f"config_ini must be a path, not {self.config_ini!r}.")
+        if (size := self.max_scratch_size) is not None and (type(size) is not int or size <= 0):
+            raise DelegationSetupError(
+                f"max_scratch_size must be a whole number of bytes above 0, not {size!r}."
+            )
         flags = self.extra_flags or ()
         if not isinstance(flags, list | tuple) or not all(isinstance(f, str) for f in flags):
             raise DelegationSetupError(

@@ -18,10 +18,15 @@ from .vela import VelaSession, combine
 
 
 def lower_with_vela(
-    program: ExportedProgram, spec: Any, recipe: Recipe, session: VelaSession, child: Child
+    program: ExportedProgram,
+    spec: Any,
+    recipe: Recipe,
+    session: VelaSession,
+    child: Child,
+    scratch_budget: int | None,
 ) -> Lowered:
     try:
-        with vela_replaced(session.main), delegates_reported(session.note_delegate):
+        with vela_replaced(session.main), delegates_reported(session.note_delegate, scratch_budget):
             edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
     except (Exception, SystemExit) as error:
         last = {"last_given_to_vela.tosa": session.last_input} if session.last_input else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import shutil
 from collections.abc import Sequence
@@ -13,16 +14,20 @@ from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.layout_names import LAYOUT_NAMES
+from ...records.result import DelegateMemory, Estimates
 from ...records.settings import Settings
 from ..protocol import Lowered, Simulator, require_module
 from . import vela, vela_config
 from .board import EthosU
-from .compiled_for import flags_of, why_not_for
+from .compiled_for import Flags, flags_of, why_not_for
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from ...graphs.pte_memory import Delegate
     from ...records.recipe import Recipe
+
+_BACKEND_ID = "EthosUBackend"
 
 
 class EthosUTarget:
@@ -39,6 +44,8 @@ class EthosUTarget:
         self.name = board.name
         self.id = _board_id(board)
         self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
+        size = board.max_scratch_size
+        self.budgets = {"max_scratch_size": size} if size else {}
         self._board = board
         self._flags = list(board.extra_flags or ())
         # A relative config_ini is found from here, even if a test changes the folder later.
@@ -93,7 +100,7 @@ class EthosUTarget:
 
     def fingerprint(self) -> str:
         board = self._board
-        settings = (board.name, board.system_config, board.memory_mode, self._flags)
+        settings = (board.name, board.system_config, board.memory_mode, self._flags, self.budgets)
         return repr((*settings, self._ini.read_bytes()))
 
     def compile_spec(self) -> Any:
@@ -103,7 +110,12 @@ class EthosUTarget:
         return call_out(EthosUCompileSpec, self.name, **settings)
 
     def _settings(self, config_ini: str) -> dict[str, Any]:
+        from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+        # The limit goes into the `.pte`, in the releases that know it.
+        takes_limit = "max_scratch_size" in inspect.signature(EthosUCompileSpec).parameters
         return {
+            **(self.budgets if takes_limit else {}),
             "system_config": self._board.system_config,
             "memory_mode": self._board.memory_mode,
             # ExecuTorch 1.1 appends to the list that it is given.
@@ -122,12 +134,24 @@ class EthosUTarget:
         from .lowering import lower_with_vela
 
         session = vela.VelaSession(child, self._locate_ini)
-        return lower_with_vela(program, spec, recipe, session, child)
+        return lower_with_vela(program, spec, recipe, session, child, self._board.max_scratch_size)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
-        if backend_id != "EthosUBackend":
+        if backend_id != _BACKEND_ID:
             return f"this delegate belongs to {backend_id}, not to the Ethos-U backend"
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
+
+    def delegate_memory(
+        self, delegates: Sequence[Delegate], estimates: Estimates | None
+    ) -> tuple[DelegateMemory, list[str]]:
+        from .memory import default_limit_warnings, memory_of
+
+        def ini_of(flags: Flags) -> Path:
+            return self._locate_ini(str(self._board.config_ini or flags.get("--config", "")))
+
+        own = [each for each in delegates if each.backend_id == _BACKEND_ID]
+        warnings = [] if self._board.max_scratch_size else default_limit_warnings(own)
+        return memory_of(own, estimates, ini_of), warnings
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         ini = vela_config.given_ini(self._board)
@@ -139,6 +163,7 @@ class EthosUTarget:
 def _board_id(board: EthosU) -> str:
     ini = Path(board.config_ini).stem if board.config_ini else None
     parts = [board.name, ini, board.system_config, board.memory_mode, *(board.extra_flags or ())]
+    parts.append(f"scratch_{board.max_scratch_size}" if board.max_scratch_size else None)
     # Only characters that `-k` accepts.
     return "-".join(
         re.sub(r"[^\w-]+", "_", part, flags=re.ASCII).strip("-") for part in parts if part

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError
 from ...records.layout_names import LAYOUT_NAMES
+from ...records.result import DelegateMemory, Estimates
 from ...records.settings import Settings
 from ..protocol import Lowered, Simulator
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from ...graphs.pte_memory import Delegate
     from ...records.recipe import Recipe
 
 
@@ -34,6 +36,7 @@ class XnnpackTarget:
     def __init__(self) -> None:
         self.id = self.name
         self.tools: dict[str, str] = {}
+        self.budgets: dict[str, int] = {}
 
     def require_ready(self, child: Child) -> None:
         """The backend and its runtime are part of ExecuTorch itself."""
@@ -68,6 +71,12 @@ class XnnpackTarget:
         if backend_id != "XnnpackBackend":
             return f"this delegate belongs to {backend_id}, not to the XNNPACK backend"
         return None
+
+    def delegate_memory(
+        self, delegates: Sequence[Delegate], estimates: Estimates | None
+    ) -> tuple[DelegateMemory, list[str]]:
+        """XNNPACK takes its workspace from the heap, in a size that depends on the CPU."""
+        return DelegateMemory(), []
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         return {}

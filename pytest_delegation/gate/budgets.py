@@ -1,0 +1,60 @@
+"""Hold a program's figures against its budgets."""
+
+from collections.abc import Mapping
+
+from ..records.errors import DelegationSetupError
+from ..records.policy import ESTIMATE_BUDGETS
+from ..records.result import Budget, Findings, Result
+
+USE_LOWER = "Check the model with delegation.check(model, inputs, lower=your_export_function)"
+
+
+def measured_budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Budget, ...]:
+    figures = _figures(findings)
+    return tuple(
+        Budget(name=name, limit=limit, figure=figure)
+        for name, limit in limits.items()
+        if (figure := figures.get(name)) is not None
+    )
+
+
+def _figures(findings: Findings) -> dict[str, int | None]:
+    figures = {"max_delegates": findings.delegates}
+    if memory := findings.memory:
+        figures |= {
+            "max_ram": memory.ram_bytes,
+            "max_pte": memory.pte_bytes,
+            "max_scratch_size": memory.scratch_bytes,
+            "max_flash": memory.weight_bytes,
+        }
+        # Without a cache, all that the NPU writes to is in SRAM.
+        if memory.cache_bytes == 0 and memory.sram_weight_bytes is not None:
+            working = memory.scratch_bytes + memory.state_bytes
+            figures["max_sram"] = working + memory.sram_weight_bytes
+    if findings.estimates:
+        figures |= {key: getattr(findings.estimates, of) for key, of in ESTIMATE_BUDGETS.items()}
+    return figures
+
+
+def require_measured_budgets(result: Result, limits: Mapping[str, int]) -> None:
+    """A program must not pass a budget for lack of a figure."""
+    measured = {budget.name for budget in result.budgets}
+    for name in limits:
+        if result.status == "delegated" and name not in measured:
+            raise DelegationSetupError(f"{name} cannot be checked: {_why_unknown(result)}")
+
+
+def _why_unknown(result: Result) -> str:
+    if result.memory is None:
+        return "to_executorch() fails with the default config. Pass what your own call returns."
+    if result.memory.weight_bytes is None:
+        return "the NPU's weights are stored outside the .pte. Drop this budget."
+    if result.memory.sram_weight_bytes is None:
+        return (
+            "the program was compiled with a Vela ini file that is not here, and that file says "
+            "which memory holds what. Give it as EthosU(..., config_ini=...), or --config-ini."
+        )
+    return (
+        "in this memory mode the NPU uses SRAM as a cache, and a finished program does not say "
+        f"how much of it. {USE_LOWER}, or limit its DRAM with EthosU(..., max_scratch_size=...)."
+    )

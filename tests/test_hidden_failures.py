@@ -115,7 +115,7 @@ def broken(*args, **kwargs):
         "engine.export.is_quantized",
         "engine.quantize.constants_of",
         "engine.accuracy.assess",
-        "backends.ethos_u.vela._read_results",
+        "backends.ethos_u.vela._read_summary",
         "backends.ethos_u.vela.VelaSession.note_delegate",
         "engine.lower.find_fallbacks",
         "graphs.pte.kernels",

@@ -11,13 +11,18 @@ import pytest
 import torch
 from executorch.backends.arm import arm_vela
 from executorch.backends.arm.ethosu import EthosUBackend
+from executorch.backends.arm.tosa import backend as tosa_backend
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
 from torch.export import _trace
 from torchao.quantization.pt2e.observer import HistogramObserver
 
-from pytest_delegation.backends.ethos_u.patches import delegates_reported, vela_replaced
+from pytest_delegation.backends.ethos_u.patches import (
+    delegates_reported,
+    nodes_reported,
+    vela_replaced,
+)
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
 from pytest_delegation.engine import shortcuts
 from pytest_delegation.graphs.flatc import flatc_found
@@ -32,6 +37,8 @@ pytestmark = pytest.mark.real
 def patched_things():
     return [
         arm_vela.vela,
+        torch.fx.Node.replace_all_uses_with,
+        tosa_backend.process_call_function,
         EthosUBackend._compile_tosa_flatbuffer,
         WhyNoPartitionReporter.report_reject,
         WhyNoPartition.__call__,
@@ -51,6 +58,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
     with ExitStack() as patches:
         patches.enter_context(vela_replaced(print))
         patches.enter_context(delegates_reported(print))
+        patches.enter_context(nodes_reported(print))
         patches.enter_context(rejections_noted())
         patches.enter_context(module_calls_through(print))
         patches.enter_context(flatc_found())

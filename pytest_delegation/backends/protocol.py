@@ -12,6 +12,7 @@ from ..records.errors import DelegationSetupError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+    from torch.fx import Node
 
     from ..graphs.pte_memory import Delegate
     from ..isolation.child import Child
@@ -33,12 +34,25 @@ Runner = Callable[[Serialized, list[list[Any]]], "list[Call]"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class OpCost:
+    """One operation of the device, and the node that it was compiled from, if that is known."""
+
+    name: str
+    node: Node | None
+    cycles: int
+    sram_bytes: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Lowered:
     """What a backend made of a program. With an `error`, as much as it had made by then."""
 
     # An `EdgeProgramManager`.
     edge: Any = None
     estimates: Estimates | None = None
+    # In the order in which they run.
+    costs: Sequence[OpCost] = ()
     run_on_host: Runner | None = None
     # The tools' inputs and logs, by the names that they get among the artifacts.
     files: Mapping[str, bytes] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from ..isolation.child import Child
 from ..records.recipe import Recipe, how_to_keep_values
 from ..records.result import Findings
 from . import shortcuts
+from .layer_costs import layer_costs
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
 
@@ -42,6 +43,7 @@ def read_lowered(
         findings,
         cpu_ops=tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops),
         estimates=lowered.estimates,
+        layers=layer_costs(lowered.costs, root),
         lost_buffer_updates=tuple(sorted(updates - updated_buffers(program))),
     )
 

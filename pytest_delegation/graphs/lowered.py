@@ -1,7 +1,6 @@
 """Read the dataflow of a lowered graph, with where each op came from."""
 
 import operator
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +22,7 @@ from .exported import (
     user_outputs,
 )
 from .rejections import rejection_of
-from .sources import place_of
+from .sources import called_function, place_of
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
@@ -115,8 +114,7 @@ def _submodule(node: Node) -> GraphModule | None:
 
 def _origin(node: Node, op: str) -> str | None:
     """The function that the user's code called, if the op goes by another name."""
-    call, _ = node.meta.get("torch_fn") or ("", "")
-    name = re.sub(r"(\.\w+)?_\d+$", "", call).strip("_")
+    name = called_function(node)
     own = op.split(".")[1].strip("_")
     return name if name and name not in (own, own.removesuffix("_copy")) else None
 

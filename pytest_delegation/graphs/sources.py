@@ -50,6 +50,12 @@ def site_of(node: Node, root: Path) -> Site:
     return users_site(frames_in(node.meta.get("stack_trace") or ""), root)
 
 
+def called_function(node: Node) -> str:
+    """The torch function that the user's code called, such as `softmax`, or "" if unknown."""
+    call, _ = node.meta.get("torch_fn") or ("", "")
+    return re.sub(r"(\.\w+)?_\d+$", "", call).strip("_")
+
+
 def place_of(node: Node, root: Path) -> Place:
     (module, module_class), site = module_of(node), site_of(node, root)
     return Place(

@@ -173,6 +173,16 @@ class Estimates(Estimate):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerCost(Place):
+    """All that one source line of one module runs on the NPU. `op` is its slowest function."""
+
+    cycles: int
+    # The most that is in use while it runs, by tensors of other layers too.
+    sram_bytes: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class DelegateMemory:
     """What the delegates need beyond the planned buffers. None where the program does not say."""
 
@@ -253,6 +263,7 @@ class Findings:
     numerics: Numerics | None = None
     accuracy: Accuracy | None = None
     estimates: Estimates | None = None
+    layers: tuple[LayerCost, ...] = ()
     memory: Memory | None = None
     lost_buffer_updates: tuple[str, ...] = ()
     lost_initial_values: tuple[str, ...] = ()

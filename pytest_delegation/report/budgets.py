@@ -1,11 +1,18 @@
-"""The paragraphs on exceeded budgets: what the figure is made of, and what would shrink it."""
+"""The paragraphs on exceeded budgets: what a figure is made of, and what would shrink it."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from ..records.result import Budget, Memory, Result
 from .wording import indented
 
 _UNITS = {"max_delegates": "delegates", "max_cycles": "cycles"}
+_MOST_LAYERS = 3
+_LAYER_HEADINGS = {
+    "cycles": "The layers that take the most cycles:",
+    "sram_bytes": "The layers during which the most SRAM is in use:",
+    "weight_bytes": "The layers with the most weights, in bytes:",
+}
 _SCRATCH = "the NPU's scratch arena"
 _SRAM_WEIGHTS = "the NPU's weights, which this memory mode keeps in SRAM"
 
@@ -18,6 +25,7 @@ def exceeded_budgets(result: Result) -> Iterator[list[str]]:
                 f"{budget.name}: limit {budget.limit:,}, needs {budget.figure:,} "
                 f"{_UNITS.get(budget.name, 'bytes')}, over by {budget.excess:,}",
                 *indented([*_breakdown(parts), *_remedies(budget, result)]),
+                *indented(_costliest_layers(budget, result)),
             ]
 
 
@@ -61,3 +69,27 @@ def _remedies(budget: Budget, result: Result) -> Iterator[str]:
         )
     if budget.name in ("max_ram", "max_sram") and memory.sram_weight_bytes:
         yield 'With memory_mode="Shared_Sram", the weights stay out of SRAM.'
+
+
+def _costliest_layers(budget: Budget, result: Result) -> Iterator[str]:
+    if (figure := _layer_figure(budget, result.memory)) is None:
+        return
+    layers = sorted(result.layers, key=attrgetter(figure), reverse=True)[:_MOST_LAYERS]
+    if costly := [layer for layer in layers if getattr(layer, figure)]:
+        yield _LAYER_HEADINGS[figure]
+    for layer in costly:
+        yield f"{getattr(layer, figure):>11,}  {layer.title}"
+        if layer.source_line:
+            yield f"{'':>11}      {layer.source_line}"
+
+
+def _layer_figure(budget: Budget, memory: Memory | None) -> str | None:
+    if budget.name in ("max_ram", "max_sram"):
+        is_mostly_weights = memory and (memory.sram_weight_bytes or 0) > memory.scratch_bytes
+        return "weight_bytes" if is_mostly_weights else "sram_bytes"
+    return {
+        "max_cycles": "cycles",
+        "max_scratch_size": "sram_bytes",
+        "max_flash": "weight_bytes",
+        "max_pte": "weight_bytes",
+    }.get(budget.name)

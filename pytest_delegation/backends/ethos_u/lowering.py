@@ -12,7 +12,7 @@ from ...records.recipe import Recipe
 from ..edge import to_edge
 from ..protocol import Lowered
 from ..quantized_io import strip_lowered
-from .patches import delegates_reported, vela_replaced
+from .patches import delegates_reported, nodes_reported, vela_replaced
 from .tosa_runner import TosaRunner
 from .vela import VelaSession, combine
 
@@ -26,7 +26,11 @@ def lower_with_vela(
     scratch_budget: int | None,
 ) -> Lowered:
     try:
-        with vela_replaced(session.main), delegates_reported(session.note_delegate, scratch_budget):
+        with (
+            vela_replaced(session.main),
+            nodes_reported(session.note_node),
+            delegates_reported(session.note_delegate, scratch_budget),
+        ):
             edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
     except (Exception, SystemExit) as error:
         last = {"last_given_to_vela.tosa": session.last_input} if session.last_input else {}
@@ -39,6 +43,7 @@ def lower_with_vela(
     lowered = Lowered(
         edge=edge,
         estimates=combine(compiled) if compiled else None,
+        costs=[cost for each in compiled for cost in each.costs],
         files=_log_file(session) | tosa_files,
     )
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}

@@ -1,18 +1,26 @@
 """Run Vela in the child process on the backend's behalf, and keep what it says."""
 
+from __future__ import annotations
+
 import csv
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import ToolError
 from ...records.result import Estimate, Estimates
+from ..protocol import OpCost
 from .compiled_for import parse_flags
+from .op_costs import DATABASE_FLAGS, op_costs, read_database
 from .placement import Placement, read_placement
 from .vela_config import builtin_folder
+
+if TYPE_CHECKING:
+    from torch.fx import Node
 
 # ExecuTorch joins Vela's arguments with spaces and splits them again, paths included.
 _COMMAND = re.compile(
@@ -34,6 +42,7 @@ class Compiled:
     estimate: Estimate
     # The part of its SRAM that no other delegate can use.
     sram_weight_bytes: int
+    costs: list[OpCost]
 
 
 class VelaSession:
@@ -48,6 +57,8 @@ class VelaSession:
         self._child = child
         self._locate_ini = locate_ini
         self._last: Compiled | None = None
+        # Those of the delegate that is being compiled, by name.
+        self._nodes: dict[str, Node] = {}
 
     def main(self, words: list[str]) -> None:
         try:
@@ -72,6 +83,7 @@ class VelaSession:
             *before.split(),
             *([f"--config={ini_for_child}"] if config else []),
             *after.split(),
+            *DATABASE_FLAGS,
             f"--output-dir={folder / 'output'}",
             str(folder / "out.tosa"),
         ]
@@ -80,11 +92,18 @@ class VelaSession:
             self._child.call("Vela", run_vela, arguments)
         finally:
             self.log += f"$ vela {' '.join(arguments)}\n{self._child.output}\n"
-        self._last = _read_results(self.last_input, folder / "output", read_placement(ini, flags))
+        summary = folder / "output" / f"out_summary_{flags['--system-config']}.csv"
+        estimate, sram_weights = _read_summary(summary, read_placement(ini, flags))
+        costs = op_costs(read_database(summary.parent), self.last_input, self._nodes)
+        self._last = Compiled(self.last_input, estimate, sram_weights, costs)
+
+    def note_node(self, node: Node) -> None:
+        self._nodes[node.name] = node
 
     def note_delegate(self, payload: bytes) -> None:
         assert self._last is not None
         self.by_payload[payload] = self._last
+        self._nodes = {}
 
 
 def combine(compiled: list[Compiled]) -> Estimates:
@@ -100,10 +119,10 @@ def combine(compiled: list[Compiled]) -> Estimates:
     )
 
 
-def _read_results(tosa: bytes, folder: Path, placement: Placement | None) -> Compiled:
+def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate, int]:
+    """The figures, and how much of the SRAM holds weights."""
     import numpy as np
 
-    (summary,) = folder.glob("out_summary_*.csv")
     (row,) = csv.DictReader(summary.read_text(encoding="utf-8").splitlines())
 
     def used(memory: str) -> int:
@@ -112,7 +131,7 @@ def _read_results(tosa: bytes, folder: Path, placement: Placement | None) -> Com
     flash, dram = used("on_chip_flash") + used("off_chip_flash"), used("dram")
     if row["weights_storage_area"] == "DRAM":
         # Vela then reports no flash, but the firmware image still has to hold the weights.
-        with np.load(folder / "out_vela.npz") as compiled:
+        with np.load(summary.with_name("out_vela.npz")) as compiled:
             flash = compiled["weight_data"].nbytes
         dram = max(0, dram - flash)
     # Where the ini file leaves a port or an area out, Vela's default is SRAM.
@@ -123,4 +142,4 @@ def _read_results(tosa: bytes, folder: Path, placement: Placement | None) -> Com
         dram_bytes=dram,
         cycles=round(float(row["cycles_total"])),
     )
-    return Compiled(tosa, estimate, sram_weights)
+    return estimate, sram_weights

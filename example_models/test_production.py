@@ -1,5 +1,6 @@
 """A gate with the production recipe: real data, the board, int8 at both ends, and a budget."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,8 @@ def test_doorbell_classifier(delegation):
 
     result = delegation.check(load_model(), example, calibration=frames, quantized_io=True)
 
-    # What the firmware relies on: int8 planes in NCHW order, and no CPU kernel to link.
+    # What the firmware relies on: int8 planes in NCHW order, their scale, and no CPU kernel.
     assert result.program_inputs[0].dtype == "int8"
     assert result.program_inputs[0].dim_order == (0, 1, 2, 3)
+    assert result.program_inputs[0].scale == pytest.approx(np.ptp(frames) / 255, rel=0.2)
     assert result.kernels == ()

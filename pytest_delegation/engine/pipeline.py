@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from ..backends.protocol import Serialized, Simulator
 from ..graphs.exported import is_quantized, updated_buffers
 from ..graphs.mode_blocks import blamed_on_its_block, mode_blocks
+from ..numerics.boundary import Boundary, with_scales
 from ..numerics.calls import Call, MakeCalls
 from ..numerics.compare import compare
 from ..numerics.fixed_shapes import fixed_shapes_assumed
@@ -135,6 +136,12 @@ class _Stages:
                 findings = read_serialized(so_far.findings, manager, target)
         except StageFailure as failure:
             return so_far.ended_by(failure)
+        boundary = Boundary.of(runnable, findings.program_inputs, findings.program_outputs)
+        findings = replace(
+            findings,
+            program_inputs=with_scales(findings.program_inputs, boundary.takes),
+            program_outputs=with_scales(findings.program_outputs, boundary.returns),
+        )
         serialized = Serialized(manager.buffer, findings.program_inputs, findings.program_outputs)
         files = {"model.pte": serialized.pte}
         files |= self._snapshot("serialized", manager.exported_program())
@@ -143,14 +150,19 @@ class _Stages:
             return so_far
         run = self._simulate if self.simulator else lowered.run_on_host
         assert run is not None
-        return self._compared(so_far, reference, runnable, partial(run, serialized))
+        return self._compared(so_far, reference, runnable, boundary, partial(run, serialized))
 
     def _simulate(self, program: Serialized, calls: list[list[Any]]) -> list[Call]:
         assert self.simulator is not None
         return [Call(self.simulator(program, inputs)) for inputs in calls]
 
     def _compared(
-        self, so_far: Evaluation, reference: Reference, program: Program, run: MakeCalls
+        self,
+        so_far: Evaluation,
+        reference: Reference,
+        program: Program,
+        boundary: Boundary,
+        run: MakeCalls,
     ) -> Evaluation:
         try:
             with self._comparing(program):
@@ -160,7 +172,7 @@ class _Stages:
                     run,
                     runner="fvp" if self.simulator else self.case.target.host_runner,
                     tolerance=self.case.tolerance,
-                    quantized_io=self.model.recipe.quantized_io,
+                    boundary=boundary,
                     root=self.resources.root,
                 )
         except StageFailure as failure:

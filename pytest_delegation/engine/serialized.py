@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..backends.protocol import Target
-from ..graphs import pte, pte_memory
+from ..graphs import pte, pte_interface, pte_memory
 from ..records.result import DelegateMemory, Findings, Memory
 
 
@@ -19,7 +19,7 @@ def with_serialized(findings: Findings, program: Any, size: int, target: Target)
     )
     plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
     for plan in plans[:1]:
-        inputs, outputs = pte.tensors(plan, plan.inputs), pte.tensors(plan, plan.outputs)
+        inputs, outputs = (pte_interface.tensors(program, plan, s) for s in ("input", "output"))
         findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
     return findings
 

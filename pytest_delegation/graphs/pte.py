@@ -1,4 +1,4 @@
-"""Read a serialized program: its dataflow, kernels, inputs and outputs."""
+"""Read a serialized program: its dataflow and kernels."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
-from ..inputs.example import dtype_name
-from ..records.result import CpuOp, ProgramTensor
+from ..records.result import CpuOp
 from .dataflow import FlowNode, WhyForeign, op_node
 from .flatc import flatc_found
 
@@ -33,20 +32,6 @@ def kernels(program: Any) -> tuple[str, ...]:
     """The CPU kernels that the firmware must link, named as its build wants them."""
     names = {_kernel(op) for plan in program.execution_plan for op in plan.operators}
     return tuple(sorted(names))
-
-
-def tensors(plan: Any, indices: list[int]) -> tuple[ProgramTensor | None, ...]:
-    values = [plan.values[index].val for index in indices]
-    return tuple(
-        ProgramTensor(
-            shape=tuple(value.sizes),
-            dtype=dtype_name(get_scalar_type(value.scalar_type)),
-            dim_order=tuple(map(int, value.dim_order)),
-        )
-        if isinstance(value, schema.Tensor)
-        else None
-        for value in values
-    )
 
 
 def computing_plans(program: Any) -> list[Any]:

@@ -6,14 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..graphs.exported import is_dequantize
 from ..records.errors import ToolError
 from ..records.result import Comparison, Numerics
+from .boundary import Boundary
 from .calls import Array, Call, MakeCalls
 from .layers.compare import compare_layers
 from .limits import Expectation, channels_of
 from .programs import Program
-from .quantization import Quantization
 from .reference import Reference, Sample
 
 # Stands for NaN and infinity, which JSON cannot hold.
@@ -37,10 +36,10 @@ def compare(
     *,
     runner: str,
     tolerance: float | None,
-    quantized_io: bool,
+    boundary: Boundary,
     root: Path,
 ) -> Compared:
-    calls = _calls(reference, program, make_calls, quantized_io)
+    calls = _calls(reference, make_calls, boundary)
     comparisons = [
         compare_output(expected, call.outputs[index], index, sample.name, tolerance)
         for sample, call in calls
@@ -77,14 +76,10 @@ def compare(
 
 
 def _calls(
-    reference: Reference, program: Program, make_calls: MakeCalls, quantized_io: bool
+    reference: Reference, make_calls: MakeCalls, boundary: Boundary
 ) -> list[tuple[Sample, Call]]:
     """Each sample with the lowered program's call on it, as if that took and returned floats."""
-    takes = [Quantization.of_input(node) if quantized_io else None for node in program.inputs]
-    returns = [
-        Quantization.of(node) if quantized_io and is_dequantize(node) else None
-        for node in program.outputs
-    ]
+    takes, returns = boundary.takes, boundary.returns
     inputs = [
         [q.quantize(leaf) if q else leaf for leaf, q in zip(sample.leaves, takes, strict=True)]
         for sample in reference.samples

@@ -240,6 +240,9 @@ class ProgramTensor:
     shape: tuple[int, ...]
     dtype: str
     dim_order: tuple[int, ...]
+    # Of a quantized one: real = (integer - zero_point) * scale.
+    scale: float | None = None
+    zero_point: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,50 @@
+"""Where a lowered program takes or returns integers in place of the model's floats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..graphs.exported import is_dequantize
+from ..records.result import ProgramTensor
+from .programs import Program
+from .quantization import Quantization
+
+Tensors = tuple[ProgramTensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """For each input and output of the model, its conversion, if the caller has to make it."""
+
+    takes: Sequence[Quantization | None]
+    returns: Sequence[Quantization | None]
+
+    @classmethod
+    def of(cls, program: Program, inputs: Tensors, outputs: Tensors) -> "Boundary":
+        takes = map(Quantization.of_input, program.inputs)
+        returns = [Quantization.of(n) if is_dequantize(n) else None for n in program.outputs]
+        # A program that writes to an input returns that input first.
+        own_outputs = outputs[len(outputs) - len(returns) :]
+        return cls(list(map(_left_out, takes, inputs)), list(map(_left_out, returns, own_outputs)))
+
+
+def _left_out(own: Quantization | None, tensor: ProgramTensor | None) -> Quantization | None:
+    if own is None or tensor is None or (dtype := getattr(torch, tensor.dtype)).is_floating_point:
+        return None
+    if tensor.scale is None or tensor.zero_point is None:
+        return own
+    if (tensor.scale, tensor.zero_point, dtype) == (own.scale, own.zero_point, own.dtype):
+        return own
+    # An export script can ask for other integers than the quantizer chose.
+    limits = torch.iinfo(dtype)
+    return Quantization(tensor.scale, tensor.zero_point, limits.min, limits.max, dtype)
+
+
+def with_scales(tensors: Tensors, conversions: Sequence[Quantization | None]) -> Tensors:
+    """Not every `.pte` states them itself."""
+    padded = [*[None] * (len(tensors) - len(conversions)), *conversions]
+    return tuple(
+        replace(tensor, scale=q.scale, zero_point=q.zero_point) if tensor and q else tensor
+        for tensor, q in zip(tensors, padded, strict=False)
+    )

@@ -40,7 +40,7 @@ def _of_pte(options: Namespace, source: ModelSource) -> Generator[Result, None, 
     keys = _marker_keys(options)
     policy, quantized_io = build_policy(keys), bool(options.quantized_io)
     for target in keys["target"]:
-        result = judge_program(source.file, target, policy, quantized_io=quantized_io)
+        result = judge_program(source.file, target, policy, quantized_io)
         yield replace(result, warnings=(*result.warnings, _PTE_WARNING))
 
 

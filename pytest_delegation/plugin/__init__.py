@@ -3,11 +3,13 @@
 import signal
 import uuid
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import pytest
 
+from ..api.running_test import RunningTest, running
 from ..engine.resources import Resources
 from ..records.errors import DelegationSetupError
 from ..report.files import require_writable, withdraw_reports
@@ -24,6 +26,7 @@ from .timeout_alarm import wrap_alarm
 _OPTIONS = pytest.StashKey[Options]()
 _RESOURCES = pytest.StashKey[Resources]()
 _FIXTURES = pytest.StashKey[FixtureWatch]()
+_RUNNING_TEST = pytest.StashKey[RunningTest | None]()
 _MARKED_TEST = pytest.StashKey[MarkedTest | None]()
 
 
@@ -71,7 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test = metafunc.definition
     try:
-        plan = read_markers(test.iter_markers(MARKER), test.config.stash[_OPTIONS])
+        plan = read_markers(list(test.iter_markers(MARKER)), test.config.stash[_OPTIONS])
     except DelegationSetupError as error:
         raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
     if plan:
@@ -96,15 +99,25 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
+    unmarked = RunningTest(strict=item.config.stash[_OPTIONS].strict)
+    item.stash[_RUNNING_TEST] = marked_test.as_running_test() if marked_test else unmarked
+    with _running(item):
+        yield
+    if marked_test:
+        marked_test.finish_setup()
+
+
+def _marked_test(item: pytest.Item) -> MarkedTest | None:
     # A doctest gets its module's `pytestmark`, which is meant for the test functions.
     if item.get_closest_marker(MARKER) is None or isinstance(item, pytest.DoctestItem):
-        return (yield)
+        return None
     marked_test = MarkedTest(item, item.config.stash[_OPTIONS], item.config.stash[_RESOURCES])
-    item.stash[_MARKED_TEST] = marked_test if marked_test.is_marked else None
-    yield
-    if marked_test.is_marked:
-        marked_test.finish_setup()
-    return None
+    return marked_test if marked_test.is_marked else None
+
+
+def _running(item: pytest.Item) -> AbstractContextManager[None]:
+    return running(item.stash.get(_RUNNING_TEST, None) or RunningTest())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -117,12 +130,18 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     marked_test = item.stash.get(_MARKED_TEST, None)
-    if marked_test is None:
-        return (yield)
-    marked_test.require_case()
-    yield
-    marked_test.require_checked()
-    return None
+    if marked_test:
+        marked_test.require_case()
+    with _running(item):
+        yield
+    if marked_test:
+        marked_test.require_checked()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    with _running(item):
+        yield
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -156,13 +175,10 @@ def pytest_runtest_makereport(
     if not item.config.getoption("fulltrace", False):
         show_diagnosis_alone(report, call)
     fail_without_verdict(report, call, marked_test.take_undecided() if marked_test else None)
-    if marked_test:
-        attach(
-            report,
-            item,
-            marked_test.parameter.case if marked_test.parameter else None,
-            marked_test.results,
-        )
-    if report.when == "teardown" and marked_test:
-        item.stash[_MARKED_TEST] = None
+    test = item.stash.get(_RUNNING_TEST, None)
+    if test and (marked_test or test.results):
+        parameter = marked_test.parameter if marked_test else None
+        attach(report, item, parameter.case if parameter else None, test.results)
+    if report.when == "teardown":
+        item.stash[_MARKED_TEST] = item.stash[_RUNNING_TEST] = None
     return report

@@ -34,7 +34,7 @@ class Collector:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._collected: Sequence[str] = ()
-        self._ended: set[str] = set()
+        self._ended: dict[str, PytestOutcome] = {}
         self._seen: dict[str, _Seen] = {}
         self._collection_failed = False
         self._fails_as_empty = False
@@ -58,12 +58,14 @@ class Collector:
             self._seen.pop(report.nodeid, None)
         outcome = _outcome(report)
         if outcome:
-            self._ended.add(report.nodeid)
+            self._ended[report.nodeid] = outcome
         seen = self._seen.get(report.nodeid)
         payload = detach(report) or (seen.payload if seen else _from_dead_worker(report))
         if payload is None:
             return
-        seen = self._seen.setdefault(report.nodeid, _Seen(payload))
+        # An unmarked test's first check may come in its teardown, after its outcome.
+        earlier = self._ended.get(report.nodeid) if report.when == "teardown" else None
+        seen = self._seen.setdefault(report.nodeid, _Seen(payload, None if outcome else earlier))
         seen.payload = payload
         if outcome and seen.outcome != "failed":
             seen.outcome, seen.message = outcome, _message(report)
@@ -106,7 +108,7 @@ class Collector:
             if seen.outcome
             for index, result in enumerate(seen.payload.entries)
         ]
-        finished = exitstatus in _FINISHED and self._ended.issuperset(self._collected)
+        finished = exitstatus in _FINISHED and self._ended.keys() >= set(self._collected)
         return Run(
             tuple(entries),
             complete=finished and not self._collection_failed,

@@ -13,14 +13,16 @@ import pytest
 
 from ..api.plan import Plan
 from ..api.request import Request
+from ..api.running_test import RunningTest
 from ..engine.case import Case
 from ..engine.resources import Resources
-from ..records.errors import DelegationError, DelegationSetupError, InternalError
+from ..records.errors import DelegationError, DelegationSetupError, unchecked_result
 from ..records.policy import Policy
-from ..records.result import Result, Stage, StageError
+from ..records.result import Result
 from ..report.failure import describe_failure, describe_strict_failure
-from .marker import MARKER, read_markers
+from .marker import MARKER, marked_keys, read_markers
 from .options import Options
+from .programs_only import require_marker_covered
 
 if TYPE_CHECKING:
     from ..isolation.random_state import RandomState
@@ -50,11 +52,12 @@ class MarkedTest:
         self._plan: Plan | None = None
         self._misuse: str | None = None
         self._seeded = False
+        self._results_before_body = 0
         self._undecided: BaseException | None = None
         self._after_setup: RandomState | None = None
         try:
             # Read again from the item, because marks in `pytest.param` show only there.
-            self._plan = read_markers(item.iter_markers(MARKER), options)
+            self._plan = read_markers(list(item.iter_markers(MARKER)), options)
         except DelegationSetupError as error:
             self._misuse = str(error)
         self.is_marked = bool(self._plan or self._misuse)
@@ -79,6 +82,17 @@ class MarkedTest:
             )
         return cases[self.parameter.case.id], self._plan.policy
 
+    def as_running_test(self) -> RunningTest:
+        if self._plan is None or self.parameter is None:
+            return RunningTest(results=self.results, strict=self._strict)
+        target, policy = self.parameter.case.target, self._plan.policy
+        return RunningTest(results=self.results, strict=self._strict, target=target, policy=policy)
+
+    def _checked_programs(self) -> list[Result]:
+        """What `assert_fully_delegated` found in the body, for the target of this case."""
+        in_body = self.results[self._results_before_body :]
+        return [r for r in in_body if r.layout is None and r.target == self.case.target.id]
+
     def seed(self) -> None:
         """Seed once, after wider-scoped fixtures and before the test's own."""
         from ..isolation.random_state import RandomState, seed_all
@@ -101,6 +115,7 @@ class MarkedTest:
         # pytest-randomly seeds again between the fixtures and the body.
         if self._after_setup:
             self._after_setup.restore()
+        self._results_before_body = len(self.results)
         if self.uses_fixture:
             yield
             return
@@ -109,16 +124,20 @@ class MarkedTest:
         capture = ModelCapture(fixtures)
         with capture.recording():
             yield
+        is_checked = self._checked_programs() and not capture.saw_one_model()
         # The body can still ask for the fixture by name.
-        if not self.uses_fixture:
+        if not self.uses_fixture and not is_checked:
             with capture.request() as (request, warnings):
                 self.run(request, warnings)
 
     def require_checked(self) -> None:
-        if not self.results and self._undecided is None:
+        if any(result.layout for result in self.results) or self._undecided is not None:
+            return
+        if not (programs := self._checked_programs()):
             raise DelegationSetupError(
                 f"Nothing was checked in this {MARKER} test. Call delegation.check(model, inputs)."
             )
+        require_marker_covered(marked_keys(list(self._item.iter_markers(MARKER))), programs)
 
     def take_undecided(self) -> BaseException | None:
         """What a check without a verdict has raised since the last call of this, if any has."""
@@ -136,16 +155,10 @@ class MarkedTest:
             with prepared(request, [case], self._resources) as model:
                 result = run_case(model, case, policy, self._resources, self._artifacts_folder())
         except DelegationSetupError as error:
-            stage: Stage = "internal" if isinstance(error, InternalError) else "setup"
             self._undecided = error
+            name = type(request.model).__name__
             self.results.append(
-                Result(
-                    target=case.target.id,
-                    layout=case.layout,
-                    status="error",
-                    model=type(request.model).__name__,
-                    error=StageError(stage=stage, message=str(error), inconclusive=True),
-                )
+                unchecked_result(error, target=case.target.id, layout=case.layout, model=name)
             )
             raise
         except (Exception, SystemExit, pytest.fail.Exception) as error:

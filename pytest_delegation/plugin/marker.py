@@ -1,6 +1,6 @@
 """Merge a test's markers with the ini keys and the flags."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytest
@@ -13,11 +13,16 @@ from .options import Options
 MARKER = "fully_delegated"
 
 
-def read_markers(marks: Iterable[pytest.Mark], options: Options) -> Plan | None:
-    """`marks` go from the nearest to the outermost. None means: do not check this test."""
+def marked_keys(marks: Sequence[pytest.Mark]) -> dict[str, Any]:
+    """Without the ini file's defaults."""
     layers = [parse_keys(_keys_of(mark)) for mark in marks]
-    marked = {key: value for layer in reversed(layers) for key, value in layer.items()}
-    if not layers or not marked.get("enabled", True):
+    return {key: value for layer in reversed(layers) for key, value in layer.items()}
+
+
+def read_markers(marks: Sequence[pytest.Mark], options: Options) -> Plan | None:
+    """`marks` go from the nearest to the outermost. None means: do not check this test."""
+    marked = marked_keys(marks)
+    if not marks or not marked.get("enabled", True):
         return None
     keys = {**options.marker_defaults, **marked}
     if "target" not in keys:

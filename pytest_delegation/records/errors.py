@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from .result import Result, StageError
+from .result import Result, Stage, StageError
 
 
 class DelegationError(AssertionError):
@@ -28,6 +28,15 @@ class DelegationSetupError(Exception):
 
 class InternalError(DelegationSetupError):
     """A bug of this package. Its message holds the traceback."""
+
+
+def unchecked_result(
+    error: DelegationSetupError, *, target: str | None, layout: str | None, model: str
+) -> Result:
+    """What the reports list for a check that raised `error`."""
+    stage: Stage = "internal" if isinstance(error, InternalError) else "setup"
+    described = StageError(stage=stage, message=str(error), inconclusive=True)
+    return Result(target=target, layout=layout, status="error", model=model, error=described)
 
 
 class StageFailure(Exception):

@@ -23,17 +23,18 @@ def describe_failure(result: Result) -> str:
 
 
 def describe_strict_failure(result: Result) -> str:
-    title = f"{result.model} has warnings on {result.target} (layout: {result.layout})"
+    title = f"{result.model} has warnings on {result.target}{_in_layout(result)}"
     lines = [*_warnings(result), "", "Under --delegation-strict, a warning fails its case."]
     return "\n\n".join([title, indent("\n".join(lines), "  ")])
 
 
 def headline(result: Result) -> str:
-    layout = f" (layout: {result.layout})" if result.layout else ""
+    layout = _in_layout(result)
     if result.error and result.error.stage == "internal":
         return f"pytest-delegation crashed on {result.model} for {result.target}{layout}"
     if result.error:
-        return f"{result.model} failed in stage {result.error.stage} for {result.target}{layout}"
+        target = f" for {result.target}" if result.target else ""
+        return f"{result.model} failed in stage {result.error.stage}{target}{layout}"
     harm = "is ruined by" if is_ruined(result) else "loses too much to"
     problems = {
         "fallback": "is not fully delegated to",
@@ -42,6 +43,10 @@ def headline(result: Result) -> str:
         "over_budget": "is over budget on",
     }
     return f"{result.model} {problems[result.status]} {result.target}{layout}"
+
+
+def _in_layout(result: Result) -> str:
+    return f" (layout: {result.layout})" if result.layout else ""
 
 
 def failure_identity(result: Result) -> object:

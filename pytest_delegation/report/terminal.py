@@ -62,7 +62,7 @@ def _matrix(run: Run) -> Iterator[str]:
     layouts = [layout for layout in run.layouts if layout]
     if not run.rows:
         return
-    for line in (0, 1):
+    for line in (0, 1) if layouts else ():
         yield _line("", (_HEADINGS.get(layout, ("", layout))[line] for layout in layouts))
     previous = None
     for row in run.rows:
@@ -80,8 +80,11 @@ def _cells(row: Row, layouts: list[str]) -> Iterator[str]:
     if len(label) >= _LABEL:
         yield label
         label = ""
-    entries = [row.cells[None]] if None in row.cells else map(row.cells.get, layouts)
-    yield _line(label, (f"{e.mark}{'*' * e.reused}" if e else "." for e in entries))
+    if entry := row.cells.get(None):
+        yield _line(label, [entry.mark, "(no layout)"])
+    else:
+        entries = map(row.cells.get, layouts)
+        yield _line(label, (f"{e.mark}{'*' * e.reused}" if e else "." for e in entries))
 
 
 def _line(label: str, cells: Iterable[str]) -> str:

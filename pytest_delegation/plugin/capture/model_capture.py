@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
+from torch.fx import GraphModule
 
 from ...api.request import Request
 from ...records.errors import DelegationSetupError
@@ -25,6 +26,11 @@ class ModelCapture:
 
     def recording(self) -> AbstractContextManager[None]:
         return self._activity.recording()
+
+    def saw_one_model(self) -> bool:
+        """An export script calls graphs of its own making, which are not the model."""
+        called = [calls.model for calls in self._calls.values() if calls.checked]
+        return len(called) == 1 and not isinstance(called[0], GraphModule)
 
     @contextmanager
     def request(self) -> Iterator[tuple[Request, list[str]]]:

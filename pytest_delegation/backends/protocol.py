@@ -50,6 +50,8 @@ class Lowered:
 
     # An `EdgeProgramManager`.
     edge: Any = None
+    # Its `ExecutorchProgramManager`, if the user's own function has made that too.
+    manager: Any = None
     estimates: Estimates | None = None
     # In the order in which they run.
     costs: Sequence[OpCost] = ()
@@ -103,6 +105,9 @@ class Target(Protocol):
 
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         """Raise on failure, or return the error if there is anything to show with it."""
+
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        """Like `lower`, around the user's own lowering, which gives an `EdgeProgramManager`."""
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         """Why a delegate would not run on this target, or None if it would."""

@@ -1,15 +1,11 @@
-"""Lower for an Ethos-U, and collect Vela's figures and TOSA graphs on the way."""
+"""Collect Vela's figures and TOSA graphs while a program is lowered for an Ethos-U."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from executorch.backends.arm.ethosu import EthosUPartitioner
-from torch.export import ExportedProgram
-
 from ...graphs.lowered import delegate_calls, delegate_of
 from ...isolation.child import Child
-from ...records.recipe import Recipe
-from ..edge import to_edge
 from ..protocol import Lowered
 from ..quantized_io import strip_lowered
 from .patches import delegates_reported, nodes_reported, vela_replaced
@@ -18,12 +14,12 @@ from .vela import VelaSession, combine
 
 
 def lower_with_vela(
-    program: ExportedProgram,
-    spec: Any,
-    recipe: Recipe,
+    make_edge: Callable[[], Any],
     session: VelaSession,
     child: Child,
+    *,
     scratch_budget: int | None,
+    quantized_io: bool,
 ) -> Lowered:
     try:
         with (
@@ -31,7 +27,7 @@ def lower_with_vela(
             nodes_reported(session.note_node),
             delegates_reported(session.note_delegate, scratch_budget),
         ):
-            edge = to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+            edge = make_edge()
     except (Exception, SystemExit) as error:
         last = {"last_given_to_vela.tosa": session.last_input} if session.last_input else {}
         return Lowered(files=_log_file(session) | last, error=session.crash or error)
@@ -48,7 +44,7 @@ def lower_with_vela(
     )
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
     try:
-        final = strip_lowered(edge) if recipe.quantized_io else edge
+        final = strip_lowered(edge) if quantized_io else edge
         runner = TosaRunner(final.exported_program(), graphs, child)
     except Exception as error:
         return replace(lowered, error=error)

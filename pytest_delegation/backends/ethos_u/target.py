@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,7 +56,8 @@ class EthosUTarget:
         return vela_config.find_ini(self._board, self._working_folder)
 
     def _locate_ini(self, given: str) -> Path:
-        return vela_config.locate_ini(given, self._working_folder)
+        is_boards = given == vela_config.given_ini(self._board)
+        return vela_config.locate_ini(given, self._working_folder if is_boards else Path.cwd())
 
     def require_ready(self, child: Child) -> None:
         release = tuple(map(int, re.findall(r"\d+", version("executorch"))[:2]))
@@ -131,10 +132,27 @@ class EthosUTarget:
         return quantizer
 
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        from executorch.backends.arm.ethosu import EthosUPartitioner
+
+        from ..edge import to_edge
+
+        def make_edge() -> Any:
+            return to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+
+        return self.lower_by(make_edge, child, quantized_io=recipe.quantized_io)
+
+    def lower_by(
+        self, make_edge: Callable[[], Any], child: Child, *, quantized_io: bool = False
+    ) -> Lowered:
         from .lowering import lower_with_vela
 
-        session = vela.VelaSession(child, self._locate_ini)
-        return lower_with_vela(program, spec, recipe, session, child, self._board.max_scratch_size)
+        return lower_with_vela(
+            make_edge,
+            vela.VelaSession(child, self._locate_ini),
+            child,
+            scratch_budget=self._board.max_scratch_size,
+            quantized_io=quantized_io,
+        )
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != _BACKEND_ID:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,12 +60,16 @@ class XnnpackTarget:
 
         from ..edge import to_edge
         from ..quantized_io import strip_exported
-        from ..runtime import run_on_runtime
 
         if recipe.quantized_io:
             strip_exported(program)
-        edge = to_edge(program, XnnpackPartitioner(), recipe.transform_passes)
-        return Lowered(edge=edge, run_on_host=partial(run_on_runtime, child))
+        make_edge = partial(to_edge, program, XnnpackPartitioner(), recipe.transform_passes)
+        return self.lower_by(make_edge, child)
+
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        from ..runtime import run_on_runtime
+
+        return Lowered(edge=make_edge(), run_on_host=partial(run_on_runtime, child))
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != "XnnpackBackend":

@@ -72,3 +72,9 @@ def with_arms_recipe(model, x):
 def test_an_export_session_passes():
     session = with_arms_recipe(Conv(), image())
     assert assert_fully_delegated(session, target=U55).delegates == 1
+
+
+def test_an_export_recipe_as_lower(check):
+    result = check(Conv(), image(), lower=with_arms_recipe)
+    assert (result.status, result.numerics.layers_compared) == ("delegated", 1)
+    assert result.accuracy.sqnr_db > 30

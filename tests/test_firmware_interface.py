@@ -31,8 +31,12 @@ def test_each_tensor_has_its_own_and_the_file_states_them(check, tmp_path):
     assert summed.scale > 10 * rectified.scale
 
     file = assert_fully_delegated(tmp_path / "model.pte", target=U55)
-    assert file.program_inputs == result.program_inputs
-    assert file.program_outputs == result.program_outputs
+    stated = [(t.scale, t.zero_point) for t in (*file.program_inputs, *file.program_outputs)]
+    # ExecuTorch 1.1 reads a file's numbers to 12 decimals.
+    assert stated == [
+        (pytest.approx(tensor.scale, abs=1e-12), tensor.zero_point)
+        for tensor in (*result.program_inputs, *result.program_outputs)
+    ]
 
 
 def test_floats_have_none(check):

@@ -12,10 +12,13 @@ import torch
 from executorch.backends.arm import arm_vela
 from executorch.backends.arm.ethosu import EthosUBackend
 from executorch.backends.arm.tosa import backend as tosa_backend
+from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
+from executorch.exir.program import _program
 from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
 from torch.export import _trace
+from torchao.quantization.pt2e import quantize_pt2e
 from torchao.quantization.pt2e.observer import HistogramObserver
 
 from pytest_delegation.backends.ethos_u.patches import (
@@ -25,6 +28,7 @@ from pytest_delegation.backends.ethos_u.patches import (
 )
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
 from pytest_delegation.engine import shortcuts
+from pytest_delegation.engine.own_function import watch
 from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.graphs.rejections import rejections_noted
 from pytest_delegation.numerics.dim_order import dim_order_of
@@ -37,6 +41,11 @@ pytestmark = pytest.mark.real
 def patched_things():
     return [
         arm_vela.vela,
+        quantize_pt2e.prepare,
+        quantize_pt2e._convert_to_reference_decomposed_fx,
+        _program._gen_edge_manager_for_partitioners,
+        torch.export.ExportedProgram.run_decompositions,
+        EdgeProgramManager.to_executorch,
         torch.fx.Node.replace_all_uses_with,
         tosa_backend.process_call_function,
         EthosUBackend._compile_tosa_flatbuffer,
@@ -59,6 +68,9 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(vela_replaced(print))
         patches.enter_context(delegates_reported(print))
         patches.enter_context(nodes_reported(print))
+        patches.enter_context(watch.QuantizationWatch().watching())
+        patches.enter_context(watch.lowerings_reported(print))
+        patches.enter_context(watch.serializations_reported(print))
         patches.enter_context(rejections_noted())
         patches.enter_context(module_calls_through(print))
         patches.enter_context(flatc_found())

@@ -34,6 +34,7 @@ def check(
     quantized_io: bool = False,
     transform_passes: Sequence[Any] | None = None,
     strict: bool = True,
+    lower: Callable[..., Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     fvp: str | os.PathLike[str] | None = None,
     fvp_runner: str | os.PathLike[str] | None = None,
@@ -63,6 +64,7 @@ def check(
         quantized_io=quantized_io,
         transform_passes=transform_passes,
         strict=strict,
+        lower=lower,
     )
     settings = Settings(
         timeout=valid_timeout("timeout", timeout),

@@ -18,6 +18,7 @@ from ..inputs.example import Inputs
 from ..isolation.blame import our_bugs_named
 from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
+from .own_function import require_usable_lower
 from .request import Request
 
 
@@ -34,6 +35,7 @@ def prepared(
                 name = root_class(request.model) or name
                 request = _with_module(request, request.model)
             request.recipe.require_valid()
+            require_usable_lower(request)
             _require_metric(request.metric, cases)
             example = Inputs.of(request.inputs, request.kwargs)
             require_callable(request.model, example)
@@ -57,6 +59,7 @@ def prepared(
             metric=request.metric,
             recipe=request.recipe,
             gradients=gradients,
+            inputs_are_a_tuple=isinstance(request.inputs, tuple),
         )
 
 

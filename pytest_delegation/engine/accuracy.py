@@ -32,7 +32,8 @@ def require_float_model(model: ModelUnderTest, case: Case, exported: ExportedPro
             )
     elif not model.recipe.quantize:
         for name in _arguments(model):
-            raise DelegationSetupError(f"quantize=False leaves {name} unused. Drop one of them.")
+            cause = "A lower that does not quantize" if model.recipe.lower else "quantize=False"
+            raise DelegationSetupError(f"{cause} leaves {name} unused. Drop one of them.")
 
 
 def _arguments(model: ModelUnderTest) -> list[str]:

@@ -75,7 +75,7 @@ def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:
             "The model is already quantized, so quantizer would go unused. Drop it, "
             "or pass the float model."
         )
-    if recipe.quantized_io and not recipe.quantize and not is_quantized(program):
+    if recipe.quantized_io and not (recipe.quantize or recipe.lower or is_quantized(program)):
         raise DelegationSetupError(
             "quantized_io=True needs a quantized model: drop quantize=False."
         )

@@ -32,6 +32,8 @@ class ModelUnderTest:
     recipe: Recipe
     # Whether it is exported with gradients on. The user's own code decides.
     gradients: bool
+    # The user's `lower` gets them in the form in which they were given.
+    inputs_are_a_tuple: bool
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:
         """The same model, with `change` applied to the example and to each sample."""

@@ -29,7 +29,6 @@ from .stage_errors import errors_blamed_on
 
 @dataclass(frozen=True)
 class Quantized:
-    exported: ExportedProgram
     # Copies to run, which lowering leaves alone.
     program: Program
     float_program: Program
@@ -43,7 +42,7 @@ def quantize_model(
     target: Target,
     spec: Any,
     resources: Resources,
-) -> Quantized:
+) -> tuple[ExportedProgram, Quantized]:
     recipe, root = model.recipe, resources.root
     # Copied now, because the quantizer folds a factor into the weights in place.
     float_program = Program(exported)
@@ -61,7 +60,7 @@ def quantize_model(
         module, constants = quantized_module(exported, quantizer, samples, resources.known_ranges)
         program = export(module, model)
     losses = partial(constant_losses, constants, module, root)
-    return Quantized(program, Program(program), float_program, losses)
+    return program, Quantized(Program(program), float_program, losses)
 
 
 def quantized_module(

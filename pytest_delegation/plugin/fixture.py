@@ -45,8 +45,12 @@ class Delegation:
         quantized_io: bool = False,
         transform_passes: Sequence[Any] | None = None,
         strict: bool = True,
+        lower: Callable[..., Any] | None = None,
     ) -> Result:
-        """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes."""
+        """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes.
+
+        With `lower`, your own `lower(model, inputs)` does the quantizing and lowering.
+        """
         __tracebackhide__ = True
         recipe = Recipe(
             quantizer=quantizer,
@@ -54,6 +58,7 @@ class Delegation:
             quantized_io=quantized_io,
             transform_passes=transform_passes,
             strict=strict,
+            lower=lower,
         )
         return self._marked_test.run(
             Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)

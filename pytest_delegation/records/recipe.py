@@ -14,6 +14,8 @@ class Recipe:
     quantized_io: bool = False
     transform_passes: Any = None
     strict: bool = True
+    # The user's own function, in place of all the above but `quantized_io`.
+    lower: Callable[..., Any] | None = None
 
     def require_valid(self) -> None:
         for name in ("quantize", "quantized_io", "strict"):

@@ -8,7 +8,7 @@ from production import BOARD, TARGET, load_frames, load_model
 from pytest_delegation import EthosU
 
 
-@pytest.mark.fully_delegated(EthosU(TARGET, **BOARD), layouts=["contiguous"], max_sram=64 * 1024)
+@pytest.mark.fully_delegated(EthosU(TARGET, **BOARD), layouts=["contiguous"], max_ram=64 * 1024)
 def test_doorbell_classifier(delegation):
     frames = load_frames().transpose(0, 3, 1, 2)
     example = torch.from_numpy(frames[:1])

@@ -18,7 +18,7 @@ from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, EthosU, assert_fully_delegated
 from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.report.failure import describe_failure
-from support import ROOT
+from support import ROOT, only_on
 from tiny_models import Conv, image
 
 U55 = "ethos-u55-128"
@@ -164,6 +164,18 @@ def test_ram_needs_the_ini_file_that_a_program_names(tmp_path):
     with pytest.raises(DelegationSetupError, match=r"max_ram cannot be checked.*config_ini="):
         assert_fully_delegated(edge, target=U55, max_ram=10**6)
     assert assert_fully_delegated(edge, target=EthosU(U55, config_ini=ini), max_ram=10**6).budgets
+
+
+@only_on((1, 6))
+@pytest.mark.real
+def test_weights_outside_the_file_pass_no_budget():
+    from executorch.backends.arm.ethosu.compile_spec import VelaExternalBlockPlacements
+
+    outside = VelaExternalBlockPlacements(weight_data="weights")
+    edge = plain_recipe.lower(Conv(), image(), U55, external_block_placements=outside)
+    assert assert_fully_delegated(edge, target=U55, max_ram=10**6).memory.weight_bytes is None
+    with pytest.raises(DelegationSetupError, match=r"max_flash cannot be checked.*outside"):
+        assert_fully_delegated(edge, target=U55, max_flash=10**6)
 
 
 @pytest.mark.parametrize(

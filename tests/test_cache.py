@@ -26,6 +26,8 @@ from small_models import KeywordSpotter
 from support import ROOT
 from tiny_models import Conv, Sorts, image, miscompiled
 
+pytestmark = pytest.mark.plumbing
+
 FINDINGS = Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort", source="m.py:1", source_line="a"),))
 SITES = [("m.py:1", "a"), ("m.py:1", "a")]
 

@@ -10,6 +10,8 @@ from torch import nn
 
 from tiny_models import image
 
+pytestmark = pytest.mark.plumbing
+
 
 class Sort(nn.Module):
     def forward(self, x):

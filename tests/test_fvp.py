@@ -20,6 +20,8 @@ from pytest_delegation.records.settings import Settings
 from support import is_gone, wait_until
 from tiny_models import Conv, TwoInTwoOut, image
 
+pytestmark = pytest.mark.plumbing
+
 LOG = "[executorch:method.cpp:1 load()]"
 
 

@@ -10,6 +10,8 @@ from pytest_delegation.isolation.child import Child, describe_exit
 from pytest_delegation.records.errors import ToolError
 from tiny_models import Conv, Sorts, image
 
+pytestmark = pytest.mark.plumbing
+
 XFAIL = "@pytest.mark.xfail"
 OUR_BUG = "This is a bug in pytest-delegation"
 

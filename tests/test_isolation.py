@@ -21,6 +21,8 @@ from pytest_delegation.records.errors import ToolError
 from support import HEADER, is_gone, only_on, wait_until
 from tiny_models import Accumulates, Conv, image
 
+pytestmark = pytest.mark.plumbing
+
 
 @pytest.fixture
 def child():

@@ -5,6 +5,8 @@ Each test sends the alarm itself at the moment that matters, so none depends on 
 
 import pytest
 
+pytestmark = pytest.mark.plumbing
+
 LIMIT = "--timeout=300"
 
 

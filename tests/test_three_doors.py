@@ -9,6 +9,8 @@ import pytest
 
 from pytest_delegation import Result
 
+pytestmark = pytest.mark.plumbing
+
 MODELS = """
 from tiny_models import *
 class Refuses(Conv):

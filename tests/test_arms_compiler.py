@@ -8,6 +8,7 @@ import pytest
 
 from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated
+from pytest_delegation.backends.ethos_u.memory import _DEFAULT_SCRATCH_LIMIT
 from pytest_delegation.cli import main
 from pytest_delegation.graphs import pte
 from pytest_delegation.isolation.global_state import global_state_restored
@@ -60,6 +61,11 @@ def test_its_files_pass(arms_compiler):
     bundled.write_bytes(bundled.read_bytes()[:900])
     with pytest.raises(DelegationSetupError, match="truncated or damaged"):
         assert_fully_delegated(bundled, target=U55)
+
+
+def test_it_refuses_the_scratch_size_that_we_warn_of(arms_compiler):
+    with pytest.raises(RuntimeError, match=f"capacity of {_DEFAULT_SCRATCH_LIMIT} bytes"):
+        arms_compiler("net.pte", size=384)
 
 
 def with_arms_recipe(model, x):

@@ -12,6 +12,7 @@ from torch import nn
 
 import plain_recipe
 from pytest_delegation import DelegationSetupError, EthosU
+from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.report.failure import describe_failure
 from support import only_on, ops
 from tiny_models import Conv, CrashesVela, Split, image, nicked
@@ -176,7 +177,8 @@ def test_misuse_that_shows_in_its_result(check, lower, options, message):
 
 
 def test_a_program_from_before_the_call_is_refused(check):
-    earlier = for_xnnpack(Conv(), (image(),))
+    with flatc_found():
+        earlier = for_xnnpack(Conv(), (image(),))
     with pytest.raises(DelegationSetupError, match="did not lower in this call"):
         check(Conv(), image(), target="xnnpack", lower=lambda model, x: earlier)
 

@@ -29,8 +29,8 @@ FORMS = pytest.mark.parametrize("form", ["edge", "executorch", "pte"])
 def forms_of(tmp_path_factory):
     def forms_of(make_edge):
         pte = tmp_path_factory.mktemp("own") / "model.pte"
-        edge = make_edge()
         with flatc_found():
+            edge = make_edge()
             executorch = copy.deepcopy(edge).to_executorch()
         pte.write_bytes(executorch.buffer)
         return {"edge": edge, "executorch": executorch, "pte": pte}

@@ -18,7 +18,7 @@ def require_marker_covered(keys: Mapping[str, Any], results: Sequence[Result]) -
     for result in results:
         if result.error and result.error.inconclusive:
             raise DelegationSetupError(f"The test hid a setup error: {result.error.message}")
-    measured = {budget.name for result in results for budget in result.budgets}
+    measured = set.intersection(*({budget.name for budget in r.budgets} for r in results))
     for key in ("numerics", "tolerance", *ACCURACY_LIMITS, *BUDGETS):
         if keys.get(key) not in _OFF and key not in measured:
             raise DelegationSetupError(

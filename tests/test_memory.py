@@ -166,6 +166,11 @@ def test_ram_needs_the_ini_file_that_a_program_names(tmp_path):
     assert assert_fully_delegated(edge, target=EthosU(U55, config_ini=ini), max_ram=10**6).budgets
 
 
+def test_a_program_without_weights(check):
+    result = check(nn.MaxPool2d(2, 2).eval(), image())
+    assert result.memory.weight_bytes == result.estimates.flash_bytes == 0
+
+
 @only_on((1, 6))
 @pytest.mark.real
 def test_weights_outside_the_file_pass_no_budget():

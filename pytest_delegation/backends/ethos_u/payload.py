@@ -28,5 +28,6 @@ def read_sizes(payload: bytes) -> Sizes:
     return Sizes(
         scratch=int.from_bytes(blocks[b"scratch_size"] or b"", "little"),
         state=int.from_bytes(blocks.get(b"persistent_size") or b"", "little"),
-        weights=None if weights is None else len(weights),
+        # Where there are no weights, Vela writes a single byte.
+        weights=None if weights is None else len(weights) * (len(weights) > 1),
     )

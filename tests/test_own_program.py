@@ -1,6 +1,7 @@
 """`assert_fully_delegated`, on what a plain export script makes."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -123,6 +124,14 @@ def test_an_ini_file_is_known_by_its_content(for_a_board, tmp_path):
     (tmp_path / "board.ini").write_text(text.replace("core_clock=", "core_clock=1"))
     assert_fully_delegated(for_a_board["pte"], target=EthosU(U55, config_ini=tmp_path / "copy.ini"))
     failure(for_a_board["pte"], target=EthosU(U55, config_ini=tmp_path / "board.ini"))
+
+
+@FORMS
+def test_it_needs_no_vela(integer, form, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ethosu.vela", None)
+    assert assert_fully_delegated(integer[form], target=U55, max_pte=10**6).delegates == 1
+    with pytest.raises(DelegationSetupError, match=r"max_ram cannot be checked.*not here"):
+        assert_fully_delegated(integer[form], target=U55, max_ram=10**6)
 
 
 def test_a_delegate_that_takes_floats_has_no_quantized_io(forms_of):

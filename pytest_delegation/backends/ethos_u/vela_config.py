@@ -19,7 +19,11 @@ def given_ini(board: EthosU) -> str:
 
 
 def builtin_folder() -> Path:
-    return Path(str(files("ethosu.vela"))).parent / "config_files"
+    try:
+        return Path(str(files("ethosu.vela"))).parent / "config_files"
+    except ModuleNotFoundError:
+        # A finished program can be judged without Vela. None of Vela's files is found then.
+        return Path(os.devnull)
 
 
 def locate_ini(given: str, working_folder: Path) -> Path:

@@ -13,11 +13,11 @@ from ..gate.budgets import USE_LOWER, require_measured_budgets
 from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.output import muted
-from ..records.errors import DelegationError, DelegationSetupError, require_known, unchecked_result
+from ..records.errors import DelegationSetupError, require_known, unchecked_result
 from ..records.policy import PROGRAM_BUDGETS, Policy
 from ..records.result import Result
-from ..report.failure import describe_failure, describe_strict_failure
 from .keys import MARKER_KEYS, parse_keys
+from .passing import require_passed
 from .plan import build_policy, require_measurable
 from .running_test import RunningTest, running_test
 
@@ -55,10 +55,7 @@ def assert_fully_delegated(
         test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
         raise
     test.results.append(result)
-    if result.status != "delegated":
-        raise DelegationError(describe_failure(result), result)
-    if test.strict and result.warnings:
-        raise DelegationError(describe_strict_failure(result), result)
+    require_passed(result, strict=test.strict)
     return result
 
 

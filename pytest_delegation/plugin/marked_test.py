@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from ..api.passing import require_passed
 from ..api.plan import Plan
 from ..api.request import Request
 from ..api.running_test import RunningTest
@@ -19,7 +20,7 @@ from ..engine.resources import Resources
 from ..records.errors import DelegationError, DelegationSetupError, unchecked_result
 from ..records.policy import Policy
 from ..records.result import Result
-from ..report.failure import describe_failure, describe_strict_failure
+from ..report.failure import describe_failure
 from .marker import MARKER, marked_keys, read_markers
 from .options import Options
 from .programs_only import require_marker_covered
@@ -170,10 +171,7 @@ class MarkedTest:
         if result.error and result.error.inconclusive:
             self._undecided = DelegationError(describe_failure(result), result)
             raise self._undecided
-        if result.status != "delegated":
-            raise DelegationError(describe_failure(result), result)
-        if self._strict and result.warnings:
-            raise DelegationError(describe_strict_failure(result), result)
+        require_passed(result, strict=self._strict)
         return result
 
     def _artifacts_folder(self) -> Path | None:

@@ -29,7 +29,7 @@ class ModelCapture:
 
     def saw_one_model(self) -> bool:
         """An export script calls graphs of its own making, which are not the model."""
-        called = [calls.model for calls in self._calls.values() if calls.checked]
+        called = [calls.model for calls in self._called().values()]
         return len(called) == 1 and not isinstance(called[0], GraphModule)
 
     @contextmanager
@@ -56,8 +56,11 @@ class ModelCapture:
                 return maker
         return "another model" if comes_from_other_weights(inputs, model) else None
 
+    def _called(self) -> dict[int, ModelCalls]:
+        return {key: calls for key, calls in self._calls.items() if calls.checked}
+
     def _only_model(self) -> ModelCalls:
-        called = {key: calls for key, calls in self._calls.items() if calls.checked}
+        called = self._called()
         for use in self._activity.methods.values():
             if id(use.owner) not in called and (use.layers or use.name == "forward"):
                 seen = "only its layers were seen" if use.layers else "its call was not seen"

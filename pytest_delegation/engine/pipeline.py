@@ -42,7 +42,9 @@ def evaluate(
     return evaluation.with_files({"fvp.log": simulator.log.encode()} if simulator else {})
 
 
-def _from_export(exam: Examination, rest: Callable[[ExportedProgram], Evaluation]) -> Evaluation:
+def _from_export(
+    exam: Examination, rest: Callable[[Examination, ExportedProgram], Evaluation]
+) -> Evaluation:
     model, root = exam.model, exam.resources.root
     try:
         exported, warnings = export_model(model, root)
@@ -51,7 +53,7 @@ def _from_export(exam: Examination, rest: Callable[[ExportedProgram], Evaluation
     require_float_model(model, exam.case, exported)
     files = exam.snapshot("exported", exported)
     blocks = mode_blocks(exported, root) if _is_to_be_quantized(model, exported) else {}
-    evaluation = rest(exported)
+    evaluation = rest(exam, exported)
     cpu_ops = tuple(blamed_on_its_block(op, blocks) for op in evaluation.findings.cpu_ops)
     evaluation = replace(evaluation, files={**files, **evaluation.files})
     return evaluation.with_findings(cpu_ops=cpu_ops).with_warnings(warnings)
@@ -62,12 +64,13 @@ def _is_to_be_quantized(model: ModelUnderTest, exported: ExportedProgram) -> boo
 
 
 def _by_recipe(exam: Examination) -> Evaluation:
-    def rest(exported: ExportedProgram) -> Evaluation:
-        reuse = Reuse(exam.model, exam.case, exported, exam.resources, enabled=not exam.keep_files)
-        from_quantize = partial(_from_quantize, exam, exported, reuse)
-        return reuse.find_or_run(reuse.key_after_export(exported), from_quantize)
+    return _from_export(exam, _from_cache)
 
-    return _from_export(exam, rest)
+
+def _from_cache(exam: Examination, exported: ExportedProgram) -> Evaluation:
+    reuse = Reuse(exam.model, exam.case, exported, exam.resources, enabled=not exam.keep_files)
+    from_quantize = partial(_from_quantize, exam, exported, reuse)
+    return reuse.find_or_run(reuse.key_after_export(exported), from_quantize)
 
 
 def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -> Evaluation:
@@ -96,7 +99,7 @@ def _by_own_function(exam: Examination) -> Evaluation:
     from .own_function.call import FunctionCall
 
     model, root = exam.model, exam.resources.root
-    call = FunctionCall(model, exam.case.target, exam.resources, keep_files=exam.keep_files)
+    call = FunctionCall(model, exam.case.target, exam.resources, exam.snapshot)
     try:
         with errors_blamed_on("lower", root, mute=False):
             lowered = call.run()
@@ -104,7 +107,7 @@ def _by_own_function(exam: Examination) -> Evaluation:
         return Evaluation().ended_by(_eager_failure(exam) or failure)
     source = call.sources[0]
 
-    def rest(exported: ExportedProgram) -> Evaluation:
+    def rest(exam: Examination, exported: ExportedProgram) -> Evaluation:
         require_same_outputs(source.program, exported)
         quantized = None
         if _is_to_be_quantized(exam.model, exported):
@@ -112,8 +115,7 @@ def _by_own_function(exam: Examination) -> Evaluation:
         return exam.run(exported, quantized, lambda: lowered).with_files(source.files)
 
     with adopted(model, exam.case.layout, call) as as_exported:
-        exam = replace(exam, model=as_exported)
-        return _from_export(exam, rest)
+        return _from_export(replace(exam, model=as_exported), rest)
 
 
 def _eager_failure(exam: Examination) -> StageFailure | None:

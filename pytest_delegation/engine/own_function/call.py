@@ -1,5 +1,6 @@
 """Call the user's `lower` on copies, and keep what the later stages need of its work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,6 @@ from ..eager import private_copy
 from ..managers import manager_in
 from ..model import ModelUnderTest
 from ..resources import Resources
-from ..snapshots import snapshot
 from .watch import QuantizationWatch, Serialization, lowerings_reported, serializations_reported
 
 
@@ -37,7 +37,11 @@ class Source:
 
 class FunctionCall:
     def __init__(
-        self, model: ModelUnderTest, target: Target, resources: Resources, *, keep_files: bool
+        self,
+        model: ModelUnderTest,
+        target: Target,
+        resources: Resources,
+        snapshot: Callable[[str, ExportedProgram], dict[str, bytes]],
     ) -> None:
         self.sources: list[Source] = []
         # The function's own copy of the model.
@@ -45,7 +49,7 @@ class FunctionCall:
         self._model = model
         self._target = target
         self._resources = resources
-        self._keep_files = keep_files
+        self._snapshot = snapshot
         self._quantization = QuantizationWatch()
         self._serializations: list[Serialization] = []
         self._manager: Any = None
@@ -74,8 +78,7 @@ class FunctionCall:
         root = self._resources.root
         losses = constant_losses(watch.constants, watch.converted, root) if watch.converted else []
         stage = "quantized" if copied.is_quantized else "exported"
-        files = snapshot(stage, program) if self._keep_files else {}
-        self.sources.append(Source(copied, losses, files))
+        self.sources.append(Source(copied, losses, self._snapshot(stage, program)))
 
     def _make_edge(self) -> Any:
         model = self._model

@@ -1,5 +1,7 @@
 """Constants and small helpers that several test files share."""
 
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -44,3 +46,11 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def run_velas_command(tosa, name, system_config, memory_mode):
+    """With no part of the plugin. Its files go beside `tosa`."""
+    command = [sys.executable, "-m", "ethosu.vela", tosa, f"--accelerator-config={name}"]
+    command += ["--config=Arm/vela.ini", "--output-format=raw", f"--output-dir={tosa.parent}"]
+    command += [f"--system-config={system_config}", f"--memory-mode={memory_mode}"]
+    subprocess.run(command, check=True, capture_output=True)

@@ -3,7 +3,6 @@
 import copy
 import json
 import subprocess
-import sys
 from importlib.resources import files
 
 import numpy as np
@@ -18,7 +17,7 @@ from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, EthosU, assert_fully_delegated
 from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.report.failure import describe_failure
-from support import ROOT, only_on
+from support import ROOT, only_on, run_velas_command
 from tiny_models import Conv, image
 
 U55 = "ethos-u55-128"
@@ -39,10 +38,7 @@ def planned_by_flatc(file):
 
 
 def sizes_by_velas_command(tosa, board):
-    command = [sys.executable, "-m", "ethosu.vela", tosa, f"--accelerator-config={board.name}"]
-    command += ["--config=Arm/vela.ini", "--output-format=raw", f"--output-dir={tosa.parent}"]
-    command += [f"--system-config={board.system_config}", f"--memory-mode={board.memory_mode}"]
-    subprocess.run(command, check=True, capture_output=True)
+    run_velas_command(tosa, board.name, board.system_config, board.memory_mode)
     with np.load(tosa.with_name(f"{tosa.stem}_vela.npz")) as compiled:
         return {
             "scratch": int(compiled["scratch_shape"][0]),

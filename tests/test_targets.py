@@ -1,8 +1,6 @@
 """Every target, board settings, Vela's estimates and the budgets."""
 
 import csv
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from pytest_delegation import EthosU
 from pytest_delegation.backends.ethos_u.board import ACCELERATORS
 from pytest_delegation.report.failure import describe_failure
 from small_models import KeywordSpotter
-from support import ROOT, only_on, ops
+from support import ROOT, only_on, ops, run_velas_command
 from tiny_models import Conv, Split, image
 
 U55 = "ethos-u55-128"
@@ -34,10 +32,7 @@ def test_every_accelerator(check, name):
 
 
 def velas_own_figures(tosa):
-    command = [sys.executable, "-m", "ethosu.vela", tosa, f"--accelerator-config={U55}"]
-    command += ["--config=Arm/vela.ini", "--output-format=raw", f"--output-dir={tosa.parent}"]
-    command += ["--system-config=Ethos_U55_High_End_Embedded", "--memory-mode=Shared_Sram"]
-    subprocess.run(command, check=True, capture_output=True)
+    run_velas_command(tosa, U55, "Ethos_U55_High_End_Embedded", "Shared_Sram")
     (summary,) = tosa.parent.glob(f"{tosa.stem}_summary*.csv")
     (row,) = csv.DictReader(summary.read_text().splitlines())
     memory = (float(row[f"{name}_memory_used"]) * 1024 for name in ("sram", "off_chip_flash"))

@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal[
-    "delegated", "over_budget", "degraded", "mismatch", "fallback", "error", "not_checked"
+    "delegated",
+    "regressed",
+    "over_budget",
+    "degraded",
+    "mismatch",
+    "fallback",
+    "error",
+    "not_checked",
 ]
 Stage = Literal[
     "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
@@ -147,6 +154,8 @@ class Accuracy:
     metric_quantized: float | None = None
     outputs: tuple[OutputAccuracy, ...] = ()
     worst_layers: tuple[LayerLoss, ...] = ()
+    # The least exact activation of each module and source line, in the order of the graph.
+    layers: tuple[LayerLoss, ...] = ()
     calibration_problem: str | None = None
 
 
@@ -215,6 +224,42 @@ class Budget:
     @property
     def excess(self) -> int:
         return max(0, self.figure - self.limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A figure that is not what it was."""
+
+    figure: str
+    before: int | float
+    after: int | float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerChange(Change):
+    layer: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VersionChange:
+    package: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgainstBaseline:
+    has_entry: bool
+    max_regression: float
+    # Records this test in the baseline.
+    command: str
+    # The figures that have moved by more than `max_regression`.
+    worse: tuple[str, ...] = ()
+    better: tuple[str, ...] = ()
+    # Those that only one of the two has.
+    uncompared: tuple[str, ...] = ()
+    grown_layers: tuple[LayerChange, ...] = ()
+    changed_versions: tuple[VersionChange, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,6 +336,8 @@ class Result(Findings):
     allow: dict[str, int] = field(default_factory=dict, hash=False)
     budgets: tuple[Budget, ...] = ()
     shortfalls: tuple[Shortfall, ...] = ()
+    changes: tuple[Change, ...] = ()
+    baseline: AgainstBaseline | None = None
     layout_is_cause: bool | None = None
     batch_one_passes: bool | None = None
     artifacts: str | None = None

@@ -13,7 +13,7 @@ from .calibration import calibration_problem
 from .data import JudgedData
 from .measure import measure
 from .unrounded import Unrounded
-from .worst_layers import least_exact, most_harmful
+from .worst_layers import every_layer, least_exact, most_harmful
 
 _UNSEEN_VALUES = "Calibration does not suit this data: it never saw values as large as these."
 
@@ -54,5 +54,9 @@ def assess(
         problem = calibration_problem(calibrated, data, typical)
         if data.name == "evaluation" and culprits[0].kind == "clipping":
             problem = problem or _UNSEEN_VALUES
-    layers = tuple(culprit.loss for culprit in culprits)
-    return replace(accuracy, worst_layers=layers, calibration_problem=problem)
+    return replace(
+        accuracy,
+        worst_layers=tuple(culprit.loss for culprit in culprits),
+        layers=every_layer(run, root),
+        calibration_problem=problem,
+    )

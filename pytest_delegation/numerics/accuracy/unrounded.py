@@ -11,6 +11,7 @@ from ...graphs.exported import is_dequantize
 from ..layer import Layer, layers_of, quantize_behind
 from ..outputs import measured_nodes
 from ..programs import Program, Run
+from ..sqnr import sqnr
 
 
 class Unrounded:
@@ -23,6 +24,10 @@ class Unrounded:
         self._output = measured_nodes(program)[output]
         # With no activation rounded: the output, and the float value at each conversion.
         self.output, self.values = self._run(())
+        self.own_sqnr = {
+            layer: sqnr(self.values[node], layer.quantization.rounded(self.values[node]))
+            for node, layer in self.layers.items()
+        }
 
     def output_with(self, rounded: Collection[Layer]) -> Tensor:
         return self._run({layer.node for layer in rounded})[0]

@@ -30,11 +30,22 @@ class Culprit:
     kind: Kind | None
 
 
+def every_layer(run: Unrounded, root: Path) -> tuple[LayerLoss, ...]:
+    """What each module and source line loses of its own values."""
+    losses: dict[object, LayerLoss] = {}
+    for layer in run.layers.values():
+        place = place_of(layer.main_op, root)
+        key = (place.module, place.source) if place.where else place.op
+        if key not in losses or run.own_sqnr[layer] < losses[key].sqnr_db:
+            losses[key] = LayerLoss(**vars(place), sqnr_db=run.own_sqnr[layer])
+    return tuple(losses.values())
+
+
 def least_exact(
     run: Unrounded, output: Node, constants: Sequence[LayerLoss], root: Path
 ) -> list[Culprit]:
     """By what each loses of its own values, which takes no further run of the model."""
-    layers = sorted(_leading_to(output, run), key=lambda layer: _own_sqnr(layer, run))
+    layers = sorted(_leading_to(output, run), key=run.own_sqnr.__getitem__)
     by_scale: dict[object, Layer] = {}
     for layer in layers:
         by_scale.setdefault(layer.quantization, layer)
@@ -90,16 +101,11 @@ def _leading_to(output: Node, run: Unrounded) -> list[Layer]:
     return [layer for node, layer in run.layers.items() if node in needed]
 
 
-def _own_sqnr(layer: Layer, run: Unrounded) -> float:
-    values = run.values[layer.node]
-    return sqnr(values, layer.quantization.rounded(values))
-
-
 def _culprit(layer: Layer, harm: float | None, run: Unrounded, root: Path) -> Culprit:
     cause = cause_of(layer, run)
     loss = LayerLoss(
         **vars(place_of(cause.op if cause else layer.main_op, root)),
-        sqnr_db=_own_sqnr(layer, run),
+        sqnr_db=run.own_sqnr[layer],
         output_sqnr_db=harm,
         cause=cause.text if cause else None,
     )

@@ -1,0 +1,1 @@
+"""The files that users keep, and that every later release must still read."""

@@ -1,0 +1,134 @@
+"""The baseline file. docs/baseline.md describes its format."""
+
+import json
+import os
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..records.case_key import LAYOUT_KEYS, CaseKey
+from ..records.errors import DelegationSetupError
+from ..records.figures import Figures, Recorded
+from .document import damaged, read_document, require_version
+
+FORMAT = 1
+Entries = Mapping[CaseKey, Recorded]
+# Above this depth each key has a line of its own. So one layer takes one line.
+_INLINE_DEPTH = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Group(Figures):
+    """The layouts of one test and target that have equal figures."""
+
+    layouts: list[str]
+    # Only where they are not the file's.
+    versions: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class _File:
+    format: int
+    versions: dict[str, str]
+    tests: dict[str, dict[str, list[_Group]]]
+
+
+def read_baseline(path: Path) -> Entries:
+    return parse_baseline(read_document(path), path)
+
+
+def parse_baseline(document: Mapping[str, Any], path: Path) -> Entries:
+    if "format" not in document:
+        what = "a JSON report, not a baseline" if "schema" in document else "no baseline"
+        raise DelegationSetupError(
+            f"{path} is {what}. Choose another path, and record a baseline there with "
+            "--delegation-update-baseline."
+        )
+    require_version(path, document["format"], FORMAT)
+    file = _structured(document, path)
+    entries = {}
+    for test, targets in file.tests.items():
+        for target, groups in targets.items():
+            for group in groups:
+                values = dict(vars(group))
+                layouts, versions = values.pop("layouts"), values.pop("versions")
+                for layout in layouts:
+                    key = CaseKey(test, target, layout)
+                    if key in entries or layout not in LAYOUT_KEYS:
+                        problem = "twice" if key in entries else "which is unknown"
+                        raise damaged(path, f"{test} on {target} has {layout!r} {problem}")
+                    entries[key] = Recorded(Figures(**values), versions or file.versions)
+    return entries
+
+
+def _structured(document: Mapping[str, Any], path: Path) -> _File:
+    import cattrs
+
+    # Strictly: a misspelt figure, or one that became text, would silently go unchecked.
+    converter = cattrs.Converter(forbid_extra_keys=True)
+    for kind in (int, float, str):
+        converter.register_structure_hook(kind, _as_it_is)
+    try:
+        return converter.structure(document, _File)
+    except cattrs.BaseValidationError as error:
+        raise damaged(path, cattrs.transform_error(error)[0]) from None
+
+
+def _as_it_is(value: Any, kind: type) -> Any:
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        raise TypeError
+    return value
+
+
+def write_baseline(path: Path, entries: Entries) -> None:
+    """A reader finds the old file or the new one, and never a part of either."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(f"{_text(_document(entries))}\n".encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _document(entries: Entries) -> dict[str, Any]:
+    keys = sorted(entries, key=lambda key: key.order)
+    in_use = Counter(tuple(entries[key].versions.items()) for key in keys)
+    commonest = dict(max(in_use, key=in_use.__getitem__, default=()))
+    tests: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for key in keys:
+        groups = tests.setdefault(key.test, {}).setdefault(key.target, [])
+        values = _values(entries[key], commonest)
+        alike = [group for group in groups if group == {"layouts": group["layouts"], **values}]
+        if alike:
+            alike[0]["layouts"].append(key.layout)
+        else:
+            groups.append({"layouts": [key.layout], **values})
+    return {"format": FORMAT, "versions": commonest, "tests": tests}
+
+
+def _values(entry: Recorded, commonest: Mapping[str, str]) -> dict[str, Any]:
+    versions = None if entry.versions == commonest else entry.versions
+    values = {"versions": versions, **asdict(entry.figures)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _text(value: Any, depth: int = 0) -> str:
+    is_names = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    if not value or not isinstance(value, dict | list) or is_names or depth == _INLINE_DEPTH:
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        ends, parts = "{}", [f"{_text(key)}: {_text(v, depth + 1)}" for key, v in value.items()]
+    else:
+        ends, parts = "[]", [_text(each, depth + 1) for each in value]
+    body = ",\n".join(f"{'  ' * (depth + 1)}{part}" for part in parts)
+    return f"{ends[0]}\n{body}\n{'  ' * depth}{ends[1]}"

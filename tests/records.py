@@ -1,6 +1,24 @@
-"""Made-up records for the renderers, which read nothing else."""
+"""Made-up records for the renderers, and their output as a reader sees it."""
 
-from pytest_delegation.records.result import Accuracy, CpuOp, GraphNode, LayerLoss, OutputAccuracy
+from dataclasses import replace
+
+from bs4 import BeautifulSoup
+from markdown_it import MarkdownIt
+
+from pytest_delegation.gate.baseline import Reference, hold_against
+from pytest_delegation.records.figures import Recorded, figures_of
+from pytest_delegation.records.policy import Policy
+from pytest_delegation.records.result import (
+    Accuracy,
+    CpuOp,
+    Estimates,
+    GraphNode,
+    LayerCost,
+    LayerLoss,
+    Memory,
+    OutputAccuracy,
+)
+from pytest_delegation.report import json, markdown, terminal
 from pytest_delegation.report.run import Entry, Run
 
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
@@ -42,8 +60,52 @@ def accuracy(sqnr_db, *, proves_little=False, text="head", **fields):
     output = OutputAccuracy(output=0, part=None, sqnr_db=sqnr_db, proves_little=proves_little)
     layer = LayerLoss(op="aten.cat.default", module=text, module_class="Head", sqnr_db=1.0)
     defaults = {"data": "evaluation", "samples": 10, "agreement": 0.9, "worst_layers": (layer,)}
+    defaults["layers"] = (LayerLoss(op="input x", sqnr_db=50.0), layer)
     return Accuracy(sqnr_db=sqnr_db, outputs=(output,), **defaults | fields)
 
 
-def run_of(*entries, complete=True):
-    return Run(entries, complete=complete, versions={})
+def costing(name="test_a", layout="given", cycles=2000, ram=4000, text="stem", **fields):
+    """With every figure. The layer `text` has all cycles but 100."""
+    place = {"op": "conv2d", "module_class": "Conv2d", "source": "m.py:7", "source_line": text}
+    defaults = {
+        "estimates": Estimates(
+            sram_bytes=1024, flash_bytes=512, dram_bytes=0, cycles=cycles, per_delegate=()
+        ),
+        "memory": Memory(ram_bytes=ram, pte_bytes=3000, planned_bytes=100),
+        "accuracy": accuracy(40.0, text=text),
+        "layers": (
+            LayerCost(**place, module=text, cycles=cycles - 100, sram_bytes=900, weight_bytes=400),
+            LayerCost(op="linear", module="head", cycles=100, sram_bytes=50, weight_bytes=80),
+        ),
+    }
+    return entry(name, layout, **defaults | fields)
+
+
+def against(before, after, *, updating=False, **policy):
+    """`after`, held against a baseline that recorded `before`, if that is not None."""
+    recorded = before and Recorded(figures_of(before), {"executorch": "1.1.0", "torch": "2.10.0"})
+    reference = Reference(
+        entry=recorded,
+        versions={"executorch": "1.6.0", "torch": "2.10.0+cpu"},
+        command=f"pytest {after.test} --delegation-update-baseline",
+        updating=updating,
+    )
+    result = hold_against(after, reference, Policy(**policy))
+    return replace(result, outcome="passed" if result.status == "delegated" else "failed")
+
+
+def run_of(*entries, complete=True, versions=None, **fields):
+    return Run(entries, complete=complete, versions=versions or {}, **fields)
+
+
+def as_page(renderer, run):
+    text = renderer.render(run)
+    return MarkdownIt().enable("table").render(text) if renderer is markdown else text
+
+
+def as_text(renderer, run):
+    if renderer is terminal:
+        return " ".join(" ".join(terminal.render(run)).split())
+    if renderer is json:
+        return json.render(run)
+    return BeautifulSoup(as_page(renderer, run), "html.parser").get_text()

@@ -2,31 +2,17 @@
 
 import json as json_library
 import re
+from dataclasses import asdict
 
 import pytest
 from bs4 import BeautifulSoup
-from markdown_it import MarkdownIt
 
 from pytest_delegation.artifacts.folder import folder_name
 from pytest_delegation.records.layout_names import LAYOUT_NAMES
 from pytest_delegation.records.result import CpuOp
 from pytest_delegation.report import html, json, markdown, terminal
-from records import HOSTILE, entry, fallback, run_of
+from records import HOSTILE, against, as_page, as_text, costing, entry, fallback, run_of
 from support import ROOT
-
-
-def as_page(renderer, run):
-    text = renderer.render(run)
-    return MarkdownIt().enable("table").render(text) if renderer is markdown else text
-
-
-def as_text(renderer, run):
-    if renderer is terminal:
-        return " ".join(" ".join(terminal.render(run)).split())
-    if renderer is json:
-        return json.render(run)
-    return BeautifulSoup(as_page(renderer, run), "html.parser").get_text()
-
 
 EVERY_FORMAT = pytest.mark.parametrize("renderer", [terminal, json, markdown, html])
 
@@ -102,6 +88,7 @@ def test_only_a_complete_run_with_checks_has_passed():
 
 def test_every_json_key_is_documented():
     report = json_library.loads(json.render(run_of(fallback())))
+    against_baseline = asdict(against(costing(), costing(cycles=3000)).baseline)
     documentation = (ROOT / "docs/reports.md").read_text()
-    keys = [*report, *report["cases"][0], *report["cases"][0]["cpu_ops"][0]]
+    keys = [*report, *report["cases"][0], *report["cases"][0]["cpu_ops"][0], *against_baseline]
     assert [key for key in keys if f"`{key}`" not in documentation] == []

@@ -20,8 +20,7 @@ def degradation(result: Result) -> Iterator[list[str]]:
     yield [line for missed in result.shortfalls for line in _missed(missed, accuracy)]
     if accuracy.calibration_problem:
         yield [accuracy.calibration_problem]
-    if accuracy.worst_layers:
-        yield ["The layers that lose the most:", *_layers(accuracy.worst_layers)]
+    yield worst_layers(accuracy)
     if is_ruined(result):
         yield ['If the weights or the data are only placeholders, set min_sqnr="off".']
 
@@ -52,6 +51,11 @@ def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
 def _output(output: OutputAccuracy, least: float) -> str:
     collapsed = f" Every value became {output.collapsed_to}." if output.collapsed_to else ""
     return f"{output.name}: {output.sqnr_db:g} dB (min_sqnr: {least:g}).{collapsed}"
+
+
+def worst_layers(accuracy: Accuracy) -> list[str]:
+    lines = list(_layers(accuracy.worst_layers))
+    return ["The layers that lose the most:", *lines] if lines else []
 
 
 def _layers(layers: tuple[LayerLoss, ...]) -> Iterator[str]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
+from ..records.figures import lacks_entry
 from ..records.result import CpuOp, Result
 from .budgets import exceeded_budgets
 from .degraded import degradation, is_ruined
 from .mismatch import mismatches
+from .regressed import regression
 from .wording import indented
 
 _MAX_GROUPS = 6
@@ -30,6 +32,8 @@ def describe_strict_failure(result: Result) -> str:
 
 def headline(result: Result) -> str:
     layout = _in_layout(result)
+    if lacks_entry(result):
+        return f"{result.model} has no entry in the baseline for {result.target}{layout}"
     if result.error and result.error.stage == "internal":
         return f"pytest-delegation crashed on {result.model} for {result.target}{layout}"
     if result.error:
@@ -41,6 +45,7 @@ def headline(result: Result) -> str:
         "mismatch": "computes wrong numbers on",
         "degraded": f"{harm} quantization for",
         "over_budget": "is over budget on",
+        "regressed": "is worse than its baseline on",
     }
     return f"{result.model} {problems[result.status]} {result.target}{layout}"
 
@@ -53,6 +58,7 @@ def failure_identity(result: Result) -> object:
     """Equal for failures that need to be read only once, whatever their layouts."""
     comparisons = result.numerics.comparisons if result.numerics else ()
     layer = result.numerics.first_divergence if result.numerics else None
+    against = result.baseline if result.status == "regressed" else None
     return (
         (result.model, result.target, result.status, result.error, result.layout_is_cause),
         tuple(op for op in result.cpu_ops if not op.allowed),
@@ -61,6 +67,7 @@ def failure_identity(result: Result) -> object:
         tuple(budget for budget in result.budgets if budget.excess),
         tuple(missed.name for missed in result.shortfalls),
         (result.lost_buffer_updates, result.lost_initial_values),
+        against and (against.command, against.worse),
     )
 
 
@@ -83,6 +90,7 @@ def _findings(result: Result) -> Iterator[list[str]]:
     yield from mismatches(result)
     yield from degradation(result)
     yield from exceeded_budgets(result)
+    yield from regression(result)
 
 
 def _flow(result: Result) -> str:

@@ -16,6 +16,7 @@ def render(run: Run) -> str:
         "unused_allow": [
             {"test": test, "op": op} for test, ops in run.unused_allow.items() for op in ops
         ],
+        "unused_baseline": [key._asdict() for key in run.unused_entries],
         "cases": [
             {"nodeid": entry.nodeid, **asdict(entry), "diagnosis": entry.diagnosis}
             for entry in run.entries

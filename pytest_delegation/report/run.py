@@ -8,6 +8,8 @@ from functools import cached_property
 from importlib import metadata
 from typing import Literal, get_args
 
+from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys
+from ..records.figures import lacks_entry
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import op_family
 from ..records.result import Result, Status
@@ -16,12 +18,14 @@ from .failure import describe_failure, failure_identity, headline, signature
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
 LEGEND = {
-    "ok": "delegated",
-    "CPU": "fallback",
-    "WRONG": "mismatch",
-    "LOSSY": "degraded by quantization",
+    "ok": "passed",
+    "CPU": "an operation fell back to the CPU",
+    "WRONG": "computes wrong numbers",
+    "LOSSY": "loses too much to quantization",
     "OVER": "over budget",
-    "ERROR": "a stage failed",
+    "WORSE": "worse than the baseline",
+    "NEW": "no entry in the baseline",
+    "ERROR": "could not be converted or checked",
     "FAIL": "the test failed outside the check",
     "xfail": "expected failure",
     "skip": "skipped",
@@ -31,6 +35,7 @@ _MARKS = {
     "mismatch": "WRONG",
     "degraded": "LOSSY",
     "over_budget": "OVER",
+    "regressed": "WORSE",
     "error": "ERROR",
 }
 _DISTRIBUTIONS = (
@@ -67,7 +72,7 @@ class Entry(Result):
     @property
     def mark(self) -> str:
         if self.outcome == "failed":
-            return _MARKS.get(self.status, "FAIL")
+            return "NEW" if lacks_entry(self) else _MARKS.get(self.status, "FAIL")
         if self.outcome == "skipped":
             return "skip"
         # A test that passes with a failed check has caught the error on purpose.
@@ -104,6 +109,11 @@ class Row:
     cells: dict[str | None, Entry]
 
     @property
+    def entries(self) -> list[Entry]:
+        """In the order of the matrix, so that `given` comes first."""
+        return [self.cells[layout] for layout in (*LAYOUT_NAMES, None) if layout in self.cells]
+
+    @property
     def models(self) -> str:
         return "; ".join(dict.fromkeys(filter(None, map(signature, self.cells.values()))))
 
@@ -135,6 +145,10 @@ class Run:
     entries: tuple[Entry, ...]
     complete: bool
     versions: Mapping[str, str]
+    # What `--delegation-update-baseline` did.
+    baseline_update: str | None = None
+    # Entries of the baseline whose tests are gone.
+    unused_entries: tuple[CaseKey, ...] = ()
 
     @cached_property
     def statuses(self) -> dict[str, int]:
@@ -159,14 +173,14 @@ class Run:
         lines = []
         if not self.complete:
             lines.append("This report is partial: the run was interrupted or stopped early.")
-        if not self.entries:
-            return [*lines, "No test marked fully_delegated ran, so nothing was checked."]
-        total = len(self.entries)
-        lines.append(f"{total} case{'s' * (total != 1)}: {_counted(self.statuses)}")
-        lines.append(f"Outcomes: {_counted(self.outcomes)}")
+        if total := len(self.entries):
+            lines.append(f"{total} case{'s' * (total != 1)}: {_counted(self.statuses)}")
+            lines.append(f"Outcomes: {_counted(self.outcomes)}")
+        else:
+            lines.append("No test marked fully_delegated ran, so nothing was checked.")
         if reused := sum(entry.reused for entry in self.entries):
             lines.append(f"{reused} reused an equal lowering (marked *)")
-        return lines
+        return [*lines, self.baseline_update] if self.baseline_update else lines
 
     @cached_property
     def layouts(self) -> list[str | None]:
@@ -221,12 +235,9 @@ class Run:
 
 
 def list_places(entries: Iterable[Entry], most: int) -> list[str]:
-    """One line per test and target, with the layouts."""
-    layouts: dict[str, list[str]] = {}
-    for entry in entries:
-        name = f"{entry.row_name} on {entry.target}" if entry.target else entry.row_name
-        layouts.setdefault(name, []).extend([entry.layout] if entry.layout else [])
-    lines = [f"{name}: {', '.join(names)}" if names else name for name, names in layouts.items()]
+    lines = describe_keys(
+        CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries
+    )
     return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most} more"]
 
 

@@ -1,15 +1,19 @@
 """The Markdown report, small enough for a pull-request comment."""
 
 import html
-import re
-from collections.abc import Iterable
 
+from ..records.case_key import describe_keys
+from .cheaper_layouts import cheaper_layouts
+from .figure_table import NOTE, FigureRow, FigureTable
+from .figures import LABELS, Cell
+from .markup import backticks, code, code_cell, table_head, table_line
 from .run import Entry, Failure, Row, Run, list_places
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
-_MATRIX_BYTES = 24_000
-_FAILURE_BYTES = 30_000
-_NOTE_BYTES = 4_000
+_MATRIX_BYTES = 16_000
+_FIGURE_BYTES = 12_000
+_FAILURE_BYTES = 22_000
+_NOTE_BYTES = 3_000
 _MAX_DIAGNOSIS = 4_000
 
 
@@ -19,35 +23,56 @@ def render(run: Run) -> str:
         parts += [_matrix(run), "; ".join(f"`{m}`: {text}" for m, text in run.legend.items())]
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
     warnings = [
-        f"- {_code(warning)} in {', '.join(map(_code, list_places(entries, 3)))}"
+        f"- {code(warning)} in {', '.join(map(code, list_places(entries, 3)))}"
         for warning, entries in run.warnings.items()
     ]
     unused = [
-        f"- {_code(test)}: no case in this run needed {', '.join(map(_code, ops))}"
+        f"- {code(test)}: no case in this run needed {', '.join(map(code, ops))}"
         for test, ops in run.unused_allow.items()
     ]
-    for heading, items, room in (
-        ("Failures", failures, _FAILURE_BYTES),
-        ("Warnings", warnings, _NOTE_BYTES),
-        ("Unused `allow` entries", unused, _NOTE_BYTES),
-    ):
-        if items:
-            parts += [f"### {heading}", _fitted(items, room)]
+    cheaper = [f"- {code(place)}: {hint}" for place, hint in cheaper_layouts(run).items()]
+    gone = [f"- {code(place)}" for place in describe_keys(run.unused_entries)]
+    sections = {
+        "Failures": _fitted(failures, _FAILURE_BYTES),
+        "Figures": _figures(FigureTable(run)),
+        "Cheaper layouts": _fitted(cheaper, _NOTE_BYTES),
+        "Warnings": _fitted(warnings, _NOTE_BYTES),
+        "Unused `allow` entries": _fitted(unused, _NOTE_BYTES),
+        "Baseline entries whose tests are gone": _fitted(gone, _NOTE_BYTES),
+    }
+    parts += [f"### {heading}\n\n{text}" for heading, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
 
 
 def _matrix(run: Run) -> str:
     headings = ["Test", "Model", "Target", *(layout or "no layout" for layout in run.layouts)]
-    lines = [(row, _row(row, run)) for row in run.rows]
-    if sum(_size(line) for _, line in lines) > _MATRIX_BYTES:
-        lines.sort(key=lambda pair: not pair[0].failed)
-    rows = _fitted([line for _, line in lines], _MATRIX_BYTES)
-    return "\n".join([_table_line(headings), _table_line(["---"] * len(headings)), rows])
+    lines = [(row.failed, _row(row, run)) for row in run.rows]
+    return f"{table_head(headings)}\n{_fitted_rows(lines, _MATRIX_BYTES)}"
+
+
+def _figures(table: FigureTable) -> str:
+    if not table.rows:
+        return ""
+    head = table_head(["Test", "Target", "Layout"], [LABELS[name] for name in table.columns])
+    lines = [(each.has_moved, _figure_row(each, table.columns)) for each in table.rows]
+    has_baseline = any(each.has_baseline for each in table.rows)
+    note = NOTE + " In brackets: against the baseline, bold beyond `max_regression`." * has_baseline
+    return f"{head}\n{_fitted_rows(lines, _FIGURE_BYTES)}\n\n{note}"
+
+
+def _figure_row(each: FigureRow, columns: list[str]) -> str:
+    names = [code_cell(each.row.name), code_cell(each.row.target), each.layouts]
+    return table_line([*names, *(_figure(each.cells[name]) for name in columns)])
+
+
+def _figure(cell: Cell) -> str:
+    change = f"**{cell.change}**" if cell.is_worse or cell.is_better else cell.change
+    return f"{cell.value} ({change})" if change else cell.value
 
 
 def _row(row: Row, run: Run) -> str:
-    names = [_code(text).replace("|", r"\|") for text in (row.name, row.models, row.target)]
-    return _table_line([*names, *(_cell(row.cells.get(layout)) for layout in run.layouts)])
+    names = [code_cell(text) for text in (row.name, row.models, row.target)]
+    return table_line([*names, *(_cell(row.cells.get(layout)) for layout in run.layouts)])
 
 
 def _cell(entry: Entry | None) -> str:
@@ -57,29 +82,21 @@ def _cell(entry: Entry | None) -> str:
     return mark + r"\*" * entry.reused
 
 
-def _table_line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
 def _folded(failure: Failure) -> str:
     body = str(failure.entries[0].diagnosis).partition("\n")[2]
     text = "\n".join([*(f"in {place}" for place in failure.places(5)), body])[:_MAX_DIAGNOSIS]
-    fence = _backticks(text, at_least=3)
+    fence = backticks(text, at_least=3)
     count = len(failure.entries)
     title = html.escape(" ".join(failure.title.split()))
     summary = f"<summary>{title}{f', and {count - 1} alike' * (count > 1)}</summary>"
     return f"<details>\n{summary}\n\n{fence}text\n{text}\n{fence}\n\n</details>"
 
 
-def _code(text: str) -> str:
-    text = " ".join(text.splitlines())
-    fence = _backticks(text, at_least=1)
-    padding = " " * ("`" in text)
-    return f"{fence}{padding}{text}{padding}{fence}" if text else ""
-
-
-def _backticks(text: str, at_least: int) -> str:
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fitted_rows(lines: list[tuple[bool, str]], room: int) -> str:
+    """Each comes with whether it matters. If not all fit, those that do not are cut first."""
+    if sum(_size(line) for _, line in lines) > room:
+        lines = sorted(lines, key=lambda pair: not pair[0])
+    return _fitted([line for _, line in lines], room)
 
 
 def _fitted(items: list[str], room: int) -> str:

@@ -3,11 +3,16 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from ..records.case_key import describe_keys
+from .cheaper_layouts import cheaper_layouts
+from .figure_table import NOTE, FigureTable
+from .figures import LABELS, delta
 from .run import Entry, Row, Run, list_places
 
 _WIDTH = 80
 _CELL = 7
 _LABEL = 17
+_FIGURE_WIDTHS = {"cycles": 12, "ram_bytes": 11, "pte_bytes": 11, "sqnr_db": 9, "agreement": 10}
 _HEADINGS = {
     "contiguous": ("conti-", "guous"),
     "permute": ("per-", "mute"),
@@ -21,7 +26,7 @@ _HEADINGS = {
 
 
 def render(run: Run) -> list[str]:
-    return [*_wrapped(_matrix(run)), *failures_and_verdict(run)]
+    return [*_wrapped([*_matrix(run), *_figures(run)]), *failures_and_verdict(run)]
 
 
 def failures_and_verdict(run: Run) -> list[str]:
@@ -31,15 +36,18 @@ def failures_and_verdict(run: Run) -> list[str]:
         lines += ["-" * _WIDTH, failure.title, *(f"  in {p}" for p in failure.places(5)), *body]
     if run.failures:
         lines += ["-" * _WIDTH]
-    lines += _warnings(run)
+    lines += [*_warnings(run), *_against_baseline(run)]
+    for place, hint in cheaper_layouts(run).items():
+        lines += [f"Cheaper layout: {hint}", f"  in {place}"]
     for test, ops in run.unused_allow.items():
         lines += [f"Unused allow in {test}: no case in this run needed {', '.join(ops)}"]
     return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
 
 
 def notices(run: Run) -> list[str]:
-    """Shown even without `--delegation-report`, since they say that a pass proves little."""
-    return _wrapped([*_caught(run), *_warnings(run)])
+    """Shown even without `--delegation-report`, since a bare pass would hide them."""
+    update = [run.baseline_update] if run.baseline_update else []
+    return _wrapped([*_caught(run), *_warnings(run), *_against_baseline(run), *update])
 
 
 def _caught(run: Run) -> Iterator[str]:
@@ -56,6 +64,49 @@ def _warnings(run: Run) -> Iterator[str]:
     for warning, entries in run.warnings.items():
         yield f"Warning: {warning}"
         yield from (f"  in {place}" for place in list_places(entries, 5))
+
+
+def _against_baseline(run: Run) -> Iterator[str]:
+    moved: dict[str, list[Entry]] = {}
+    for entry in run.entries:
+        if (against := entry.baseline) and not entry.check_failed:
+            # Only an update lets a case pass that is worse.
+            for word, names in (("Worse", against.worse), ("Better", against.better)):
+                steps = [
+                    f"{LABELS[c.figure]} {delta(c)}" for c in entry.changes if c.figure in names
+                ]
+                if steps:
+                    line = f"{word} than the baseline: {', '.join(steps)}"
+                    moved.setdefault(line, []).append(entry)
+    for line, entries in moved.items():
+        yield line
+        yield from (f"  in {place}" for place in list_places(entries, 5))
+    if run.unused_entries:
+        yield "The tests of these entries in the baseline are gone. Delete them from the file:"
+        yield from (f"  {place}" for place in describe_keys(run.unused_entries))
+
+
+def _figures(run: Run) -> Iterator[str]:
+    table = FigureTable(run)
+
+    def line(label: str, cells: Iterable[str]) -> str:
+        widths = (_FIGURE_WIDTHS.get(name, 8) for name in table.columns)
+        texts = (f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
+        return (label.ljust(_LABEL + 2) + "".join(texts)).rstrip()
+
+    if not table.rows:
+        return
+    yield from ["", line("", (LABELS[name] for name in table.columns))]
+    previous = None
+    for each in table.rows:
+        if each.row is not previous:
+            yield f"{each.row.name} on {each.row.target}"
+        previous = each.row
+        cells = [each.cells[name] for name in table.columns]
+        yield line(f"  {each.layouts}", (cell.value or "-" for cell in cells))
+        if each.has_baseline:
+            yield line("    to baseline", (cell.change for cell in cells))
+    yield from [NOTE, ""]
 
 
 def _matrix(run: Run) -> Iterator[str]:
@@ -94,6 +145,10 @@ def _line(label: str, cells: Iterable[str]) -> str:
 def _wrapped(lines: Iterable[str]) -> list[str]:
     wrapped = []
     for line in lines:
+        # A command stays whole, so that it can be pasted.
+        if line.endswith(" --delegation-update-baseline"):
+            wrapped.append(line)
+            continue
         margin = " " * min(len(line) - len(line.lstrip()) + 4, _WIDTH // 2)
         pieces = textwrap.wrap(line, _WIDTH, subsequent_indent=margin, break_on_hyphens=False)
         wrapped += pieces or [""]

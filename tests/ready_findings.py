@@ -5,6 +5,7 @@ A model's class chooses the findings, which are those that a real lowering of it
 PYTEST_DONT_REWRITE, because the outer test run has imported it already.
 """
 
+import os
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -26,7 +27,8 @@ SEAM = "pytest_delegation.engine.pipeline.evaluate"
 
 def evaluate(model, case, resources, *, keep_files=False):
     # Channels-last is cheaper, so that figures differ between layouts.
-    cycles = 1500 if case.layout == "channels_last" else 2000
+    usual = int(os.environ.get("CYCLES", 2000)) if model.name == "Costly" else 2000
+    cycles = usual - 500 * (case.layout == "channels_last")
     passing = Findings(
         delegates=1,
         numerics=numerics(case, steps_off=0),
@@ -39,6 +41,7 @@ def evaluate(model, case, resources, *, keep_files=False):
     return Evaluation(
         {
             "Conv": passing,
+            "Costly": passing,
             "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
             "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
             "Coarse": replace(passing, accuracy=accuracy(6.0)),

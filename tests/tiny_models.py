@@ -29,6 +29,10 @@ class Coarse(Conv):
     """For ready findings, which give it a poor SQNR."""
 
 
+class Costly(Conv):
+    """For ready findings, which take its cycles from an environment variable."""
+
+
 class Classifies(Conv):
     def forward(self, x):
         return self.conv(x).argmax(1)

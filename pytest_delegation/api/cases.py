@@ -37,6 +37,7 @@ def run_case(
     policy: Policy,
     resources: Resources,
     artifacts: Path | None = None,
+    against_baseline: Callable[[Result], Result] | None = None,
 ) -> Result:
     policy = policy.with_budgets(case.target.budgets)
     with our_bugs_named(), global_state_restored():
@@ -59,6 +60,8 @@ def run_case(
             result = with_causes(result, model, case, policy, resources)
         if result.status != "delegated" and resources.had_timeout and not result.reused:
             result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
+        if against_baseline:
+            result = against_baseline(result)
         if artifacts:
             write_artifacts(artifacts, evaluation.files, model, case, result)
             result = replace(result, artifacts=artifacts.name)

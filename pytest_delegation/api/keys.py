@@ -100,6 +100,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "min_sqnr": _min_sqnr,
     "min_agreement": _share,
     "max_metric_drop": partial(_amount, "max_metric_drop"),
+    "max_regression": partial(_amount, "max_regression"),
     "enabled": _enabled,
     **{name: partial(_budget, name) for name in BUDGETS},
 }

@@ -58,6 +58,10 @@ def check(
         raise DelegationSetupError('check needs a target: write target="ethos-u55-128".')
     if not keys.get("enabled", True):
         raise DelegationSetupError("With enabled=False nothing would be checked. Drop it.")
+    if keys.get("max_regression") is not None:
+        raise DelegationSetupError(
+            "max_regression needs a baseline, which only a pytest run has. Drop it."
+        )
     recipe = Recipe(
         quantizer=quantizer,
         quantize=quantize,

@@ -14,8 +14,10 @@ from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.output import muted
 from ..records.errors import DelegationSetupError, require_known, unchecked_result
+from ..records.figures import lacks_entry
 from ..records.policy import PROGRAM_BUDGETS, Policy
 from ..records.result import Result
+from ..report.failure import describe_failure
 from .keys import MARKER_KEYS, parse_keys
 from .passing import require_passed
 from .plan import build_policy, require_measurable
@@ -54,7 +56,11 @@ def assert_fully_delegated(
         name = board.id if board else None
         test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
         raise
+    if test.against_baseline:
+        result = test.against_baseline(result)
     test.results.append(result)
+    if lacks_entry(result):
+        raise DelegationSetupError(describe_failure(result))
     require_passed(result, strict=test.strict)
     return result
 
@@ -72,6 +78,8 @@ def _target(given: object, test: RunningTest) -> Target:
 
 def _policy(allow: object, quantized_io: bool, budgets: Mapping[str, object]) -> Policy:
     for name in budgets:
+        if name == "max_regression":
+            raise DelegationSetupError("Set max_regression in the marker, or in the ini file.")
         if name in MARKER_KEYS and name not in PROGRAM_BUDGETS:
             raise DelegationSetupError(
                 f"{name} cannot be checked on a finished program. {USE_LOWER}."

@@ -8,7 +8,13 @@ from typing import Any
 from ..backends.protocol import Target
 from ..engine.case import Case
 from ..records.errors import DelegationSetupError
-from ..records.policy import ACCURACY_LIMITS, BUDGETS, ESTIMATE_BUDGETS, Policy
+from ..records.policy import (
+    ACCURACY_LIMITS,
+    BUDGETS,
+    DEFAULT_MAX_REGRESSION,
+    ESTIMATE_BUDGETS,
+    Policy,
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,13 @@ def build_plan(keys: Mapping[str, Any], default_numerics: str = "host") -> Plan:
 def build_policy(keys: Mapping[str, Any]) -> Policy:
     budgets = {name: keys[name] for name in BUDGETS if keys.get(name) is not None}
     limits = {name: keys[name] for name in ACCURACY_LIMITS if keys.get(name) is not None}
-    return Policy(allow=keys.get("allow", {}), budgets=budgets, accuracy_limits=limits)
+    percent = keys.get("max_regression")
+    return Policy(
+        allow=keys.get("allow", {}),
+        budgets=budgets,
+        accuracy_limits=limits,
+        max_regression=DEFAULT_MAX_REGRESSION if percent is None else percent,
+    )
 
 
 def require_measurable(

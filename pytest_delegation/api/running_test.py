@@ -1,6 +1,6 @@
 """The test in which `assert_fully_delegated` is called. The plugin says which, if pytest runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,7 +13,11 @@ from ..records.result import Result
 class RunningTest:
     # What the reports list for it.
     results: list[Result] = field(default_factory=list)
+    # Those of wider-scoped fixtures, if there is a baseline. Whether a test has any depends on
+    # which tests ran before it, so they must not shift the numbers of its own.
+    shared_results: list[Result] = field(default_factory=list)
     strict: bool = False
+    against_baseline: Callable[[Result], Result] | None = None
     # Those of its case, if it is marked.
     target: Target | None = None
     policy: Policy = field(default_factory=Policy)

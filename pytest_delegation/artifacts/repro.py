@@ -8,6 +8,7 @@ import torch
 
 from ..backends.protocol import Target
 from ..engine.model import ModelUnderTest
+from ..records.figures import own_status
 from ..records.result import Result
 from ..report.templating import template
 
@@ -23,7 +24,7 @@ def write_repro(
     compared = model.compared_samples()
     wrong = _wrong_samples(result, compared)
     is_replayable = result.status != "mismatch" or wrong or result.lost_buffer_updates
-    if saved not in files or result.status == "degraded" or not is_replayable:
+    if saved not in files or own_status(result) in ("delegated", "degraded") or not is_replayable:
         return
     # The example and one more, so that the folder holds little of the user's data.
     names = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]

@@ -4,15 +4,19 @@ import signal
 import uuid
 from collections.abc import Generator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pytest
 
-from ..api.running_test import RunningTest, running
+from ..api.plan import build_policy
+from ..api.running_test import RunningTest, running, running_test
 from ..engine.resources import Resources
 from ..records.errors import DelegationSetupError
 from ..report.files import require_writable, withdraw_reports
+from .baseline.comparison import note_shared_fixture
+from .baseline.unused import ExistingTests
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
@@ -46,16 +50,20 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         f"{MARKER}(target, layouts=, allow=, numerics=, tolerance=, min_sqnr=, min_agreement=, "
         "max_metric_drop=, max_delegates=, max_ram=, max_pte=, max_sram=, max_flash=, "
-        "max_cycles=, enabled=): fail unless the model runs wholly and correctly on the target",
+        "max_cycles=, max_regression=, enabled=): "
+        "fail unless the model runs wholly and correctly on the target",
     )
     worker = getattr(config, "workerinput", None)
     try:
         options = config.stash[_OPTIONS] = read_options(config)
+        existing = ExistingTests(options.baseline) if options.baseline else None
+        if existing:
+            config.pluginmanager.register(existing, "delegation-existing-tests")
         if worker is None:
             require_writable(
                 options.report_files, {"artifacts": options.artifacts}, "--delegation-"
             )
-            config.pluginmanager.register(Collector(options), "delegation-collector")
+            config.pluginmanager.register(Collector(options, existing), "delegation-collector")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)
@@ -100,8 +108,7 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
-    unmarked = RunningTest(strict=item.config.stash[_OPTIONS].strict)
-    item.stash[_RUNNING_TEST] = marked_test.as_running_test() if marked_test else unmarked
+    item.stash[_RUNNING_TEST] = marked_test.as_running_test() if marked_test else _unmarked(item)
     with _running(item):
         yield
     if marked_test:
@@ -116,14 +123,29 @@ def _marked_test(item: pytest.Item) -> MarkedTest | None:
     return marked_test if marked_test.is_marked else None
 
 
+def _unmarked(item: pytest.Item) -> RunningTest:
+    options = item.config.stash[_OPTIONS]
+    test = RunningTest(strict=options.strict)
+    if options.baseline is None:
+        return test
+    policy = build_policy(options.marker_defaults)
+    return replace(test, against_baseline=options.baseline.comparison(item, policy, test.results))
+
+
 def _running(item: pytest.Item) -> AbstractContextManager[None]:
     return running(item.stash.get(_RUNNING_TEST, None) or RunningTest())
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
+    __tracebackhide__ = True
     if request.scope == "function" and (marked_test := request.node.stash.get(_MARKED_TEST, None)):
         marked_test.seed()
+    test = running_test()
+    if request.scope != "function" and test.against_baseline:
+        test = replace(test, results=test.shared_results, against_baseline=note_shared_fixture)
+    with running(test):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -176,9 +198,10 @@ def pytest_runtest_makereport(
         show_diagnosis_alone(report, call)
     fail_without_verdict(report, call, marked_test.take_undecided() if marked_test else None)
     test = item.stash.get(_RUNNING_TEST, None)
-    if test and (marked_test or test.results):
+    results = [*test.results, *test.shared_results] if test else []
+    if marked_test or results:
         parameter = marked_test.parameter if marked_test else None
-        attach(report, item, parameter.case if parameter else None, test.results)
+        attach(report, item, parameter.case if parameter else None, results)
     if report.when == "teardown":
         item.stash[_MARKED_TEST] = item.stash[_RUNNING_TEST] = None
     return report

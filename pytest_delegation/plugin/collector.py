@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from ..backends import TARGET_NAMES
+from ..records.errors import DelegationSetupError
 from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
 from ..report.files import NOT_BEGUN, describe_written, write_reports
 from ..report.run import Entry, PytestOutcome, Run, installed_versions
+from .baseline.unused import ExistingTests
+from .baseline.update import update_baseline
 from .options import Options
 from .payload import Payload, detach
 
@@ -21,6 +24,7 @@ _CASE_ID = re.compile(
     rf"[\[-]((?:{'|'.join(TARGET_NAMES)})(?:-[\w-]+?)??)-({'|'.join(LAYOUT_NAMES)})\](@.*)?$"
 )
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_NOTHING_CHECKED = "Nothing was checked, which fails the run under --delegation-strict."
 
 
 @dataclass
@@ -31,16 +35,17 @@ class _Seen:
 
 
 class Collector:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, existing: ExistingTests | None) -> None:
         self._options = options
+        self._existing = existing
         self._collected: Sequence[str] = ()
         self._ended: dict[str, PytestOutcome] = {}
         self._seen: dict[str, _Seen] = {}
         self._collection_failed = False
-        self._fails_as_empty = False
         self._run: Run | None = None
         self._unwritten: dict[str, str] = {}
-        self._junit_problem: str | None = None
+        # Each fails a run whose tests have passed.
+        self._problems: list[str] = []
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collection_failed |= report.failed
@@ -78,7 +83,7 @@ class Collector:
     def pytest_sessionfinish(
         self, session: pytest.Session, exitstatus: int
     ) -> Generator[None, None, None]:
-        run = self._run = self._finished_run(exitstatus)
+        run = self._run = self._with_baseline(self._finished_run(exitstatus))
         self._unwritten = write_reports(run, self._options.report_files)
         try:
             yield
@@ -86,12 +91,24 @@ class Collector:
             # Left to pytest, this would end the run before any diagnosis is printed.
             if not run.entries or not _comes_from_junitxml(error):
                 raise
-            self._junit_problem = f"The JUnit XML report could not be written: {error.strerror}"
+            self._problems.append(f"The JUnit XML report could not be written: {error.strerror}")
         has_passed = exitstatus == pytest.ExitCode.OK
-        is_empty = run.verdict == "nothing checked"
-        self._fails_as_empty = self._options.strict and has_passed and is_empty
-        if has_passed and (self._fails_as_empty or self._unwritten or self._junit_problem):
+        if self._options.strict and has_passed and run.verdict == "nothing checked":
+            self._problems.append(_NOTHING_CHECKED)
+        if has_passed and (self._unwritten or self._problems):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _with_baseline(self, run: Run) -> Run:
+        if self._existing and run.complete:
+            passed = {nodeid for nodeid, outcome in self._ended.items() if outcome == "passed"}
+            unused = self._existing.unused_entries(run.entries, passed)
+            run = replace(run, unused_entries=tuple(unused))
+        if (baseline := self._options.baseline) and baseline.updating:
+            try:
+                run = replace(run, baseline_update=update_baseline(baseline, run.entries))
+            except DelegationSetupError as error:
+                self._problems.append(str(error))
+        return run
 
     def _finished_run(self, exitstatus: int) -> Run:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
@@ -120,10 +137,7 @@ class Collector:
             return
         full = self._options.terminal_report
         lines = terminal.render(self._run) if full else terminal.notices(self._run)
-        if self._fails_as_empty:
-            lines.append("Nothing was checked, which fails the run under --delegation-strict.")
-        if self._junit_problem:
-            lines.append(self._junit_problem)
+        lines += self._problems
         if lines:
             terminalreporter.write_sep("=", "delegation")
         for line in lines:

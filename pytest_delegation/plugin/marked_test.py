@@ -62,6 +62,10 @@ class MarkedTest:
         except DelegationSetupError as error:
             self._misuse = str(error)
         self.is_marked = bool(self._plan or self._misuse)
+        self._against_baseline = None
+        if options.baseline and self._plan:
+            policy = self._plan.policy
+            self._against_baseline = options.baseline.comparison(item, policy, self.results)
 
     @property
     def case(self) -> Case:
@@ -84,10 +88,12 @@ class MarkedTest:
         return cases[self.parameter.case.id], self._plan.policy
 
     def as_running_test(self) -> RunningTest:
+        test = RunningTest(
+            results=self.results, strict=self._strict, against_baseline=self._against_baseline
+        )
         if self._plan is None or self.parameter is None:
-            return RunningTest(results=self.results, strict=self._strict)
-        target, policy = self.parameter.case.target, self._plan.policy
-        return RunningTest(results=self.results, strict=self._strict, target=target, policy=policy)
+            return test
+        return replace(test, target=self.parameter.case.target, policy=self._plan.policy)
 
     def _checked_programs(self) -> list[Result]:
         """What `assert_fully_delegated` found in the body, for the target of this case."""
@@ -154,7 +160,8 @@ class MarkedTest:
         case, policy = self.require_case()
         try:
             with prepared(request, [case], self._resources) as model:
-                result = run_case(model, case, policy, self._resources, self._artifacts_folder())
+                folder, compare = self._artifacts_folder(), self._against_baseline
+                result = run_case(model, case, policy, self._resources, folder, compare)
         except DelegationSetupError as error:
             self._undecided = error
             name = type(request.model).__name__

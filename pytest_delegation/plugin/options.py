@@ -13,7 +13,8 @@ from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
 from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
-from ..report.files import REPORT_FORMATS
+from ..report.files import REPORT_FORMATS, require_apart, require_writable
+from .baseline.comparison import Baseline, open_baseline
 
 # pytest has had the type "float" since 8.4.
 _NUMBER = "float" if pytest.version_tuple >= (8, 4) else "string"
@@ -25,11 +26,14 @@ _INI_KEYS: dict[str, tuple[Any, str]] = {
     "delegation_numerics": ("string", "default way to compare numbers: host, fvp or off"),
     "delegation_tolerance": (_NUMBER, "default largest difference, in quantization steps"),
     "delegation_min_sqnr": (_NUMBER_OR_WORD, "default least dB, quantized against float, or off"),
+    "delegation_baseline": ("string", "the baseline file, than which no case may be worse"),
+    "delegation_max_regression": (_NUMBER, "default percent by which a figure may be worse"),
     "delegation_strict": ("bool", "fail a case that has a warning, and a run that checks nothing"),
     "delegation_timeout": (_NUMBER, "seconds that one call of Vela or a runner may take"),
     "delegation_fvp": ("string", "the Corstone FVP executable, or the folder that holds it"),
     "delegation_fvp_runner": ("linelist", "runner ELFs, as lines of target=path"),
 }
+_NUMBER_KEYS = ("_tolerance", "_timeout", "_min_sqnr", "_max_regression")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,7 @@ class Options:
     strict: bool
     terminal_report: bool
     report_files: Mapping[str, Path]
+    baseline: Baseline | None
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -49,6 +54,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--delegation-report", action="store_true", help="print a matrix and each failure once")
     for name in REPORT_FORMATS:
         add(f"--delegation-{name}", metavar="PATH", help=f"write the {name} report")
+    add("--delegation-baseline", metavar="PATH", help=_INI_KEYS["delegation_baseline"][1])
+    add("--delegation-update-baseline", action="store_true", help="record this run's passes in it")
     add("--delegation-numerics", choices=NUMERICS, help="override the marker's numerics")
     add("--delegation-strict", action="store_true", help=_INI_KEYS["delegation_strict"][1])
     add("--delegation-fvp", metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
@@ -80,6 +87,8 @@ def read_options(config: pytest.Config) -> Options:
         fvp_runner_override=flag_path("fvp-runner"),
         use_cache=not config.getoption("--delegation-no-cache"),
     )
+    report_files = {name: path for name in REPORT_FORMATS if (path := flag_path(name))}
+    baseline = flag_path("baseline") or (_path(home, ini["baseline"]) if ini["baseline"] else None)
     return Options(
         settings=settings,
         marker_defaults=_marker_defaults(ini),
@@ -87,8 +96,28 @@ def read_options(config: pytest.Config) -> Options:
         artifacts=flag_path("artifacts"),
         strict=bool(config.getoption("--delegation-strict") or ini["strict"]),
         terminal_report=config.getoption("--delegation-report"),
-        report_files={name: path for name in REPORT_FORMATS if (path := flag_path(name))},
+        report_files=report_files,
+        baseline=_baseline(config, baseline, report_files),
     )
+
+
+def _baseline(
+    config: pytest.Config, path: Path | None, report_files: Mapping[str, Path]
+) -> Baseline | None:
+    updating = config.getoption("--delegation-update-baseline")
+    if path is None and updating:
+        raise DelegationSetupError(
+            "--delegation-update-baseline needs a file: add --delegation-baseline=PATH, "
+            "or set delegation_baseline in the ini file."
+        )
+    if path is None or config.getoption("help"):
+        return None
+    require_apart(report_files, [path], "--delegation-")
+    baseline = open_baseline(config, path, updating=updating)
+    if updating:
+        # The folder, because the new file is written beside the old one.
+        require_writable({}, {"baseline": path.resolve().parent}, "--delegation-")
+    return baseline
 
 
 def early_report_files(config: pytest.Config) -> dict[str, Path]:
@@ -114,7 +143,7 @@ def _is_meant_for_us(key: str) -> bool:
 def _read_ini(config: pytest.Config, key: str) -> Any:
     try:
         value = config.getini(key)
-        is_number = key.endswith(("_tolerance", "_timeout", "_min_sqnr")) and value != "off"
+        is_number = key.endswith(_NUMBER_KEYS) and value != "off"
         return float(value) if value and is_number else value
     except (TypeError, ValueError, pytest.UsageError) as error:
         # An empty value means the default. pytest shows it only in its complaint about the type.
@@ -125,7 +154,7 @@ def _read_ini(config: pytest.Config, key: str) -> Any:
 
 def _marker_defaults(ini: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
-    for key in ("target", "layouts", "numerics", "tolerance", "min_sqnr"):
+    for key in ("target", "layouts", "numerics", "tolerance", "min_sqnr", "max_regression"):
         value = ini[key]
         if isinstance(value, list):
             value = " ".join(value).replace(",", " ").split()

@@ -1,14 +1,21 @@
 """What travels on pytest's test reports, from a worker to the process that writes the reports."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..engine.case import Case
 from ..records.result import Result
 from ..report.failure import signature
+
+if TYPE_CHECKING:
+    from cattrs.preconf.json import JsonConverter
 
 _ATTRIBUTE = "delegation"
 
@@ -31,9 +38,8 @@ class Payload:
 def attach(
     report: pytest.TestReport, item: pytest.Item, case: Case | None, results: Sequence[Result]
 ) -> None:
-    function = getattr(item, "originalname", item.name)
     payload = Payload(
-        test=f"{item.parent.nodeid}::{function}" if item.parent else function,
+        test=function_id(item),
         target=case.target.id if case else None,
         layout=case.layout if case else None,
         results=tuple(results),
@@ -44,12 +50,22 @@ def attach(
         report.user_properties += _junit_properties(result)
 
 
+def function_id(item: pytest.Item) -> str:
+    function: str = getattr(item, "originalname", item.name)
+    return f"{item.parent.nodeid}::{function}" if item.parent else function
+
+
 def detach(report: pytest.TestReport) -> Payload | None:
     if not hasattr(report, _ATTRIBUTE):
         return None
-    import cattrs
+    return _converter().loads(getattr(report, _ATTRIBUTE), Payload)
 
-    return cattrs.structure(json.loads(getattr(report, _ATTRIBUTE)), Payload)
+
+@cache
+def _converter() -> JsonConverter:
+    from cattrs.preconf.json import make_converter
+
+    return make_converter()
 
 
 def _junit_properties(result: Result) -> list[tuple[str, object]]:

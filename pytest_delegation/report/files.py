@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -54,6 +54,17 @@ def withdraw_reports(files: Mapping[str, Path]) -> None:
 def _rendered(name: str, run: Run) -> bytes:
     text: str = import_module(f".{name}", __package__).render(run)
     return text.encode(errors="backslashreplace")
+
+
+def require_apart(
+    files: Mapping[str, Path], inputs: Iterable[str | Path | None], flag_prefix: str
+) -> None:
+    read = {Path(file).resolve() for file in inputs if file}
+    for name, path in files.items():
+        if path.resolve() in read:
+            raise DelegationSetupError(
+                f"{flag_prefix}{name} would overwrite {path}. Choose another path."
+            )
 
 
 def require_writable(

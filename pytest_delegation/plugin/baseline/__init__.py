@@ -1,0 +1,1 @@
+"""The baseline in a pytest run: comparing with it, updating it, and its unused entries."""

@@ -235,7 +235,7 @@ def test_bad_options(command, arguments, message):
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
-        ("--help", 0, "pytest-delegation check --help"),
+        ("--help", 0, "pytest-delegation COMMAND --help"),
         ("check --help", 0, "Loading one can run code"),
         ("check absent.pt2 --target xnnpack", 2, "Cannot read absent.pt2"),
     ],

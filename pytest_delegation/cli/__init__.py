@@ -7,6 +7,7 @@ from ..records.errors import DelegationSetupError
 from ..report.files import withdraw_reports
 from .arguments import build_parser, early_report_files
 from .check import run_check
+from .diff import run_diff
 
 _PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
 
@@ -20,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             withdraw_reports(early_report_files(arguments))
         raise
     try:
-        return _PASSED if run_check(options).verdict == "passed" else _FAILED
+        has_passed = run_diff(options) if options.command == "diff" else run_check(options)
+        return _PASSED if has_passed else _FAILED
     except DelegationSetupError as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return _MISUSE

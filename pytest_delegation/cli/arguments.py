@@ -9,6 +9,7 @@ from pathlib import Path
 from ..api.keys import NUMERICS
 from ..backends import TARGET_NAMES
 from ..records.layout_names import LAYOUT_NAMES
+from ..records.policy import DEFAULT_MAX_REGRESSION
 from ..records.settings import DEFAULT_TIMEOUT
 from ..report.files import REPORT_FORMATS
 
@@ -37,12 +38,23 @@ examples:
 
 exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
 
+_DIFF_DESCRIPTION = """\
+Show what has changed from OLD to NEW, as after an upgrade of ExecuTorch. Each is
+a baseline or a JSON report, of this release or an earlier one."""
+
+_DIFF_EPILOG = """\
+examples:
+  pytest-delegation diff before.json after.json
+  pytest-delegation diff delegation-baseline.json report.json --markdown=diff.md
+
+exit status: 0 if no case got worse, 1 if any did, 2 for misuse"""
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pytest-delegation",
         description="Check that a PyTorch model runs wholly and correctly on an Arm Ethos-U NPU.",
-        epilog="For its options and examples: pytest-delegation check --help",
+        epilog="For a command's options and examples: pytest-delegation COMMAND --help",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("pytest-delegation"))
@@ -59,17 +71,36 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("model", metavar="MODEL", help="what to check; see above")
     for add_group in (_add_cases, _add_limits, _add_recipe, _add_board, _add_reports, _add_tools):
         add_group(check)
+    diff = commands.add_parser(
+        "diff",
+        help="show what has changed between two baselines or JSON reports",
+        description=_DIFF_DESCRIPTION,
+        epilog=_DIFF_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_diff(diff)
     return parser
 
 
+def _add_diff(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("old", type=Path, metavar="OLD", help="the earlier file")
+    add("new", type=Path, metavar="NEW", help="the later file")
+    limit = f"how much worse a figure may be (default: {DEFAULT_MAX_REGRESSION:g})"
+    add("--max-regression", type=float, metavar="PERCENT", help=limit)
+    add(
+        "--markdown", type=Path, metavar="PATH", help="write it as Markdown too; - prints only that"
+    )
+
+
 def early_report_files(arguments: Sequence[str] | None) -> dict[str, Path]:
-    """The reports that are asked for, even if other arguments are wrong."""
+    """The reports that `check` is asked for, even if other arguments are wrong."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in REPORT_FORMATS:
         parser.add_argument(f"--{name}", type=Path, nargs="?")
-    return {
-        name: path for name, path in vars(parser.parse_known_args(arguments)[0]).items() if path
-    }
+    known, rest = parser.parse_known_args(arguments)
+    return {name: path for name, path in vars(known).items() if path and rest[:1] != ["diff"]}
 
 
 def _add_cases(parser: argparse.ArgumentParser) -> None:

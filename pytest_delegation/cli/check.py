@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
 
 from ..records.errors import DelegationSetupError
 from ..records.result import Result
@@ -11,6 +10,7 @@ from ..report.files import (
     NOT_BEGUN,
     REPORT_FORMATS,
     describe_written,
+    require_apart,
     require_writable,
     withdraw_reports,
     write_reports,
@@ -20,13 +20,13 @@ from .cases import results_of
 from .model_source import ModelSource
 
 
-def run_check(options: Namespace) -> Run:
+def run_check(options: Namespace) -> bool:
+    """True if every case passed."""
     source = ModelSource.parse(options.model)
     files = {name: path for name in REPORT_FORMATS if (path := getattr(options, name))}
     withdraw_reports(files)
-    _require_apart(
-        files, [source.file, options.calibration, options.evaluation, options.config_ini]
-    )
+    inputs = [source.file, options.calibration, options.evaluation, options.config_ini]
+    require_apart(files, inputs, "--")
     folders = {"artifacts": options.artifacts, "cache-dir": options.cache_dir}
     require_writable(files, folders, "--")
     # If this run is killed, an earlier run's "passed" must not stand in for it.
@@ -51,14 +51,7 @@ def run_check(options: Namespace) -> Run:
         print(line)
     if unwritten:
         raise DelegationSetupError(f"--{next(iter(unwritten))}: the report could not be written.")
-    return run
-
-
-def _require_apart(reports: dict[str, Path], inputs: list[str | Path | None]) -> None:
-    read = {Path(file).resolve() for file in inputs if file}
-    for name, path in reports.items():
-        if path.resolve() in read:
-            raise DelegationSetupError(f"--{name} would overwrite {path}. Choose another path.")
+    return run.verdict == "passed"
 
 
 def _entry(model: str, result: Result, message: str | None = None) -> Entry:

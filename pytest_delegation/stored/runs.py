@@ -1,0 +1,110 @@
+"""Read baselines and JSON reports of any release into one form, so that they can be compared."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+from ..records.case_key import key_of
+from ..records.difference import StoredRun
+from ..records.errors import DelegationSetupError
+from ..records.figures import Figures, Recorded, figures_of, lacks_entry
+from ..records.result import Result, Stage, Status
+from .baseline import parse_baseline
+from .document import damaged, read_document, require_version
+
+_SCHEMA = 1
+_REASON_LENGTH = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Case(Result):
+    nodeid: str
+    index: int
+    outcome: str
+
+
+@dataclass(frozen=True)
+class _Report:
+    complete: bool
+    versions: dict[str, str]
+    cases: list[_Case]
+
+
+def read_runs(*paths: Path) -> list[StoredRun]:
+    documents = [read_document(path) for path in paths]
+    has_first_release = any(map(_is_of_first_release, documents))
+    return [
+        _run(document, path, as_first_release=has_first_release)
+        for document, path in zip(documents, paths, strict=True)
+    ]
+
+
+def _is_of_first_release(document: Mapping[str, Any]) -> bool:
+    return "schema" in document and "unused_baseline" not in document
+
+
+def _run(document: Mapping[str, Any], path: Path, *, as_first_release: bool) -> StoredRun:
+    if "format" in document:
+        entries = parse_baseline(document, path)
+        if as_first_release:
+            # A baseline does not hold these two as that release measured them.
+            entries = {
+                key: replace(entry, figures=replace(entry.figures, sqnr_db=None, sram_bytes=None))
+                for key, entry in entries.items()
+            }
+        return StoredRun(entries)
+    if "schema" not in document:
+        raise DelegationSetupError(
+            f"{path} is neither a baseline nor a JSON report. Write one with "
+            "--delegation-update-baseline or --delegation-json."
+        )
+    require_version(path, document["schema"], _SCHEMA)
+    report = _structured(document, path)
+    figures = _first_release_figures if as_first_release else figures_of
+    cases = {
+        key_of(case.nodeid, case.target, case.index): case
+        for case in report.cases
+        # A skipped case says nothing, but one that failed before its check does.
+        if case.target and (case.status != "not_checked" or case.outcome == "failed")
+    }
+    return StoredRun(
+        {key: Recorded(figures(case), report.versions) for key, case in cases.items()},
+        {key: reason for key, case in cases.items() if (reason := _reason(case))},
+        report.complete,
+    )
+
+
+def _structured(document: Mapping[str, Any], path: Path) -> _Report:
+    from cattrs import BaseValidationError, transform_error
+    from cattrs.preconf.json import make_converter
+
+    converter = make_converter()
+    # Later releases may add to these.
+    converter.register_structure_hook_func(
+        lambda kind: kind in (Status, Stage), lambda v, _: str(v)
+    )
+    try:
+        return converter.structure(document, _Report)
+    except BaseValidationError as error:
+        raise damaged(path, transform_error(error)[0]) from None
+
+
+def _first_release_figures(result: Result) -> Figures:
+    """That release measured SQNR on two samples, and did not count weights that are in SRAM."""
+    figures = figures_of(result)
+    weights = (result.memory.sram_weight_bytes or 0) if result.memory else 0
+    return replace(
+        figures,
+        sqnr_db=result.numerics.sqnr_db if result.numerics else None,
+        sram_bytes=figures.sram_bytes and figures.sram_bytes - weights,
+    )
+
+
+def _reason(result: Result) -> str | None:
+    if result.error and not lacks_entry(result):
+        return shorten(f"In stage {result.error.stage}: {result.error.message}", _REASON_LENGTH)
+    if result.numerics and (layer := result.numerics.first_divergence):
+        return f"It first goes wrong at {layer.title}."
+    return None

@@ -14,7 +14,8 @@ delegation:
     - rm -rf reports
     - pip install -r requirements.txt pytest-xdist
     - >-
-      pytest -n auto --delegation-report --junitxml=reports/junit.xml
+      pytest -n auto --delegation-baseline=delegation-baseline.json
+      --delegation-report --junitxml=reports/junit.xml
       --delegation-html=reports/delegation.html
   artifacts:
     when: always

@@ -26,6 +26,14 @@ def test_a_pass_shows_its_figures_and_their_changes(renderer):
         assert expected in text
 
 
+@FOR_PEOPLE
+def test_changes_that_pass_are_named_even_where_the_table_has_no_column(renderer):
+    better = against(costing(delegates=2), costing())
+    recorded = against(costing(), costing("test_b", delegates=3), updating=True)
+    text = words(renderer, better, recorded)
+    assert "Better than the baseline: Delegates -1" in text.partition("baseline: Delegates +2")[2]
+
+
 def test_layouts_get_a_row_of_their_own_only_where_they_moved():
     def case(layout):
         cycles = {"permute": 1900, "transpose": 3000}.get(layout, 2000)
@@ -59,7 +67,7 @@ def test_a_clearly_cheaper_layout_is_named(renderer):
     ]
     assert (
         "channels_last takes 50 % fewer cycles than given (1,000 against 2,000). "
-        "The firmware must then feed its input in that order."
+        "The firmware then has the input in another order."
     ) in words(renderer, costing(), *cheap)
 
 
@@ -91,11 +99,11 @@ def test_markdown_with_every_section_full_fits_a_comment():
     def cases(n):
         name = f"test_{n}"
         yield against(costing(), costing(name, cycles=3000, warnings=(name,), allow={"a.b": 1}))
-        yield costing(name, "permute", cycles=1000)
+        yield against(costing(cycles=2000 + 20 * n), costing(name, "permute", cycles=1000))
 
     gone = tuple(CaseKey(f"gone_{n}", "xnnpack", "given") for n in range(500))
     text = markdown.render(run_of(*(c for n in range(500) for c in cases(n)), unused_entries=gone))
-    assert text.count("more are left out") == 7
+    assert text.count("more are left out") == 8
     assert len(text.encode()) < 65_536
 
 

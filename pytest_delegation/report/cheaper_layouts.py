@@ -34,6 +34,15 @@ def _cheaper_layout(row: Row) -> str | None:
         f"{name} takes {100 - 100 * least / usual:.0f} % fewer cycles than {first.layout} "
         f"({least:,} against {usual:,})."
     )
-    if row.cells[name].program_inputs != first.program_inputs:
-        hint += " The firmware must then feed its input in that order."
+    other = row.cells[name]
+    reordered = [
+        side
+        for side, theirs, ours in (
+            ("input", other.program_inputs, first.program_inputs),
+            ("output", other.program_outputs, first.program_outputs),
+        )
+        if [t and t.dim_order for t in theirs] != [t and t.dim_order for t in ours]
+    ]
+    if reordered:
+        hint += f" The firmware then has the {' and '.join(reordered)} in another order."
     return hint

@@ -6,6 +6,7 @@ from .cheaper_layouts import cheaper_layouts
 from .failure import signature
 from .figure_table import NOTE, FigureTable
 from .figures import LABELS
+from .moved import moved_from_baseline
 from .run import Run, list_places
 from .templating import template
 
@@ -18,6 +19,7 @@ def render(run: Run) -> str:
         table=FigureTable(run),
         table_note=NOTE,
         labels=LABELS,
+        moved=moved_from_baseline(run),
         cheaper=cheaper_layouts(run),
         gone=describe_keys(run.unused_entries),
         case_figures=case_figures,

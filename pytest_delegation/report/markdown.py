@@ -7,13 +7,14 @@ from .cheaper_layouts import cheaper_layouts
 from .figure_table import NOTE, FigureRow, FigureTable
 from .figures import LABELS, Cell
 from .markup import backticks, code, code_cell, table_head, table_line
+from .moved import moved_from_baseline
 from .run import Entry, Failure, Row, Run, list_places
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
 _MATRIX_BYTES = 16_000
 _FIGURE_BYTES = 12_000
 _FAILURE_BYTES = 22_000
-_NOTE_BYTES = 3_000
+_NOTE_BYTES = 2_500
 _MAX_DIAGNOSIS = 4_000
 
 
@@ -22,10 +23,8 @@ def render(run: Run) -> str:
     if run.rows:
         parts += [_matrix(run), "; ".join(f"`{m}`: {text}" for m, text in run.legend.items())]
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
-    warnings = [
-        f"- {code(warning)} in {', '.join(map(code, list_places(entries, 3)))}"
-        for warning, entries in run.warnings.items()
-    ]
+    warnings = [_note(code(warning), entries) for warning, entries in run.warnings.items()]
+    moved = [_note(line, entries) for line, entries in moved_from_baseline(run).items()]
     unused = [
         f"- {code(test)}: no case in this run needed {', '.join(map(code, ops))}"
         for test, ops in run.unused_allow.items()
@@ -35,6 +34,7 @@ def render(run: Run) -> str:
     sections = {
         "Failures": _fitted(failures, _FAILURE_BYTES),
         "Figures": _figures(FigureTable(run)),
+        "Changes that pass": _fitted(moved, _NOTE_BYTES),
         "Cheaper layouts": _fitted(cheaper, _NOTE_BYTES),
         "Warnings": _fitted(warnings, _NOTE_BYTES),
         "Unused `allow` entries": _fitted(unused, _NOTE_BYTES),
@@ -42,6 +42,10 @@ def render(run: Run) -> str:
     }
     parts += [f"### {heading}\n\n{text}" for heading, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
+
+
+def _note(text: str, entries: list[Entry]) -> str:
+    return f"- {text} in {', '.join(map(code, list_places(entries, 3)))}"
 
 
 def _matrix(run: Run) -> str:

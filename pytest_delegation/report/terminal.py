@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from ..records.case_key import describe_keys
 from .cheaper_layouts import cheaper_layouts
 from .figure_table import NOTE, FigureTable
-from .figures import LABELS, delta
+from .figures import LABELS
+from .moved import moved_from_baseline
 from .run import Entry, Row, Run, list_places
 
 _WIDTH = 80
 _CELL = 7
 _LABEL = 17
+_MOST_MOVED = 10
 _FIGURE_WIDTHS = {"cycles": 12, "ram_bytes": 11, "pte_bytes": 11, "sqnr_db": 9, "agreement": 10}
 _HEADINGS = {
     "contiguous": ("conti-", "guous"),
@@ -67,20 +69,12 @@ def _warnings(run: Run) -> Iterator[str]:
 
 
 def _against_baseline(run: Run) -> Iterator[str]:
-    moved: dict[str, list[Entry]] = {}
-    for entry in run.entries:
-        if (against := entry.baseline) and not entry.check_failed:
-            # Only an update lets a case pass that is worse.
-            for word, names in (("Worse", against.worse), ("Better", against.better)):
-                steps = [
-                    f"{LABELS[c.figure]} {delta(c)}" for c in entry.changes if c.figure in names
-                ]
-                if steps:
-                    line = f"{word} than the baseline: {', '.join(steps)}"
-                    moved.setdefault(line, []).append(entry)
-    for line, entries in moved.items():
+    moved = list(moved_from_baseline(run).items())
+    for line, entries in moved[:_MOST_MOVED]:
         yield line
         yield from (f"  in {place}" for place in list_places(entries, 5))
+    if len(moved) > _MOST_MOVED:
+        yield f"and {len(moved) - _MOST_MOVED} more changes; the HTML and JSON reports have all."
     if run.unused_entries:
         yield "The tests of these entries in the baseline are gone. Delete them from the file:"
         yield from (f"  {place}" for place in describe_keys(run.unused_entries))

@@ -48,7 +48,7 @@ def test_what_an_upgrade_changed(diff):
     for text in (
         "Delegation diff: no regression 4 cases: 4 better",
         "executorch 1.1.0 -> 1.6.0",
-        "test_models.py::test_encoder on ethos-u85-256: given Cycles 5,548 -> 4,016 -28 %",
+        "test_models.py::test_encoder on ethos-u85-256: given Cycles 5,548 -> 4,016 -28 % better",
         "SQNR 38.1 dB -> 38.3 dB +0.2 dB",
         "Status: fallback -> delegated Fewer on the CPU: aten.as_strided_copy, aten.mean",
     ):
@@ -101,6 +101,7 @@ UNCHECKED = {"status": "not_checked", "delegates": None}
         (entry(), fallback(), 1, "More on the CPU: aten.sort"),
         (fallback(), fallback(delegates=2), 1, "Delegates 1 -> 2"),
         (fallback(estimates=costing().estimates), costing(cycles=9000), 0, "1 better"),
+        (fallback(), entry(status="mismatch"), 0, "1 failing in another way"),
         (entry(), entry(status="a_later_status"), 1, "delegated -> a_later_status"),
         (entry(), entry(**UNCHECKED, outcome="failed"), 1, "delegated -> not_checked"),
         (entry(), entry(**UNCHECKED, outcome="skipped"), 0, "1 only in the old file"),

@@ -1,15 +1,10 @@
 """Compare two stored runs, by the rule that holds a run against its baseline."""
 
 from collections import Counter
-from typing import get_args
 
 from ..records.difference import CaseDifference, Difference, Outcome, StoredRun
 from ..records.figures import UNITS, Figures
-from ..records.result import Status
 from .changes import changed_versions, changes_between, grown_layers, uncompared, worse_and_better
-
-# From the best to the worst.
-_STATUSES = get_args(Status)
 
 
 def difference(old: StoredRun, new: StoredRun, max_regression: float) -> Difference:
@@ -54,7 +49,9 @@ def _of_case(
         old_ops = new_ops
     outcome: Outcome = "changed" if changes or old_ops != new_ops else "same"
     if before.status != after.status:
-        outcome = "better" if _rank(after.status) < _rank(before.status) else "worse"
+        outcome = "different"
+        if "delegated" in (before.status, after.status):
+            outcome = "better" if after.status == "delegated" else "worse"
     elif worse or better:
         outcome = "worse" if worse else "better"
     return CaseDifference(
@@ -69,8 +66,3 @@ def _of_case(
         fewer_on_cpu=tuple(old_ops - new_ops),
         grown_layers=grown_layers(before, after, worse),
     )
-
-
-def _rank(status: str) -> int:
-    """A status of a later release can only be another kind of failure."""
-    return _STATUSES.index(status) if status in _STATUSES else len(_STATUSES)

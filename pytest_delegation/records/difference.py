@@ -8,7 +8,7 @@ from .case_key import CaseKey
 from .figures import Recorded
 from .result import Change, LayerChange, VersionChange
 
-Outcome = Literal["worse", "better", "changed", "removed", "added", "same"]
+Outcome = Literal["worse", "different", "better", "changed", "removed", "added", "same"]
 
 
 @dataclass(frozen=True)

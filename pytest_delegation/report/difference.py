@@ -11,6 +11,7 @@ from .wording import counted, indented
 
 _HEADINGS: dict[Outcome, str] = {
     "worse": "Worse",
+    "different": "Failing in another way",
     "better": "Better",
     "changed": "Changed within the limit",
     "removed": "Only in the old file",
@@ -27,7 +28,7 @@ def render_text(difference: Difference) -> str:
         for place, case in groups:
             facts = [f"{label}: {text}" for label, text in _facts(case)]
             layers = [f"Grew: {name} ({growth})" for name, growth in _layers(case)]
-            lines += [place, *indented([*facts, *change_lines(case.changes), *layers])]
+            lines += [place, *indented([*facts, *_marked_changes(case), *layers])]
     return "\n".join(lines) + "\n"
 
 
@@ -92,6 +93,12 @@ def _facts(case: CaseDifference) -> Iterator[tuple[str, str]]:
 def _layers(case: CaseDifference) -> Iterator[tuple[str, str]]:
     for name, growth in groupby(case.grown_layers, lambda change: change.layer):
         yield name, layer_growth(growth)
+
+
+def _marked_changes(case: CaseDifference) -> Iterator[str]:
+    marks = dict.fromkeys(case.worse, "  worse") | dict.fromkeys(case.better, "  better")
+    for change, line in zip(case.changes, change_lines(case.changes), strict=True):
+        yield line + marks.get(change.figure, "")
 
 
 def _table(case: CaseDifference) -> str:

@@ -56,8 +56,10 @@ def fallback(name="test_a", layout="given", text="x = self.pool(x)", **fields):
     )
 
 
-def accuracy(sqnr_db, *, proves_little=False, text="head", **fields):
-    output = OutputAccuracy(output=0, part=None, sqnr_db=sqnr_db, proves_little=proves_little)
+def accuracy(sqnr_db, *, proves_little=False, values=10_000, text="head", **fields):
+    output = OutputAccuracy(
+        output=0, part=None, sqnr_db=sqnr_db, values=values, proves_little=proves_little
+    )
     layer = LayerLoss(op="aten.cat.default", module=text, module_class="Head", sqnr_db=1.0)
     defaults = {"data": "evaluation", "samples": 10, "agreement": 0.9, "worst_layers": (layer,)}
     defaults["layers"] = (LayerLoss(op="input x", sqnr_db=50.0), layer)

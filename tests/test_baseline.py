@@ -58,6 +58,7 @@ def test_a_wider_layer_regresses_until_it_is_recorded(run, monkeypatch):
     assert {"cycles", "ram_bytes", "pte_bytes"} <= set(case["baseline"]["worse"])
     assert f"-> {case['estimates']['cycles']:>6,}" in done.output
     assert "grew the most:\n  conv2d in body (Conv2d), test_user.py:" in case["diagnosis"]
+    assert case["accuracy"]["outputs"][0]["values"] == 32 * 14 * 16
     assert [layer["module"] for layer in case["accuracy"]["layers"]][-2:] == ["stem", "body"]
 
     run(None, *command_in(done)).result.assert_outcomes(passed=1)

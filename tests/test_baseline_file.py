@@ -109,6 +109,7 @@ def test_as_windows_saves_it(file, encoding):
         ('"cycles": 13906,', '"cycles": 1, "cycles": 2,', "the key 'cycles' twice"),
         ('"cycles": 13906', '"cycels": 13906', "cycels"),
         ('"cycles": 13906', '"cycles": "13906"', "['ethos-u55-128'][0].cycles"),
+        ('"cycles": 13906', '"cycles": -1', "['ethos-u55-128'][0].cycles"),
         ('"sqnr_db": 50.4', '"sqnr_db": NaN', "NaN is no figure"),
         ('["transpose"]', '["given"]', "has 'given' twice"),
         ('["transpose"]', '["sideways"]', "has 'sideways' which is unknown"),

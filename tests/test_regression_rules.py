@@ -63,6 +63,14 @@ def test_one_sample_may_change_its_class_and_two_may_not(samples):
     assert (status(1), status(2)) == ("delegated", "regressed")
 
 
+@pytest.mark.parametrize(("values", "passes"), [(1, 25.0), (9, 30.0), (100, 37.0), (900, 38.0)])
+def test_sqnr_of_few_values_may_fall_by_chance(values, passes):
+    def status(sqnr):
+        return against(*(costing(accuracy=accuracy(db, values=values)) for db in (40, sqnr))).status
+
+    assert (status(passes), status(passes - 0.1)) == ("delegated", "regressed")
+
+
 def test_max_regression_moves_the_limit_but_not_for_counts():
     assert against(costing(), costing(cycles=2001), max_regression=0).status == "regressed"
     assert against(costing(), costing(cycles=3000), max_regression=50).status == "delegated"

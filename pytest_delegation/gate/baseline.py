@@ -42,7 +42,7 @@ def hold_against(result: Result, reference: Reference, policy: Policy) -> Result
     # Whoever accepts any SQNR has said that it means nothing for this model.
     ignored = {"sqnr_db"} if policy.accuracy_limits.get("min_sqnr") == -math.inf else set()
     judged = [change for change in changes if change.figure not in ignored]
-    worse, better = worse_and_better(judged, policy.max_regression, after.samples)
+    worse, better = worse_and_better(judged, policy.max_regression, before, after)
     against = replace(
         against,
         worse=worse,

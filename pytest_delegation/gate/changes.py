@@ -1,5 +1,6 @@
 """What has changed between two sets of figures, and which changes count."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ..records.figures import UNITS, Figures, LayerFigures
@@ -7,6 +8,10 @@ from ..records.result import Change, LayerChange, VersionChange
 
 # A percentage of few decibels would be less than their rounding.
 _LEAST_BASE_DB = 20.0
+# On another CPU an activation can round the other way, which redraws the noise of a deep network.
+# Over the root of the number of values, this covers what benchmarks/sqnr_drift.py finds.
+_CHANCE_DB = 30.0
+_MOST_CHANCE_DB = 15.0
 # So that a change that equals its limit does not come out a hair above it.
 _DECIMALS = 9
 _MOST_LAYERS = 3
@@ -38,14 +43,15 @@ def uncompared(before: Figures, after: Figures) -> tuple[str, ...]:
 
 
 def worse_and_better(
-    changes: Sequence[Change], max_regression: float, samples: int | None
+    changes: Sequence[Change], max_regression: float, before: Figures, after: Figures
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The figures that have moved by more than they may, in either direction."""
-    moved = [
-        change
-        for change in changes
-        if round(abs(_loss(change)) - _leeway(change, max_regression / 100, samples), _DECIMALS) > 0
-    ]
+    moved = []
+    for change in changes:
+        by_chance = (chance(change.figure, side) for side in (before, after))
+        leeway = max(_allowed(change, max_regression / 100), *by_chance)
+        if round(abs(_loss(change)) - leeway, _DECIMALS) > 0:
+            moved.append(change)
     return (
         tuple(change.figure for change in moved if _loss(change) > 0),
         tuple(change.figure for change in moved if _loss(change) < 0),
@@ -57,16 +63,23 @@ def _loss(change: Change) -> float:
     return change.before - change.after if higher_is_better else change.after - change.before
 
 
-def _leeway(change: Change, share: float, samples: int | None) -> float:
+def _allowed(change: Change, share: float) -> float:
     unit = UNITS[change.figure]
     if unit == "count":
         return 0
     if unit == "decibels":
         return share * max(change.before, _LEAST_BASE_DB)
-    if unit == "share":
-        # One near tie can flip on another CPU. The half allows for the rounding of shares.
-        return max(share, 1.5 / samples) if samples else share
-    return share * abs(change.before)
+    return share if unit == "share" else share * abs(change.before)
+
+
+def chance(figure: str, figures: Figures) -> float:
+    """How far a figure can move with no change to the model, for lack of data."""
+    if figure == "sqnr_db" and figures.sqnr_values:
+        return min(_CHANCE_DB / math.sqrt(figures.sqnr_values), _MOST_CHANCE_DB)
+    if figure == "agreement" and figures.samples:
+        # One near tie can flip. The half allows for the rounding of shares.
+        return 1.5 / figures.samples
+    return 0
 
 
 def grown_layers(

@@ -43,7 +43,7 @@ def _of_case(
     if "fallback" in (before.status, after.status):
         # The more that falls back, the less the NPU's figures say.
         judged = tuple(change for change in changes if UNITS[change.figure] == "count")
-    worse, better = worse_and_better(judged, max_regression, after.samples)
+    worse, better = worse_and_better(judged, max_regression, before, after)
     old_ops, new_ops = Counter(before.cpu_ops), Counter(after.cpu_ops)
     if before.delegates is None or after.delegates is None:
         old_ops = new_ops

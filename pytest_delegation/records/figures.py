@@ -55,7 +55,9 @@ class Figures:
     sqnr_db: float | None = None
     agreement: float | None = None
     metric: float | None = None
+    # What `agreement` and `sqnr_db` were measured on.
     samples: int | None = None
+    sqnr_values: int | None = None
     layers: dict[str, LayerFigures] = field(default_factory=dict)
 
     @property
@@ -75,7 +77,8 @@ class Recorded:
 
 def figures_of(result: Result) -> Figures:
     estimates, memory, accuracy = result.estimates, result.memory, result.accuracy
-    judged = [o.sqnr_db for o in accuracy.outputs if not o.proves_little] if accuracy else []
+    judged = [output for output in accuracy.outputs if not output.proves_little] if accuracy else []
+    worst = min(judged, key=lambda output: output.sqnr_db, default=None)
     return Figures(
         status=own_status(result),
         delegates=result.delegates,
@@ -87,10 +90,11 @@ def figures_of(result: Result) -> Figures:
         sram_bytes=estimates.sram_bytes if estimates else None,
         dram_bytes=estimates.dram_bytes if estimates else None,
         flash_bytes=estimates.flash_bytes if estimates else None,
-        sqnr_db=min(judged, default=None),
+        sqnr_db=worst.sqnr_db if worst else None,
         agreement=_rounded(accuracy.agreement) if accuracy else None,
         metric=_rounded(accuracy.metric_quantized) if accuracy else None,
         samples=accuracy.samples if accuracy else None,
+        sqnr_values=worst.values if worst else None,
         layers=_by_name(result.layers),
     )
 

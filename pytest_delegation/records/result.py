@@ -123,6 +123,8 @@ class OutputAccuracy:
     # Such as "channels 4-9". None for the whole output.
     part: str | None
     sqnr_db: float
+    # How many it was measured on, over all samples.
+    values: int = 0
     # The one value that quantization left of it, as text.
     collapsed_to: str | None = None
     # The float output has itself vanished, or the only input is a constant.

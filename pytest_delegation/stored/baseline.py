@@ -81,6 +81,8 @@ def _structured(document: Mapping[str, Any], path: Path) -> _File:
 def _as_it_is(value: Any, kind: type) -> Any:
     if type(value) is not kind and (type(value), kind) != (int, float):
         raise TypeError
+    if kind is int and value < 0:
+        raise ValueError
     return value
 
 

@@ -95,9 +95,11 @@ def _first_release_figures(result: Result) -> Figures:
     """That release measured SQNR on two samples, and did not count weights that are in SRAM."""
     figures = figures_of(result)
     weights = (result.memory.sram_weight_bytes or 0) if result.memory else 0
+    comparisons = result.numerics.comparisons if result.numerics else ()
     return replace(
         figures,
         sqnr_db=result.numerics.sqnr_db if result.numerics else None,
+        sqnr_values=min((comparison.elements for comparison in comparisons), default=None),
         sram_bytes=figures.sram_bytes and figures.sram_bytes - weights,
     )
 

@@ -88,6 +88,7 @@ class Tally:
             output=self.output,
             part=self._part,
             sqnr_db=self.median()[0],
+            values=self._values,
             collapsed_to=f"{rounded.low + 0.0:.3g}" if collapsed else None,
             proves_little=input_is_constant or exact.peak < _VANISHED,
         )

@@ -48,7 +48,7 @@ def worse_and_better(
     """The figures that have moved by more than they may, in either direction."""
     moved = []
     for change in changes:
-        by_chance = (chance(change.figure, side) for side in (before, after))
+        by_chance = (_chance(change.figure, side) for side in (before, after))
         leeway = max(_allowed(change, max_regression / 100), *by_chance)
         if round(abs(_loss(change)) - leeway, _DECIMALS) > 0:
             moved.append(change)
@@ -72,7 +72,7 @@ def _allowed(change: Change, share: float) -> float:
     return share if unit == "share" else share * abs(change.before)
 
 
-def chance(figure: str, figures: Figures) -> float:
+def _chance(figure: str, figures: Figures) -> float:
     """How far a figure can move with no change to the model, for lack of data."""
     if figure == "sqnr_db" and figures.sqnr_values:
         return min(_CHANCE_DB / math.sqrt(figures.sqnr_values), _MOST_CHANCE_DB)

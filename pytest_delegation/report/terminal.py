@@ -35,7 +35,7 @@ def failures_and_verdict(run: Run) -> list[str]:
     lines: list[str] = []
     for failure in run.failures:
         body = str(failure.entries[0].diagnosis).splitlines()[1:]
-        lines += ["-" * _WIDTH, failure.title, *(f"  in {p}" for p in failure.places(5)), *body]
+        lines += ["-" * _WIDTH, *_note(failure.title, failure.entries), *body]
     if run.failures:
         lines += ["-" * _WIDTH]
     lines += [*_warnings(run), *_against_baseline(run)]
@@ -52,27 +52,28 @@ def notices(run: Run) -> list[str]:
     return _wrapped([*_caught(run), *_warnings(run), *_against_baseline(run), *update])
 
 
+def _note(text: str, entries: list[Entry]) -> list[str]:
+    return [text, *(f"  in {place}" for place in list_places(entries, 5))]
+
+
 def _caught(run: Run) -> Iterator[str]:
     caught: dict[str, list[Entry]] = {}
     for entry in run.entries:
         if entry.was_caught:
             caught.setdefault(f"{entry.model} failed its check ({entry.status})", []).append(entry)
     for failure, entries in caught.items():
-        yield f"Caught by the test: {failure}"
-        yield from (f"  in {place}" for place in list_places(entries, 5))
+        yield from _note(f"Caught by the test: {failure}", entries)
 
 
 def _warnings(run: Run) -> Iterator[str]:
     for warning, entries in run.warnings.items():
-        yield f"Warning: {warning}"
-        yield from (f"  in {place}" for place in list_places(entries, 5))
+        yield from _note(f"Warning: {warning}", entries)
 
 
 def _against_baseline(run: Run) -> Iterator[str]:
     moved = list(moved_from_baseline(run).items())
     for line, entries in moved[:_MOST_MOVED]:
-        yield line
-        yield from (f"  in {place}" for place in list_places(entries, 5))
+        yield from _note(line, entries)
     if len(moved) > _MOST_MOVED:
         yield f"and {len(moved) - _MOST_MOVED} more changes; the HTML and JSON reports have all."
     if run.unused_entries:

@@ -7,7 +7,7 @@ from ..records.case_key import CaseKey, describe_keys
 from ..records.difference import CaseDifference, Difference, Outcome
 from .figures import LABELS, change_cells, change_lines, layer_growth, version_changes
 from .markup import code, table_head, table_line
-from .wording import counted, indented
+from .wording import counted, indented, tallied
 
 _HEADINGS: dict[Outcome, str] = {
     "worse": "Worse",
@@ -55,9 +55,8 @@ def _verdict(difference: Difference) -> str:
 def _summary(difference: Difference) -> list[str]:
     names: dict[Outcome, str] = {**_HEADINGS, "same": "unchanged"}
     counts = {name.lower(): len(difference.having(outcome)) for outcome, name in names.items()}
-    listed = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     lines = [
-        f"{counted(len(difference.cases), 'case')}: {listed}",
+        f"{counted(len(difference.cases), 'case')}: {tallied(counts)}",
         f"Limit: {difference.max_regression:g} %. Sizes are in bytes. Cycles leave out CPU ops.",
     ]
     if not difference.complete:

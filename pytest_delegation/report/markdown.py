@@ -88,7 +88,8 @@ def _cell(entry: Entry | None) -> str:
 
 def _folded(failure: Failure) -> str:
     body = str(failure.entries[0].diagnosis).partition("\n")[2]
-    text = "\n".join([*(f"in {place}" for place in failure.places(5)), body])[:_MAX_DIAGNOSIS]
+    places = (f"in {place}" for place in list_places(failure.entries, 5))
+    text = "\n".join([*places, body])[:_MAX_DIAGNOSIS]
     fence = backticks(text, at_least=3)
     count = len(failure.entries)
     title = html.escape(" ".join(failure.title.split()))

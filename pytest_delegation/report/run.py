@@ -14,6 +14,7 @@ from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import op_family
 from ..records.result import Result, Status
 from .failure import describe_failure, failure_identity, headline, signature
+from .wording import tallied
 
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
@@ -136,9 +137,6 @@ class Failure:
     def title(self) -> str:
         return f"{'Expected: ' * self.expected}{self.entries[0].title}"
 
-    def places(self, most: int) -> list[str]:
-        return list_places(self.entries, most)
-
 
 @dataclass(frozen=True)
 class Run:
@@ -174,8 +172,8 @@ class Run:
         if not self.complete:
             lines.append("This report is partial: the run was interrupted or stopped early.")
         if total := len(self.entries):
-            lines.append(f"{total} case{'s' * (total != 1)}: {_counted(self.statuses)}")
-            lines.append(f"Outcomes: {_counted(self.outcomes)}")
+            lines.append(f"{total} case{'s' * (total != 1)}: {tallied(self.statuses)}")
+            lines.append(f"Outcomes: {tallied(self.outcomes)}")
         else:
             lines.append("No test marked fully_delegated ran, so nothing was checked.")
         if reused := sum(entry.reused for entry in self.entries):
@@ -247,7 +245,3 @@ def installed_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def _counted(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

@@ -1,6 +1,6 @@
 """Pieces of text that several paragraphs of a failure share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 
@@ -12,6 +12,11 @@ def ranges(numbers: Sequence[int]) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+
+
+def tallied(counts: Mapping[str, int]) -> str:
+    """`3 passed, 1 failed`, without what there is none of."""
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count)
 
 
 def indented(lines: Iterable[str | None]) -> list[str]:

@@ -7,6 +7,7 @@ from ...gate.changes import releases
 from ...records.errors import DelegationSetupError
 from ...records.figures import Recorded, figures_of
 from ...report.run import Entry
+from ...report.wording import tallied
 from ...stored.baseline import read_baseline, write_baseline
 from .comparison import Baseline
 
@@ -34,5 +35,4 @@ def update_baseline(baseline: Baseline, entries: Sequence[Entry]) -> str:
             raise DelegationSetupError(
                 f"The baseline {baseline.shown_path} could not be written: {error.strerror}."
             ) from None
-    done = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"Baseline update: {done or 'nothing to record'}"
+    return f"Baseline update: {tallied(counts) or 'nothing to record'}"

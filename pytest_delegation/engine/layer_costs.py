@@ -13,8 +13,7 @@ def layer_costs(costs: Sequence[OpCost], root: Path) -> tuple[LayerCost, ...]:
     groups: dict[object, list[tuple[Place, OpCost]]] = {}
     for cost in costs:
         place = _place(cost, root)
-        key = (place.module, place.source) if place.where else place.op
-        groups.setdefault(key, []).append((place, cost))
+        groups.setdefault(place.layer_key, []).append((place, cost))
     return tuple(
         LayerCost(
             **vars(max(group, key=lambda pair: pair[1].cycles)[0]),

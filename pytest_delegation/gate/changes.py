@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..records.figures import UNITS, Figures, LayerFigures
+from ..records.figures import ACCURACY_FIGURES, UNITS, Figures, LayerFigures
 from ..records.result import Change, LayerChange, VersionChange
 
 # A percentage of few decibels would be less than their rounding.
@@ -59,7 +59,7 @@ def worse_and_better(
 
 
 def _loss(change: Change) -> float:
-    higher_is_better = UNITS[change.figure] in ("decibels", "share", "score")
+    higher_is_better = change.figure in ACCURACY_FIGURES
     return change.before - change.after if higher_is_better else change.after - change.before
 
 

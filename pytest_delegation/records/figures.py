@@ -26,6 +26,8 @@ UNITS: dict[str, Unit] = {
     "agreement": "share",
     "metric": "score",
 }
+# Of these, more is better.
+ACCURACY_FIGURES = ("sqnr_db", "agreement", "metric")
 # Further digits differ from one CPU to the next.
 _SIGNIFICANT_DIGITS = 4
 

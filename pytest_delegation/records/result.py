@@ -40,6 +40,11 @@ class Place:
     def title(self) -> str:
         return f"{self.op} {self.where}".rstrip()
 
+    @property
+    def layer_key(self) -> object:
+        """Equal for the ops of one module and source line. Those with neither go by their name."""
+        return (self.module, self.source) if self.where else self.op
+
 
 @dataclass(frozen=True, kw_only=True)
 class CpuOp(Place):

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..records.figures import figures_of
+from ..records.figures import ACCURACY_FIGURES, figures_of
 from .figures import Cell, cell_of
 from .run import Entry, Row, Run
 
-_FIGURES = ("cycles", "ram_bytes", "pte_bytes", "sqnr_db", "agreement", "metric")
+_FIGURES = ("cycles", "ram_bytes", "pte_bytes", *ACCURACY_FIGURES)
 NOTE = (
     "Sizes are in bytes. Cycles are estimated, and leave out CPU ops. "
     "+N: that many more layouts have the same figures."

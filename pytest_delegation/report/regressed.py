@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ..records.figures import UNITS, layer_name
+from ..records.figures import ACCURACY_FIGURES, layer_name
 from ..records.result import LayerChange, LayerCost, Result
 from .degraded import worst_layers
 from .figures import change_lines, layer_growth, version_changes
@@ -23,7 +23,7 @@ def regression(result: Result) -> Iterator[list[str]]:
         yield ["On the CPU now:", *indented(dict.fromkeys(op.title for op in result.cpu_ops))]
     if against.grown_layers:
         yield ["The layers that grew the most:", *_layers(against.grown_layers, result.layers)]
-    lost_accuracy = any(UNITS[name] in ("decibels", "share", "score") for name in against.worse)
+    lost_accuracy = any(name in ACCURACY_FIGURES for name in against.worse)
     if lost_accuracy and result.accuracy and not result.shortfalls:
         yield worst_layers(result.accuracy)
     if against.changed_versions:

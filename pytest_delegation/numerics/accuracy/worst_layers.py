@@ -34,10 +34,9 @@ def every_layer(run: Unrounded, root: Path) -> tuple[LayerLoss, ...]:
     """What each module and source line loses of its own values."""
     losses: dict[object, LayerLoss] = {}
     for layer in run.layers.values():
-        place = place_of(layer.main_op, root)
-        key = (place.module, place.source) if place.where else place.op
-        if key not in losses or run.own_sqnr[layer] < losses[key].sqnr_db:
-            losses[key] = LayerLoss(**vars(place), sqnr_db=run.own_sqnr[layer])
+        loss = LayerLoss(**vars(place_of(layer.main_op, root)), sqnr_db=run.own_sqnr[layer])
+        if loss.layer_key not in losses or loss.sqnr_db < losses[loss.layer_key].sqnr_db:
+            losses[loss.layer_key] = loss
     return tuple(losses.values())
 
 

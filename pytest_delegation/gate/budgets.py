@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..records.errors import DelegationSetupError
-from ..records.policy import ESTIMATE_BUDGETS
+from ..records.policy import BUDGET_FIGURES
 from ..records.result import Budget, Findings, Result
 
 USE_LOWER = "Check the model with delegation.check(model, inputs, lower=your_export_function)"
@@ -14,25 +14,20 @@ def measured_budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Bud
     return tuple(
         Budget(name=name, limit=limit, figure=figure)
         for name, limit in limits.items()
-        if (figure := figures.get(name)) is not None
+        if (figure := figures.get(BUDGET_FIGURES[name])) is not None
     )
 
 
 def _figures(findings: Findings) -> dict[str, int | None]:
-    figures = {"max_delegates": findings.delegates}
+    figures = {"delegates": findings.delegates}
     if memory := findings.memory:
-        figures |= {
-            "max_ram": memory.ram_bytes,
-            "max_pte": memory.pte_bytes,
-            "max_scratch_size": memory.scratch_bytes,
-            "max_flash": memory.weight_bytes,
-        }
+        figures |= {**vars(memory), "flash_bytes": memory.weight_bytes}
         # Without a cache, all that the NPU writes to is in SRAM.
         if memory.cache_bytes == 0 and memory.sram_weight_bytes is not None:
             working = memory.scratch_bytes + memory.state_bytes
-            figures["max_sram"] = working + memory.sram_weight_bytes
+            figures["sram_bytes"] = working + memory.sram_weight_bytes
     if findings.estimates:
-        figures |= {key: getattr(findings.estimates, of) for key, of in ESTIMATE_BUDGETS.items()}
+        figures |= vars(findings.estimates)
     return figures
 
 

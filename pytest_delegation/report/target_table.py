@@ -1,16 +1,17 @@
 """The targets side by side: how each fared, and what the model costs on it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
+from ..records.figures import figures_of
 from ..records.result import Result
 
-_FIGURES: dict[str, Callable[[Result], int | None]] = {
-    "Cycles": lambda result: result.estimates.cycles if result.estimates else None,
-    "RAM": lambda result: result.memory.ram_bytes if result.memory else None,
-    "NPU SRAM": lambda result: result.estimates.sram_bytes if result.estimates else None,
-    "NPU DRAM": lambda result: result.estimates.dram_bytes if result.estimates else None,
-    "Flash": lambda result: result.estimates.flash_bytes if result.estimates else None,
-    ".pte": lambda result: result.memory.pte_bytes if result.memory else None,
+_HEADINGS = {
+    "cycles": "Cycles",
+    "ram_bytes": "RAM",
+    "sram_bytes": "NPU SRAM",
+    "dram_bytes": "NPU DRAM",
+    "flash_bytes": "Flash",
+    "pte_bytes": ".pte",
 }
 
 
@@ -19,18 +20,22 @@ def render(results: Sequence[Result]) -> list[str]:
     groups: dict[str, dict[str, list[Result]]] = {}
     for result in results:
         groups.setdefault(str(result.target), {}).setdefault(result.status, []).append(result)
-    figures = {name: of for name, of in _FIGURES.items() if any(map(of, results))}
-    rows = [["Target", "Status", "Layouts", *figures]]
+    figures = [name for name in _HEADINGS if any(_values(name, results))]
+    rows = [["Target", "Status", "Layouts", *(_HEADINGS[name] for name in figures)]]
     for target, by_status in groups.items():
         total = sum(map(len, by_status.values()))
         for status, alike in by_status.items():
             layouts = f"{len(alike)} of {total}" if alike[0].layout else "-"
-            spans = (_span(map(of, alike)) for of in figures.values())
+            spans = (_span(_values(name, alike)) for name in figures)
             rows.append([target, status, layouts, *spans])
     note = "Sizes are in bytes."
-    if "Cycles" in figures:
+    if "cycles" in figures:
         note += " Cycles are the NPU's, estimated. Ranges span the layouts."
     return [*_aligned(rows), *([note] if figures else [])]
+
+
+def _values(name: str, results: Iterable[Result]) -> list[int | None]:
+    return [getattr(figures_of(result), name) for result in results]
 
 
 def _span(values: Iterable[int | None]) -> str:

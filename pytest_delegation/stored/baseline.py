@@ -5,8 +5,9 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -107,21 +108,21 @@ def _document(entries: Entries) -> dict[str, Any]:
     in_use = Counter(tuple(entries[key].versions.items()) for key in keys)
     commonest = dict(max(in_use, key=in_use.__getitem__, default=()))
     tests: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    for key in keys:
-        groups = tests.setdefault(key.test, {}).setdefault(key.target, [])
-        values = _values(entries[key], commonest)
-        alike = [group for group in groups if group == {"layouts": group["layouts"], **values}]
-        if alike:
-            alike[0]["layouts"].append(key.layout)
-        else:
-            groups.append({"layouts": [key.layout], **values})
+    for (test, target), cases in groupby(keys, lambda key: (key.test, key.target)):
+        by_layout = {key.layout: entries[key] for key in cases}
+        tests.setdefault(test, {})[target] = list(_groups(by_layout, commonest))
     return {"format": FORMAT, "versions": commonest, "tests": tests}
 
 
-def _values(entry: Recorded, commonest: Mapping[str, str]) -> dict[str, Any]:
-    versions = None if entry.versions == commonest else entry.versions
-    values = {"versions": versions, **asdict(entry.figures)}
-    return {name: value for name, value in values.items() if value is not None}
+def _groups(
+    by_layout: Mapping[str, Recorded], commonest: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    for layout, entry in by_layout.items():
+        alike = [name for name, other in by_layout.items() if other == entry]
+        if layout == alike[0]:
+            versions = None if entry.versions == commonest else entry.versions
+            values = {"layouts": alike, "versions": versions, **asdict(entry.figures)}
+            yield {name: value for name, value in values.items() if value is not None}
 
 
 def _text(value: Any, depth: int = 0) -> str:

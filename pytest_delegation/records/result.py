@@ -17,6 +17,9 @@ Stage = Literal[
     "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
 ]
 
+# How the reason of a `CpuOp` ends if the op only converts a buffer.
+FLOAT_STATE = "is kept in float, and converted on each call"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
@@ -330,6 +333,40 @@ class Findings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fix:
+    """A change that was put through the whole check. The rewrites that help went together."""
+
+    kind: Literal["rewrite", "setting"]
+    summary: str
+    code: str
+    # The user's lines that `code` takes the place of.
+    replaces: str | None = None
+    # What `code` needs above it: imports, functions and constants.
+    definitions: tuple[str, ...] = ()
+    module: str | None = None
+    source: str | None = None
+    helps: bool
+    # What the check then found.
+    status: Status
+    layout: str
+    remaining: tuple[str, ...] = ()
+    cycles: int | None = None
+    ram_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrunk:
+    """The fewest ops that were found to fail as the model does."""
+
+    ops: tuple[str, ...]
+    # Of the first of them that has one.
+    source: str | None
+    places: tuple[Place, ...]
+    ops_before: int
+    cut_short: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Findings):
     """The findings and the verdict of one check. The attributes are the JSON report's keys."""
 
@@ -348,3 +385,7 @@ class Result(Findings):
     layout_is_cause: bool | None = None
     batch_one_passes: bool | None = None
     artifacts: str | None = None
+    fixes: tuple[Fix, ...] = ()
+    # There was more to try than the limits on number and time allowed.
+    fixes_cut_short: bool = False
+    shrunk: Shrunk | None = None

@@ -1,7 +1,7 @@
 """How the engine runs its tools. The same for all cases of a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,18 @@ class Settings:
     def runner_for(self, target_id: str, target_name: str) -> Path | None:
         runners = self.fvp_runners
         return self.fvp_runner_override or runners.get(target_id) or runners.get(target_name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inquiry:
+    """What to find out about the failure of one check."""
+
+    fixes: bool = False
+    shrink: bool = False
+    # Asked only after a failure. Nobody reads the fixes of one that is expected.
+    is_expected: Callable[[], bool] = lambda: False
+    # Equal for the checks of a run that differ only in target and layout.
+    scope: str = ""
 
 
 def valid_timeout(name: str, seconds: object) -> float:

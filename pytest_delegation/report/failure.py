@@ -7,10 +7,13 @@ from textwrap import indent
 
 from ..records.figures import lacks_entry
 from ..records.result import CpuOp, Result
+from .advice import untried_advice
 from .budgets import exceeded_budgets
 from .degraded import degradation, is_ruined
+from .fixes import tried_fixes
 from .mismatch import mismatches
 from .regressed import regression
+from .shrunk import shrinking
 from .wording import indented
 
 _MAX_GROUPS = 6
@@ -19,7 +22,8 @@ _MAX_FLOW_PARTS = 9
 
 
 def describe_failure(result: Result) -> str:
-    paragraphs = [*_findings(result), _layout(result), _batch(result), _warnings(result)]
+    causes = [*_findings(result), shrinking(result), _layout(result), _batch(result)]
+    paragraphs = [*causes, *tried_fixes(result), untried_advice(result), _warnings(result)]
     body = "\n\n".join(indent("\n".join(lines), "  ") for lines in paragraphs if lines)
     return f"{headline(result)}\n\n{body}"
 
@@ -147,7 +151,7 @@ def _allowances(result: Result) -> list[str]:
 
 
 def _layout(result: Result) -> list[str]:
-    if result.layout_is_cause is None:
+    if result.layout_is_cause is None or not (result.layout_is_cause or _suspects_input(result)):
         return []
     odd = [(n, tensor) for n, tensor in enumerate(result.inputs) if not tensor.is_canonical]
     if not result.layout_is_cause:
@@ -170,7 +174,12 @@ def _batch(result: Result) -> list[str]:
         return []
     if result.batch_one_passes:
         return [f"The batch size causes this: with batch 1 {_passes(result)}. Export with x[:1]."]
-    return ["The batch size is not the cause: it fails with batch 1 too."]
+    return ["The batch size is not the cause: it fails with batch 1 too."] * _suspects_input(result)
+
+
+def _suspects_input(result: Result) -> bool:
+    """Whether a reader might blame the input, so that clearing it is worth a line."""
+    return result.status != "over_budget" and not (result.error and result.error.stage == "export")
 
 
 def _passes(result: Result) -> str:

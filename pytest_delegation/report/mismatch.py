@@ -14,7 +14,6 @@ def mismatches(result: Result) -> Iterator[list[str]]:
         yield [
             f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
             "and the lowered program has lost that update.",
-            "Take the state as an input, and return the new state as an output.",
         ]
     if result.lost_initial_values:
         yield [
@@ -22,7 +21,6 @@ def mismatches(result: Result) -> Iterator[list[str]]:
             f"{', '.join(result.lost_initial_values)}.",
             "On the device it starts as whatever is in memory.",
             f"To keep it, {how_to_keep_values(result.lost_initial_values)}.",
-            "Or take the state as an input, and return the new state as an output.",
         ]
     if result.numerics and not result.numerics.matches:
         yield from _wrong_numbers(result.numerics)

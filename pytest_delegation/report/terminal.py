@@ -1,12 +1,13 @@
 """The terminal summary, in 80 columns."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from ..records.case_key import describe_keys
 from .cheaper_layouts import cheaper_layouts
 from .figure_table import NOTE, FigureTable
 from .figures import LABELS
+from .fixes import code_lines
 from .moved import moved_from_baseline
 from .run import Entry, Row, Run, list_places
 
@@ -43,7 +44,8 @@ def failures_and_verdict(run: Run) -> list[str]:
         lines += [f"Cheaper layout: {hint}", f"  in {place}"]
     for test, ops in run.unused_allow.items():
         lines += [f"Unused allow in {test}: no case in this run needed {', '.join(ops)}"]
-    return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
+    code = {line for failure in run.failures for line in code_lines(failure.entries[0])}
+    return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary], code)
 
 
 def notices(run: Run) -> list[str]:
@@ -137,11 +139,11 @@ def _line(label: str, cells: Iterable[str]) -> str:
     return (label.ljust(_LABEL) + "".join(cell.ljust(_CELL) for cell in cells)).rstrip()
 
 
-def _wrapped(lines: Iterable[str]) -> list[str]:
+def _wrapped(lines: Iterable[str], code: Container[str] = ()) -> list[str]:
     wrapped = []
     for line in lines:
-        # A command stays whole, so that it can be pasted.
-        if line.endswith(" --delegation-update-baseline"):
+        # Commands and code stay whole, so that they can be pasted.
+        if line.strip() in code or line.endswith(" --delegation-update-baseline"):
             wrapped.append(line)
             continue
         margin = " " * min(len(line) - len(line.lstrip()) + 4, _WIDTH // 2)

@@ -71,6 +71,37 @@ class Accumulates(Conv):
         return self.total + 1
 
 
+class Streams(nn.Module):
+    """Keeps the end of each chunk for the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 3)
+        self.register_buffer("past", torch.zeros(1, 4, 2))
+
+    def forward(self, x):
+        x = torch.cat([self.past, x], 2)
+        self.past.copy_(x[..., -2:])
+        return self.conv(x)
+
+
+class Embeds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(8, 4)
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, ids):
+        return self.head(self.words(ids))
+
+
+class OnAGrid(Conv):
+    def forward(self, x):
+        rows, columns = torch.meshgrid(torch.arange(6), torch.arange(8), indexing="ij")
+        grid = torch.stack([columns, rows]).repeat(2, 1, 1)
+        return self.conv(x) + grid
+
+
 class CrashesVela(Conv):
     def forward(self, x):
         return self.conv(x)[:, :0].relu()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..isolation.child import Child
     from ..numerics.calls import Call
     from ..records.recipe import Recipe
-    from ..records.result import DelegateMemory, Estimates, ProgramTensor
+    from ..records.result import CpuOp, DelegateMemory, Estimates, ProgramTensor
     from ..records.settings import Settings
 
 
@@ -89,6 +89,10 @@ class Target(Protocol):
     tools: dict[str, str]
     # The path in the package of the template for `repro.py`.
     repro_template: str
+    # The name of a target that takes more ops, which is tried for a model that fails on this one.
+    other_family: str | None
+    # Code that defines `sixteen_bits`, a `quantizer` function for activations of that width.
+    sixteen_bits: tuple[str, ...]
 
     def require_ready(self, child: Child) -> None:
         """Raise a setup error for a missing tool or a bad setting. Called for cached cases too."""
@@ -111,6 +115,11 @@ class Target(Protocol):
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         """Why a delegate would not run on this target, or None if it would."""
+
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        """The same ops, with better reasons and places where the backend's own would mislead."""
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None

@@ -54,7 +54,10 @@ def _from_export(
     files = exam.snapshot("exported", exported)
     blocks = mode_blocks(exported, root) if _is_to_be_quantized(model, exported) else {}
     evaluation = rest(exam, exported)
-    cpu_ops = tuple(blamed_on_its_block(op, blocks) for op in evaluation.findings.cpu_ops)
+    quantized = model.recipe.quantize or is_quantized(exported)
+    cpu_ops = evaluation.findings.cpu_ops
+    cpu_ops = exam.case.target.in_plain_words(cpu_ops, exported, root, quantized=quantized)
+    cpu_ops = tuple(blamed_on_its_block(op, blocks) for op in cpu_ops)
     evaluation = replace(evaluation, files={**files, **evaluation.files})
     return evaluation.with_findings(cpu_ops=cpu_ops).with_warnings(warnings)
 

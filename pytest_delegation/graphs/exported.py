@@ -1,7 +1,7 @@
 """Read the nodes, inputs, outputs and buffers of an exported program."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -26,11 +26,20 @@ def all_nodes(program: ExportedProgram) -> Iterator[Node]:
 
 def downstream(*sources: Node) -> set[Node]:
     """The nodes themselves, and all that are computed from them."""
-    reached, waiting = set(), list(sources)
+    return _reached(sources, lambda node: node.users)
+
+
+def upstream(*results: Node) -> set[Node]:
+    """The nodes themselves, and all that they are computed from."""
+    return _reached(results, lambda node: node.all_input_nodes)
+
+
+def _reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    reached, waiting = set(), list(starts)
     while waiting:
         if (node := waiting.pop()) not in reached:
             reached.add(node)
-            waiting += node.users
+            waiting += neighbours(node)
     return reached
 
 

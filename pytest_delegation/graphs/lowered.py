@@ -10,7 +10,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from ..records.result import CpuOp
+from ..inputs.example import dtype_name
+from ..records.result import FLOAT_STATE, CpuOp
 from .dataflow import FlowNode, Kind, WhyForeign, op_node
 from .exported import (
     called_op,
@@ -18,14 +19,17 @@ from .exported import (
     is_float,
     is_quantize,
     schema_of,
+    short_name,
     user_inputs,
     user_outputs,
 )
 from .rejections import rejection_of
 from .sources import called_function, place_of
+from .state import state_conversions
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
+_COPIES = ("_to_copy", "_to_dim_order_copy")
 
 
 def delegate_of(call: Node) -> Any:
@@ -42,7 +46,7 @@ def delegate_calls(module: GraphModule) -> Iterator[Node]:
 
 
 def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[FlowNode]:
-    reader = _Reader(why_foreign, root)
+    reader = _Reader(why_foreign, state_conversions(program), root)
     for node in user_inputs(program):
         reader.add(node, _boundary("input", node, []))
     reader.read(program.graph_module)
@@ -56,10 +60,13 @@ def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) ->
 
 
 class _Reader:
-    def __init__(self, why_foreign: WhyForeign, root: Path) -> None:
+    def __init__(self, why_foreign: WhyForeign, converted: dict[Node, str], root: Path) -> None:
         self.flow: list[FlowNode] = []
         self.flow_node_of: dict[Node, FlowNode] = {}
         self._why_foreign = why_foreign
+        self._state_reasons = {
+            n: f"the buffer {name} {FLOAT_STATE}" for n, name in converted.items()
+        }
         self._root = root
 
     def add(self, node: Node, flow_node: FlowNode) -> None:
@@ -98,9 +105,7 @@ class _Reader:
         return op_node(described, inputs)
 
     def _describe(self, node: Node, op: str) -> CpuOp:
-        reason = rejection_of(node)
-        if "Not included in BaseTOSASupportList" in reason:
-            reason = f"the backend does not support it ({reason})"
+        reason = self._state_reasons.get(node) or _cast(node) or rejection_of(node)
         place = replace(place_of(node, self._root), op=op)
         return CpuOp(**vars(place), decomposed_from=_origin(node, op), reason=reason or None)
 
@@ -110,6 +115,14 @@ def _submodule(node: Node) -> GraphModule | None:
         return None
     value = operator.attrgetter(str(node.target))(node.graph.owning_module)
     return value if isinstance(value, GraphModule) else None
+
+
+def _cast(node: Node) -> str | None:
+    """Upstream explains a cast with the whole schema of its op, or not at all."""
+    if short_name(node) not in _COPIES:
+        return None
+    source, result = (dtype_name(n.meta["val"].dtype) for n in (node.all_input_nodes[0], node))
+    return None if source == result else f"it casts {source} to {result}"
 
 
 def _origin(node: Node, op: str) -> str | None:

@@ -34,16 +34,24 @@ def frames_in(traceback: str) -> list[Frame]:
     return [Frame(file, int(number), text) for file, number, text in _FRAME.findall(traceback)]
 
 
-def users_site(frames: Iterable[Frame], root: Path) -> Site:
+def users_frame(frames: Iterable[Frame]) -> Frame | None:
     """The innermost frame that is neither upstream's nor the plugin's."""
     own = [frame for frame in frames if not _NOT_THE_USERS.search(frame.file)]
-    if not own:
+    return own[-1] if own else None
+
+
+def users_site(frames: Iterable[Frame], root: Path) -> Site:
+    if (frame := users_frame(frames)) is None:
         return Site()
-    file, number, text = own[-1]
+    file, number, text = frame
     shown = file.rpartition("/site-packages/")[2]
     if shown == file and Path(file).is_relative_to(root):
         shown = str(Path(file).relative_to(root))
     return Site(f"{shown}:{number}", (text or linecache.getline(file, number)).strip() or None)
+
+
+def frame_of(node: Node) -> Frame | None:
+    return users_frame(frames_in(node.meta.get("stack_trace") or ""))
 
 
 def site_of(node: Node, root: Path) -> Site:

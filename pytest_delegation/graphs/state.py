@@ -1,10 +1,10 @@
-"""Find the buffers whose initial value a serialized program needs, and does not hold."""
+"""What becomes of the buffers that a program updates."""
 
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .exported import called_op
+from .exported import called_op, is_dequantize, is_quantize
 
 
 def buffers_without_values(emitted: ExportedProgram) -> dict[str, Tensor]:
@@ -23,3 +23,16 @@ def buffers_without_values(emitted: ExportedProgram) -> dict[str, Tensor]:
 
 def _overwrites(user: Node, buffer: Node) -> bool:
     return called_op(user).startswith("aten.copy") and user.args[1] is not buffer
+
+
+def state_conversions(program: ExportedProgram) -> dict[Node, str]:
+    """The ops that quantize such a buffer or dequantize its next value, with its name."""
+    signature = program.graph_signature
+    found: dict[Node, str] = {}
+    for node in program.graph.nodes:
+        name = signature.inputs_to_buffers.get(node.name, "")
+        if name in signature.buffers_to_mutate.values():
+            found |= dict.fromkeys(filter(is_quantize, node.users), name)
+        if name := signature.buffers_to_mutate.get(node.name, ""):
+            found |= dict.fromkeys(filter(is_dequantize, [node, *node.all_input_nodes]), name)
+    return found

@@ -14,7 +14,7 @@ from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.layout_names import LAYOUT_NAMES
-from ...records.result import DelegateMemory, Estimates
+from ...records.result import CpuOp, DelegateMemory, Estimates
 from ...records.settings import Settings
 from ..protocol import Lowered, Simulator, require_module
 from . import vela, vela_config
@@ -39,10 +39,17 @@ class EthosUTarget:
     most_input_elements = 30_000_000
     most_weights = 250_000_000
     repro_template = "backends/ethos_u/repro.py.jinja"
+    sixteen_bits: tuple[str, ...] = (
+        "from executorch.backends.arm.quantizer import arm_quantizer",
+        "def sixteen_bits(spec):\n"
+        "    config = arm_quantizer.get_symmetric_a16w8_quantization_config()\n"
+        "    return arm_quantizer.EthosUQuantizer(spec).set_global(config)",
+    )
 
     def __init__(self, board: EthosU) -> None:
         self.name = board.name
         self.id = _board_id(board)
+        self.other_family = None if "u85" in board.name else "ethos-u85-256"
         self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
         size = board.max_scratch_size
         self.budgets = {"max_scratch_size": size} if size else {}
@@ -158,6 +165,13 @@ class EthosUTarget:
         if backend_id != _BACKEND_ID:
             return f"this delegate belongs to {backend_id}, not to the Ethos-U backend"
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
+
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        from .reasons import in_plain_words
+
+        return in_plain_words(ops, exported, root, quantized=quantized)
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError
 from ...records.layout_names import LAYOUT_NAMES
-from ...records.result import DelegateMemory, Estimates
+from ...records.result import CpuOp, DelegateMemory, Estimates
 from ...records.settings import Settings
 from ..protocol import Lowered, Simulator
 
@@ -32,6 +32,8 @@ class XnnpackTarget:
     most_input_elements = 250_000_000
     most_weights = 4_000_000_000
     repro_template = "backends/xnnpack/repro.py.jinja"
+    other_family: str | None = None
+    sixteen_bits: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.id = self.name
@@ -75,6 +77,11 @@ class XnnpackTarget:
         if backend_id != "XnnpackBackend":
             return f"this delegate belongs to {backend_id}, not to the XNNPACK backend"
         return None
+
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        return tuple(ops)
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None

@@ -1,0 +1,128 @@
+"""A graph as the user wrote it: one `Op` for each call of a torch function."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from ..graphs.exported import named_arguments, schema_of, short_name
+from ..graphs.sources import called_function
+
+# What `torch.tensor(...)` leaves in a graph.
+_PASSING_ON = ("lift_fresh_copy", "detach")
+
+
+@dataclass(frozen=True)
+class Op:
+    """The nodes that one call has left. `op["stride"]` is an argument, by its name in ATen."""
+
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def calls(self) -> list[Node]:
+        """The nodes that compute something."""
+        return [node for node in self.nodes if computes(node)]
+
+    @property
+    def result(self) -> Node:
+        return self.calls[-1]
+
+    @property
+    def name(self) -> str:
+        """That of the ATen op, or of the function if that makes several, as `normalize` does."""
+        return short_name(self.result) if len(self.calls) == 1 else called_function(self.result)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._arguments.get(name, default)
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
+        for node in reversed(self.calls):
+            declared = schema_of(node).arguments if schema_of(node) else ()
+            arguments |= {each.name: each.default_value for each in declared}
+            arguments |= named_arguments(node)
+        return arguments
+
+    @cached_property
+    def tensor_names(self) -> list[str]:
+        """Of the arguments that are nodes or lists of them."""
+        arguments = named_arguments(self.calls[0]).items()
+        return [name for name, value in arguments if Node in map(type, tree_leaves(value))]
+
+    @cached_property
+    def tensors(self) -> dict[str, Any]:
+        """Those arguments, by the names that they have in a rewrite. The first is `x`."""
+        return {name if n else "x": self[name] for n, name in enumerate(self.tensor_names)}
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.tensors[name].meta["val"].shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shape_of("x")
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return tuple(tree_leaves(self.result.meta["val"])[0].shape)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        nodes = [*self.calls, *(source for call in self.calls for source in call.all_input_nodes)]
+        values = tree_leaves([node.meta.get("val") for node in nodes])
+        return all(
+            isinstance(value, Tensor) and all(type(size) is int for size in value.shape)
+            for value in values
+        )
+
+    @property
+    def uses_only_its_first_result(self) -> bool:
+        picks = (node for node in self.nodes if node.target is operator.getitem)
+        return all(pick.args[1] == 0 or not pick.users for pick in picks)
+
+    def sizes(self, name: str, dims: int) -> tuple[int, ...]:
+        """An argument such as a stride, with one number for each dimension."""
+        value = self[name]
+        values = (value,) if isinstance(value, int) else tuple(value)
+        return values * dims if len(values) == 1 else values
+
+
+def computes(node: Node) -> bool:
+    is_call = node.op == "call_function" and node.target is not operator.getitem
+    return is_call and node.meta.get("val") is not None and short_name(node) not in _PASSING_ON
+
+
+def stored_value(node: Node) -> Any:
+    """The constant or weight that a node stands for, or None if it is computed."""
+    while short_name(node) in _PASSING_ON:
+        node = node.all_input_nodes[0]
+    if node.op != "get_attr":
+        return None
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def ops_of(graph: Graph) -> list[Op]:
+    return _grouped(graph, lambda node: node.meta.get("torch_fn") or node)
+
+
+def aten_ops_of(graph: Graph) -> list[Op]:
+    """Finer than `ops_of`: a function that makes several ATen ops is taken apart."""
+    return _grouped(graph, lambda node: node)
+
+
+def _grouped(graph: Graph, key: Callable[[Node], object]) -> list[Op]:
+    def key_of_source(node: Node) -> object:
+        return key(node.all_input_nodes[0] if node.target is operator.getitem else node)
+
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    ops = (Op(tuple(nodes)) for _, nodes in groupby(calls, key_of_source))
+    return [op for op in ops if op.calls]

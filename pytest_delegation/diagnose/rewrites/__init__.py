@@ -1,0 +1,17 @@
+"""Other ways to write an op, which give the same floats. Importing a module registers its own."""
+
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    constants,
+    convolution,
+    normalization,
+    pooling,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+)
+from .registry import REWRITES, Code, Rewrite
+
+__all__ = ["REWRITES", "Code", "Rewrite"]

@@ -1,0 +1,84 @@
+"""Functions that reduce a dimension, or run along one."""
+
+import torch
+
+from ..ops import Op
+from .registry import rewrite
+from .shapes import MOST_SLICES, slice_of
+
+
+def _along(op: Op, dims: object) -> str:
+    return f"{dims}, keepdim=True" if op.get("keepdim") else f"{dims}"
+
+
+def _squeezed(op: Op, dims: object) -> str:
+    return "" if op["keepdim"] else f".squeeze({dims})"
+
+
+@rewrite("along one dimension", "max", "min")
+def extreme_of_all(op: Op) -> str | None:
+    is_of_all = len(op.tensors) == 1 and op.get("dim") is None
+    return f"x.reshape(1, -1).a{op.name}(1).reshape(())" if is_of_all else None
+
+
+def largest_by_halving(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    for dim in dims:
+        while (size := x.shape[dim]) > 1:
+            half = (size + 1) // 2
+            x = slice_of(x, dim, 0, half).maximum(slice_of(x, dim, size - half, half))
+    return x
+
+
+@rewrite("by comparing halves", "amax", "amin")
+def extreme_by_halving(op: Op) -> str:
+    dims = op["dim"] or list(range(len(op.shape)))
+    sign = "-" * (op.name == "amin")
+    return f"{sign}largest_by_halving({sign}x, {dims}){_squeezed(op, dims)}"
+
+
+@rewrite("from the variance", "std")
+def std_from_variance(op: Op) -> str:
+    correction = op.get("correction")
+    correction = int(op.get("unbiased", True)) if correction is None else correction
+    dims = op.get("dim") or list(range(len(op.shape)))
+    return f"x.var({_along(op, dims)}, correction={correction}).sqrt()"
+
+
+def shifted_logsumexp(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    largest = x.amax(dims, keepdim=True)
+    return largest + (x - largest).exp().sum(dims, keepdim=True).log()
+
+
+@rewrite("written out", "logsumexp")
+def logsumexp_written_out(op: Op) -> str:
+    return f"shifted_logsumexp(x, {op['dim']}){_squeezed(op, op['dim'])}"
+
+
+def running_products(x: torch.Tensor, dim: int) -> list[torch.Tensor]:
+    products = list(x.split(1, dim))
+    for n in range(1, len(products)):
+        products[n] = products[n] * products[n - 1]
+    return products
+
+
+@rewrite("slice by slice", "prod", "cumprod")
+def product_of_slices(op: Op) -> str | None:
+    dim = op.get("dim")
+    if dim is None or op["dtype"] or op.shape[dim] > MOST_SLICES:
+        return None
+    if op.name == "cumprod":
+        return f"torch.cat(running_products(x, {dim}), {dim})"
+    return f"running_products(x, {dim})[-1]{_squeezed(op, dim)}"
+
+
+@rewrite("of two slices", "diff")
+def diff_of_slices(op: Op) -> str | None:
+    if op["n"] != 1 or len(op.tensors) > 1:
+        return None
+    before = ":, " * (op["dim"] % len(op.shape))
+    return f"x[{before}1:] - x[{before}:-1]"
+
+
+@rewrite("written out", "pairwise_distance")
+def distance_written_out(op: Op) -> str | None:
+    return f"((x - x2 + {op['eps']}) ** 2).sum({_along(op, -1)}).sqrt()" if op["p"] == 2 else None

@@ -19,6 +19,7 @@ def with_causes(
 ) -> Result:
     # The question is about the other faults, which a loss of accuracy must not hide.
     policy = replace(policy, accuracy_limits={"min_sqnr": -math.inf})
+    policy = policy.with_budgets(case.target.budgets)
     model = replace(model, metric=None)
 
     def passes(model: ModelUnderTest, case: Case) -> bool | None:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..isolation.child import Child
 from ..records.settings import Settings
@@ -28,6 +28,8 @@ class Resources:
         self.child = Child(settings.timeout)
         self.known_ranges: KnownRanges | None = {} if settings.use_cache else None
         self.had_timeout = False
+        # What was found out about failures, so that those that are alike share it.
+        self.answers: dict[str, Any] = {}
         self._cache_folder = cache_folder
         self._cache: Cache | None = None
         self._cleanup = ExitStack()

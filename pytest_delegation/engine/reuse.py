@@ -50,9 +50,23 @@ class Reuse:
             )
             self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
 
+    @property
+    def _has_users_code(self) -> bool:
+        # No key covers it. A metric needs the quantized model in every run.
+        recipe = self._model.recipe
+        return any(
+            code is not None for code in (recipe.quantizer, recipe.lower, self._model.metric)
+        )
+
+    def key_for_all_layouts(self) -> str | None:
+        if self._common is None or self._has_users_code:
+            return None
+        with suppress(Opaque):
+            return digest(self._common, self._data(lambda inputs: inputs.leaves))
+        return None
+
     def key_after_export(self, exported: ExportedProgram) -> str | None:
-        # No key covers the user's metric, which needs the quantized model in every run.
-        if self._common is None or self._model.recipe.quantizer or self._model.metric is not None:
+        if self._common is None or self._has_users_code:
             return None
         with suppress(Opaque):
             return digest(

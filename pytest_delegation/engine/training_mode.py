@@ -47,7 +47,7 @@ def require_same_in_eval_mode(
     training = [name for name, module in _switchable(model) if module.training]
     if not training:
         return
-    if difference := _difference(outcome, attempt(_in_eval_mode(model)), root):
+    if difference := _difference(outcome, attempt(in_eval_mode(model)), root):
         subject = f"The module {training[0]}" if training[0] else "The model"
         raise DelegationSetupError(f"{subject} {TRAINING_MODE}\n{difference}")
 
@@ -66,7 +66,7 @@ def _is_exported(module: nn.Module) -> bool:
     )
 
 
-def _in_eval_mode(model: nn.Module) -> nn.Module:
+def in_eval_mode(model: nn.Module) -> nn.Module:
     model = private_copy(model)
     try:
         # The model's own methods may do more than clear the flags.

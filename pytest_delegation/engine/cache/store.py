@@ -29,6 +29,13 @@ class Cache:
         self._size_limit = size_limit
 
     def get(self, key: str, sites: Sites) -> Findings | None:
+        entry = self.read(key)
+        return _relocated(entry["findings"], entry["sites"], sites) if entry else None
+
+    def put(self, key: str, sites: Sites, findings: Findings) -> None:
+        self.write(key, {"findings": asdict(findings), "sites": sites})
+
+    def read(self, key: str) -> Any:
         file = self._folder / f"{key}.json"
         try:
             checksum, _, body = file.read_bytes().partition(b"\n")
@@ -38,11 +45,10 @@ class Cache:
             return None
         with suppress(OSError):
             os.utime(file)
-        entry = json.loads(body)
-        return _relocated(entry["findings"], entry["sites"], sites)
+        return json.loads(body)
 
-    def put(self, key: str, sites: Sites, findings: Findings) -> None:
-        body = json.dumps({"findings": asdict(findings), "sites": sites})
+    def write(self, key: str, entry: object) -> None:
+        body = json.dumps(entry)
         draft = self._folder / f"{uuid.uuid4().hex}.tmp"
         with suppress(OSError):
             try:

@@ -1,0 +1,30 @@
+"""Whether a part or a variant of a program fails as the program itself does."""
+
+import re
+
+from ..records.result import Result
+
+
+def fails_alike(whole: Result, part: Result) -> bool:
+    if whole.error:
+        return _error(whole) == _error(part)
+    if whole.status == "fallback":
+        wanted, found = (
+            [(op.title, op.reason) for op in result.cpu_ops if not op.allowed]
+            for result in (whole, part)
+        )
+        return wanted[0] in found if wanted else part.status == "fallback" and not found
+    return part.status == "mismatch" and _mismatch(whole) == _mismatch(part)
+
+
+def _error(result: Result) -> object:
+    # Sizes, and the numbers in the names of nodes, change as ops are taken away.
+    error = result.error
+    return error and (error.stage, re.sub(r"_?\d+", "", error.message.splitlines()[0]))
+
+
+def _mismatch(result: Result) -> object:
+    if lost := (*result.lost_buffer_updates, *result.lost_initial_values):
+        return lost
+    layer = result.numerics.first_divergence if result.numerics else None
+    return layer and layer.title

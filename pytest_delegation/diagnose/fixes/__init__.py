@@ -1,0 +1,1 @@
+"""Try changes that might mend a failure, and write them down for the user to paste."""

@@ -1,0 +1,60 @@
+"""The ops of the exported graph that a failure points to."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...graphs.exported import short_name, upstream
+from ...graphs.sources import called_function, place_of
+from ...records.result import CpuOp, Divergence, Place, Result
+from ..ops import Op
+from ..rewrites.constants import is_finished_grid
+
+
+def faults_of(result: Result) -> list[Place]:
+    divergence = result.numerics.first_divergence if result.numerics else None
+    unwanted = [op for op in result.cpu_ops if not op.allowed]
+    return [*unwanted, *filter(None, [divergence])]
+
+
+def suspects_of(result: Result, ops: Sequence[Op], root: Path) -> list[Op]:
+    """In the order of the graph."""
+    places = {op: place_of(op.result, root) for op in ops}
+    found = set()
+    for fault in faults_of(result):
+        nearby = [op for op in ops if not fault.where or places[op].layer_key == fault.layer_key]
+        named = [op for op in nearby if _names(op) & _names_of_fault(fault)]
+        found |= {*named} if named or not fault.where else {*nearby}
+        if isinstance(fault, Divergence):
+            # An activation is compared only after the op that it is fused with.
+            found |= {op for op in ops if any(_feeds(op, each) for each in named)}
+    grids = (op for op in ops if is_finished_grid(op.result))
+    found |= {grid for grid in grids if any(_shares_in(grid, op) for op in found)}
+    return [op for op in ops if op in found]
+
+
+def is_relu(op: Op) -> bool:
+    return op.name in ("relu", "relu6", "hardtanh")
+
+
+def is_dragged_along(op: Op, others: Sequence[Op]) -> bool:
+    """A ReLU is fused with the op before it, and so goes to the CPU with that."""
+    return is_relu(op) and any(_feeds(other, op) for other in others)
+
+
+def _names(op: Op) -> set[str]:
+    # Attention can leave its softmax on the CPU with no trace of where it came from.
+    inner = ["safe_softmax"] * (op.name == "scaled_dot_product_attention")
+    return {called_function(op.result), *map(short_name, op.calls), *inner}
+
+
+def _names_of_fault(fault: Place) -> set[str | None]:
+    origin = fault.decomposed_from if isinstance(fault, CpuOp) else None
+    return {origin, [*fault.op.split("."), ""][1].rstrip("_").removesuffix("_copy")}
+
+
+def _feeds(op: Op, other: Op) -> bool:
+    return any(user in other.nodes for node in op.nodes for user in node.users)
+
+
+def _shares_in(grid: Op, op: Op) -> bool:
+    return op.result in upstream(grid.result) or _feeds(grid, op)

@@ -27,7 +27,7 @@ from pytest_delegation.api.prepare import prepared
 from pytest_delegation.api.request import Request
 from pytest_delegation.engine import pipeline, shortcuts
 from pytest_delegation.engine.resources import Resources
-from pytest_delegation.records.settings import Settings
+from pytest_delegation.records.settings import Inquiry, Settings
 from workload import LAYOUTS, MODELS, TARGET, build
 
 SHORTCUTS = [
@@ -51,7 +51,7 @@ def cpu_seconds(make_model, case, resources):
     gc.collect()
     with prepared(Request(*build(make_model)), [case], resources) as model:
         start = time.process_time()
-        run_case(model, case, PLAN.policy, resources)
+        run_case(model, case, PLAN.policy, resources, Inquiry())
         return time.process_time() - start
 
 
@@ -72,7 +72,7 @@ def share_outside_collector(left_out):
         for make_model in MODELS:
             for case in PLAN.cases:
                 with prepared(Request(*build(make_model)), [case], resources) as model:
-                    run_case(model, case, PLAN.policy, resources)
+                    run_case(model, case, PLAN.policy, resources, Inquiry())
     gc.callbacks.remove(note_time)
     collecting = sum(times[1::2]) - sum(times[::2])
     return 1 - collecting / (time.process_time() - start)

@@ -19,7 +19,7 @@ from pytest_delegation.api.prepare import prepared
 from pytest_delegation.api.request import Request
 from pytest_delegation.engine.resources import Resources
 from pytest_delegation.records.recipe import Recipe
-from pytest_delegation.records.settings import Settings
+from pytest_delegation.records.settings import Inquiry, Settings
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 
 pytest_plugins = ["pytester"]
@@ -86,13 +86,14 @@ def start_check(make_resources):
     shared = make_resources()
 
     def check(model, inputs, *, layout="given", resources=shared, artifacts=None, **options):
+        inquiry = Inquiry(**{key: options.pop(key) for key in vars(Inquiry()) if key in options})
         data = {key: options.pop(key) for key in vars(Request(model)) if key in options}
         recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
         keys = {"target": "ethos-u55-128", "layouts": layout, **options}
         plan = build_plan(parse_keys(keys))
         request = Request(model, inputs, recipe=Recipe(**recipe), **data)
         with prepared(request, plan.cases, resources) as ready:
-            return run_case(ready, plan.cases[0], plan.policy, resources, artifacts)
+            return run_case(ready, plan.cases[0], plan.policy, resources, inquiry, artifacts)
 
     return check
 
@@ -109,6 +110,8 @@ def evaluations(monkeypatch):
         return ready_findings.evaluate(model, case, resources, **options)
 
     monkeypatch.setattr(ready_findings.SEAM, evaluate)
+    # Ready findings come from no program, so there is none to mend.
+    monkeypatch.setattr("pytest_delegation.diagnose.inquire.subject_of", lambda *given: None)
     return calls
 
 
@@ -134,7 +137,7 @@ class Finished:
 def run(pytester, monkeypatch, request):
     """Run pytest on test code, as a user would, and read the JSON report.
 
-    The findings are ready-made, unless the test is marked `real`.
+    The findings are ready-made, unless the test is marked `real`. Fixes are off.
     """
     engine = () if request.node.get_closest_marker("real") else ("-p", "ready_findings")
     loaded_before = set(sys.modules)
@@ -156,7 +159,8 @@ def run(pytester, monkeypatch, request):
             pytester.makepyfile(test_user=HEADER + textwrap.dedent(code))
         report = pytester.path / "report.json"
         runner = pytester.runpytest_subprocess if separately else pytester.runpytest_inprocess
-        result = runner(f"--delegation-json={report}", *engine, *plugins, NO_GC, *options)
+        always = (f"--delegation-json={report}", "-odelegation_fixes=off", NO_GC)
+        result = runner(*always, *engine, *plugins, *options)
         return Finished(result, json.loads(report.read_text()) if report.exists() else None)
 
     return run

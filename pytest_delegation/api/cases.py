@@ -8,19 +8,18 @@ from pathlib import Path
 
 from ..artifacts.folder import write_artifacts
 from ..diagnose.causes import with_causes
-from ..engine import pipeline
+from ..diagnose.inquire import inquire
+from ..diagnose.shrink.find import Part
+from ..diagnose.trials import whole_check
 from ..engine.case import Case
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
-from ..gate.accuracy import require_measured
-from ..gate.budgets import require_measured_budgets
-from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.global_state import global_state_restored
 from ..records.errors import DelegationSetupError
 from ..records.policy import Policy
 from ..records.result import Result
-from ..records.settings import Settings
+from ..records.settings import Inquiry, Settings
 from .plan import Plan
 from .prepare import prepared
 from .request import Request
@@ -36,42 +35,43 @@ def run_case(
     case: Case,
     policy: Policy,
     resources: Resources,
+    inquiry: Inquiry,
     artifacts: Path | None = None,
     against_baseline: Callable[[Result], Result] | None = None,
 ) -> Result:
-    policy = policy.with_budgets(case.target.budgets)
     with our_bugs_named(), global_state_restored():
-        evaluation = pipeline.evaluate(model, case, resources, keep_files=artifacts is not None)
-        if evaluation.findings.accuracy:
-            require_measured(evaluation.findings.accuracy, policy.accuracy_limits)
-        target, layout = case.target, case.layout
-        result = replace(
-            judge(
-                evaluation.findings, policy, target=target.id, device=target.device, layout=layout
-            ),
-            model=model.name,
-            inputs=model.example.in_layout(layout).describe(),
-            reused=evaluation.reused,
-        )
-        require_measured_budgets(result, policy.budgets)
+        keep_files = artifacts is not None
+        result, evaluation = whole_check(model, case, policy, resources, keep_files=keep_files)
         # After a crash or a time-out, a second lowering that passes would prove nothing.
         # What quantization loses does not depend on layout or batch size.
         if result.status not in ("delegated", "degraded") and not evaluation.transient:
             result = with_causes(result, model, case, policy, resources)
+        part = None
+        if result.status != "delegated":
+            result, part = inquire(result, model, case, policy, resources, inquiry)
         if result.status != "delegated" and resources.had_timeout and not result.reused:
             result = replace(result, warnings=(*result.warnings, _AFTER_TIMEOUT))
         if against_baseline:
             result = against_baseline(result)
-        if artifacts:
+        if artifacts and part:
+            _write_part(artifacts, part, resources)
+        elif artifacts:
             write_artifacts(artifacts, evaluation.files, model, case, result)
-            result = replace(result, artifacts=artifacts.name)
-        return result
+        return replace(result, artifacts=artifacts.name if artifacts else None)
+
+
+def _write_part(folder: Path, part: Part, resources: Resources) -> None:
+    """Nothing of the rest of the model, so that the folder can go into a bug report."""
+    result, evaluation = whole_check(part.model, part.case, part.policy, resources, keep_files=True)
+    result = replace(result, shrunk=part.described)
+    write_artifacts(folder, evaluation.files, part.model, part.case, result)
 
 
 def run_plan(
     request: Request,
     plan: Plan,
     settings: Settings,
+    inquiry: Inquiry,
     *,
     cache: Path | None = None,
     artifacts: Callable[[Case], Path | None] = lambda case: None,
@@ -91,4 +91,4 @@ def run_plan(
                 f"Reading the inputs or data raised {type(error).__name__}: {error}"
             ) from error
         for case in plan.cases:
-            yield run_case(model, case, plan.policy, resources, artifacts(case))
+            yield run_case(model, case, plan.policy, resources, inquiry, artifacts(case))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..records.errors import DelegationSetupError, require_known
 from ..records.recipe import Recipe
 from ..records.result import Result
-from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
+from ..records.settings import DEFAULT_TIMEOUT, Inquiry, Settings, valid_timeout
 from .keys import MARKER_KEYS, parse_keys
 from .plan import build_plan
 from .request import Request
@@ -35,6 +35,8 @@ def check(
     transform_passes: Sequence[Any] | None = None,
     strict: bool = True,
     lower: Callable[..., Any] | None = None,
+    fixes: bool = True,
+    shrink: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     fvp: str | os.PathLike[str] | None = None,
     fvp_runner: str | os.PathLike[str] | None = None,
@@ -46,6 +48,7 @@ def check(
     `numerics`, `tolerance`, the limits on accuracy and the budgets.
 
     A model that fails raises nothing, so look at each result's `status`: "delegated" is a pass.
+    Its `fixes` are those that were tried, and with `shrink` its `shrunk` names the ops at fault.
     Misuse and missing tools raise `DelegationSetupError`.
     """
     from .cases import run_plan
@@ -75,8 +78,11 @@ def check(
         fvp=_path("fvp", fvp),
         fvp_runner_override=_path("fvp_runner", fvp_runner),
     )
+    for name, value in {"fixes": fixes, "shrink": shrink}.items():
+        if not isinstance(value, bool):
+            raise DelegationSetupError(f"{name} must be True or False, not {value!r}.")
     request = Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
-    return list(run_plan(request, build_plan(keys), settings))
+    return list(run_plan(request, build_plan(keys), settings, Inquiry(fixes=fixes, shrink=shrink)))
 
 
 def _path(name: str, value: object) -> Path | None:

@@ -69,7 +69,8 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     check.add_argument("model", metavar="MODEL", help="what to check; see above")
-    for add_group in (_add_cases, _add_limits, _add_recipe, _add_board, _add_reports, _add_tools):
+    groups = (_add_cases, _add_limits, _add_recipe, _add_board, _add_inquiry, _add_reports)
+    for add_group in (*groups, _add_tools):
         add_group(check)
     diff = commands.add_parser(
         "diff",
@@ -151,6 +152,13 @@ def _add_board(parser: argparse.ArgumentParser) -> None:
     flags = "more for Vela, as in --extra-flags=--optimise=Size"
     add("--extra-flags", action="append", metavar="FLAGS", help=flags)
     add("--max-scratch-size", type=int, metavar="BYTES", help="the firmware's NPU scratch arena")
+
+
+def _add_inquiry(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("after a failure").add_argument
+    add("--fixes", choices=("on", "off"), help="try fixes, and show those that help (default: on)")
+    shrink = "cut the model down to the fewest ops that fail alike"
+    add("--shrink", action="store_true", default=None, help=shrink)
 
 
 def _add_reports(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from ..records.errors import DelegationSetupError
 from ..records.policy import PROGRAM_BUDGETS
 from ..records.recipe import Recipe
 from ..records.result import Result
-from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
+from ..records.settings import DEFAULT_TIMEOUT, Inquiry, Settings, valid_timeout
 from ..report.files import REPORT_FORMATS
 from .model_source import ModelSource
 
@@ -66,7 +66,10 @@ def _of_model(options: Namespace, source: ModelSource) -> Generator[Result, None
         n: load_array(file) for n, file in _given(options, ("calibration", "evaluation")).items()
     }
     request = Request(*load_model(source), recipe=recipe, **data)
-    yield from run_plan(request, plan, settings, cache=options.cache_dir, artifacts=artifacts)
+    inquiry = Inquiry(fixes=options.fixes != "off", shrink=bool(options.shrink))
+    yield from run_plan(
+        request, plan, settings, inquiry, cache=options.cache_dir, artifacts=artifacts
+    )
 
 
 def _marker_keys(options: Namespace) -> dict[str, Any]:

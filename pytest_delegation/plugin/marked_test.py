@@ -6,6 +6,7 @@ import unittest
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from ..records.errors import DelegationError, DelegationSetupError, unchecked_re
 from ..records.policy import Policy
 from ..records.result import Result
 from ..report.failure import describe_failure
+from .expected import expects_failure
 from .marker import MARKER, marked_keys, read_markers
 from .options import Options
 from .programs_only import require_marker_covered
@@ -49,6 +51,7 @@ class MarkedTest:
         self._item = item
         self._artifacts = options.artifacts
         self._strict = options.strict
+        self._inquiry = replace(options.inquiry, is_expected=partial(expects_failure, item))
         self._resources = resources
         self._plan: Plan | None = None
         self._misuse: str | None = None
@@ -161,7 +164,8 @@ class MarkedTest:
         try:
             with prepared(request, [case], self._resources) as model:
                 folder, compare = self._artifacts_folder(), self._against_baseline
-                result = run_case(model, case, policy, self._resources, folder, compare)
+                inquiry = replace(self._inquiry, scope=self._scope())
+                result = run_case(model, case, policy, self._resources, inquiry, folder, compare)
         except DelegationSetupError as error:
             self._undecided = error
             name = type(request.model).__name__
@@ -180,6 +184,9 @@ class MarkedTest:
             raise self._undecided
         require_passed(result, strict=self._strict)
         return result
+
+    def _scope(self) -> str:
+        return f"{self._item.nodeid.replace(self.case.id, '')} {len(self.results)}"
 
     def _artifacts_folder(self) -> Path | None:
         from ..artifacts.folder import folder_name

@@ -12,7 +12,7 @@ import pytest
 from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
-from ..records.settings import DEFAULT_TIMEOUT, Settings, valid_timeout
+from ..records.settings import DEFAULT_TIMEOUT, Inquiry, Settings, valid_timeout
 from ..report.files import REPORT_FORMATS, require_apart, require_writable
 from .baseline.comparison import Baseline, open_baseline
 
@@ -29,10 +29,12 @@ _INI_KEYS: dict[str, tuple[Any, str]] = {
     "delegation_baseline": ("string", "the baseline file, than which no case may be worse"),
     "delegation_max_regression": (_NUMBER, "default percent by which a figure may be worse"),
     "delegation_strict": ("bool", "fail a case that has a warning, and a run that checks nothing"),
+    "delegation_fixes": ("string", "try fixes for a failure: on (the default) or off"),
     "delegation_timeout": (_NUMBER, "seconds that one call of Vela or a runner may take"),
     "delegation_fvp": ("string", "the Corstone FVP executable, or the folder that holds it"),
     "delegation_fvp_runner": ("linelist", "runner ELFs, as lines of target=path"),
 }
+_ON_OFF = ("on", "off")
 _NUMBER_KEYS = ("_tolerance", "_timeout", "_min_sqnr", "_max_regression")
 
 
@@ -44,6 +46,7 @@ class Options:
     numerics_override: str | None
     artifacts: Path | None
     strict: bool
+    inquiry: Inquiry
     terminal_report: bool
     report_files: Mapping[str, Path]
     baseline: Baseline | None
@@ -58,6 +61,9 @@ def add_options(parser: pytest.Parser) -> None:
     add("--delegation-update-baseline", action="store_true", help="record this run's passes in it")
     add("--delegation-numerics", choices=NUMERICS, help="override the marker's numerics")
     add("--delegation-strict", action="store_true", help=_INI_KEYS["delegation_strict"][1])
+    add("--delegation-fixes", choices=_ON_OFF, help=_INI_KEYS["delegation_fixes"][1])
+    shrink = "cut a failing model down to the fewest ops that fail alike"
+    add("--delegation-shrink", action="store_true", help=shrink)
     add("--delegation-fvp", metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
     add("--delegation-fvp-runner", metavar="PATH", help="the semihosting runner ELF")
     add("--delegation-artifacts", metavar="DIR", help="keep each case's .pte, graphs and logs")
@@ -89,12 +95,18 @@ def read_options(config: pytest.Config) -> Options:
     )
     report_files = {name: path for name in REPORT_FORMATS if (path := flag_path(name))}
     baseline = flag_path("baseline") or (_path(home, ini["baseline"]) if ini["baseline"] else None)
+    fixes = require_known("value of delegation_fixes", ini["fixes"] or "on", _ON_OFF)
+    inquiry = Inquiry(
+        fixes=(config.getoption("--delegation-fixes") or fixes) == "on",
+        shrink=config.getoption("--delegation-shrink"),
+    )
     return Options(
         settings=settings,
         marker_defaults=_marker_defaults(ini),
         numerics_override=config.getoption("--delegation-numerics"),
         artifacts=flag_path("artifacts"),
         strict=bool(config.getoption("--delegation-strict") or ini["strict"]),
+        inquiry=inquiry,
         terminal_report=config.getoption("--delegation-report"),
         report_files=report_files,
         baseline=_baseline(config, baseline, report_files),

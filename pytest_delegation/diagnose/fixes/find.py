@@ -31,25 +31,25 @@ def with_fixes(failure: Result, subject: Subject) -> Result:
 def _try(subject: Subject) -> Tried:
     trials = Trials(subject.policy, subject.resources, most=MOST_TRIALS, seconds=SECONDS)
     settings = list(_settings(subject, trials))
-    # No rewrite brings a float model onto a device that has taken none of it.
-    is_hopeless = is_left_float(subject) and subject.failure.delegates == 0
-    rewrites = [] if is_hopeless else list(_rewrites(subject, trials))
+    rewrites = [] if _needs_quantizing(subject) else list(_rewrites(subject, trials))
     return Tried((*rewrites, *settings), trials.cut_short)
+
+
+def _needs_quantizing(subject: Subject) -> bool:
+    """No rewrite brings a float model onto a device that has taken none of it."""
+    return is_left_float(subject) and subject.failure.delegates == 0
 
 
 def _settings(subject: Subject, trials: Trials) -> Iterator[Fix]:
     for setting in settings_for(subject):
         if result := trials.check(setting.model, setting.case):
+            is_a_start = _needs_quantizing(subject) and bool(result.delegates)
             yield Fix(
                 kind="setting",
                 summary=setting.summary,
                 code=setting.code,
                 definitions=setting.definitions,
-                # A float model has to be quantized, whatever else is wrong with it.
-                helps=result.status == "delegated"
-                or bool(
-                    result.delegates and subject.failure.delegates == 0 and is_left_float(subject)
-                ),
+                helps=result.status == "delegated" or is_a_start,
                 **_outcome(result),
             )
 

@@ -54,8 +54,10 @@ class Search:
                 self.refused |= dict.fromkeys(batch, outcome)
 
     def _batch(self) -> list[Edit]:
+        numerics = self.result.numerics
+        # An error, or a wrong output, may name no op. Then any op could be at fault.
         is_blind = not faults_of(self.result)
-        if is_blind and not (self.result.error or self.result.numerics):
+        if is_blind and not (self.result.error or (numerics and not numerics.matches)):
             return []
         root = self._subject.resources.root
         suspects = self._ops if is_blind else suspects_of(self.result, self._ops, root)
@@ -104,6 +106,11 @@ def _is_progress(before: Result, after: Result) -> bool:
     # Only the first error or wrong layer is known, so mending it can bring another to light.
     if before.error:
         return not fails_alike(before, after)
-    layers = [each.numerics and each.numerics.first_divergence for each in (before, after)]
-    places = [layer and layer.title for layer in layers]
-    return bool(places[0] and places[0] != places[1]) or before.status == "mismatch" != after.status
+    if before.status == "mismatch" and after.status != "mismatch":
+        return True
+    return _wrong_layer(before) not in (None, _wrong_layer(after))
+
+
+def _wrong_layer(result: Result) -> str | None:
+    layer = result.numerics.first_divergence if result.numerics else None
+    return layer.title if layer else None

@@ -40,7 +40,8 @@ def settings_for(subject: Subject) -> Iterator[Setting]:
     is_broken = failure.status in ("fallback", "mismatch", "error")
     if is_broken and is_left_float(subject):
         yield in_recipe("a quantized model", "quantize", "True")
-    elif is_broken and (other := case.target.other_family):
+    # A simulator and its runner are built for one NPU.
+    elif is_broken and case.numerics != "fvp" and (other := case.target.other_family):
         changed = replace(case, target=resolve_target(other))
         yield Setting(f"another {case.target.device}", f'target="{other}"', model, changed)
     lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)

@@ -75,13 +75,14 @@ def conv3d_as_2d(op: Op) -> str | None:
 
 
 def with_zeros_between(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    for dim, stride in enumerate(strides, start=2):
+    x = x.permute(0, *range(2, x.ndim), 1)
+    for dim, stride in enumerate(strides, start=1):
         if stride > 1:
             before, after = x.shape[:dim], x.shape[dim + 1 :]
             spread = F.pad(x.reshape(-1, 1, after.numel()), (0, 0, 0, stride - 1))
             spread = spread.reshape(before.numel(), -1, after.numel())
             x = spread[:, : 1 - stride].reshape(*before, -1, *after)
-    return x
+    return x.permute(0, -1, *range(1, x.ndim - 1))
 
 
 def flipped_kernel(weight: torch.Tensor, groups: int) -> torch.Tensor:

@@ -26,10 +26,12 @@ def _whole_factors(op: Op) -> tuple[int, ...] | None:
 
 
 def repeat_elements(x: torch.Tensor, factors: tuple[int, ...]) -> torch.Tensor:
-    for dim, factor in enumerate(factors, start=2):
+    # The NPU copies several times faster with the channels last.
+    x = x.permute(0, *range(2, x.ndim), 1)
+    for dim, factor in enumerate(factors, start=1):
         column = x.reshape(-1, 1, x.shape[dim + 1 :].numel())
         x = column.expand(-1, factor, -1).reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
-    return x
+    return x.permute(0, -1, *range(1, x.ndim - 1))
 
 
 @rewrite("by repeating elements", *_NEAREST, *_EXACT)

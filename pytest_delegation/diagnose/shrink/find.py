@@ -32,6 +32,7 @@ class Part:
 class Kept:
     # In the order of the whole program's ops.
     positions: tuple[int, ...]
+    layout: str
     cut_short: bool
 
 
@@ -46,17 +47,24 @@ def smallest_part(subject: Subject) -> Part | None:
     case = replace(subject.case, layout="given", accuracy_limits=())
     policy = Policy(allow=subject.policy.allow, accuracy_limits={"min_sqnr": -math.inf})
 
+    trials = Trials(policy, subject.resources, most=MOST_TRIALS, seconds=SECONDS)
+
+    def fails(some: tuple[Op, ...]) -> bool:
+        result = None if trials.cut_short else trials.check(part_of(model, whole, some), case)
+        return result is not None and fails_alike(subject.failure, result)
+
     def search() -> Kept:
-        trials = Trials(policy, subject.resources, most=MOST_TRIALS, seconds=SECONDS)
+        positions = tuple(map(ops.index, fewest(ops, fails)))
+        return Kept(positions, subject.case.layout, trials.cut_short)
 
-        def fails(some: tuple[Op, ...]) -> bool:
-            result = None if trials.cut_short else trials.check(part_of(model, whole, some), case)
-            return result is not None and fails_alike(subject.failure, result)
-
-        return Kept(tuple(map(ops.index, fewest(ops, fails))), trials.cut_short)
+    def ops_at(kept: Kept) -> tuple[Op, ...]:
+        return tuple(op for position, op in enumerate(ops) if position in kept.positions) or ops
 
     kept = subject.remembered(Kept, search)
-    some = [ops[position] for position in kept.positions]
+    # What was found in another layout is only a guess for this one.
+    if kept.layout != subject.case.layout and not fails(ops_at(kept)):
+        kept = search()
+    some = ops_at(kept)
     places = tuple(place_of(op.result, subject.resources.root) for op in some)
     described = Shrunk(
         ops=tuple(place.op for place in places),

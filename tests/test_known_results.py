@@ -137,6 +137,11 @@ def test_relu_before_cat(check, calibrated):
             assert set(comparison.channels_off) <= {3, 4, 5, 6}
 
 
+@only_on((1, 1))
+def test_elu_with_another_alpha(check):
+    assert check(nn.Sequential(Conv(), nn.ELU(1.7)), image()).status == "mismatch"
+
+
 @only_on((1, 6))
 def test_relu6_before_cat(check):
     class Dense(nn.Sequential):
@@ -145,6 +150,15 @@ def test_relu6_before_cat(check):
 
     found = check(Dense(Conv(), nn.ReLU6()), image()).numerics.first_divergence
     assert (found.op, found.module_class) == ("aten.hardtanh.default", "ReLU6")
+
+
+@only_on((1, 6))
+def test_negating_what_also_goes_into_cat(check):
+    class Negates(Conv):
+        def forward(self, x):
+            return torch.cat([x, self.conv(x) * 8], 1), -x
+
+    assert check(Negates(), image()).numerics.first_divergence.op == "aten.neg.default"
 
 
 @only_on((1, 1), (1, 6))

@@ -19,13 +19,13 @@ HINT = "run again with --delegation-shrink"
 
 
 class Deep(nn.Module):
-    """30 layers, of which the 13th is the one given."""
+    """30 layers, of which the 7th is the one given."""
 
     def __init__(self, **odd):
         super().__init__()
         kinds = (lambda: nn.Conv2d(3, 3, 1), lambda: nn.Hardtanh(-9, 9))
         layers = [(f"layer{n}", kinds[n % 2]()) for n in range(30)]
-        layers[12] = odd.popitem()
+        layers[6] = odd.popitem()
         for name, layer in layers:
             self.add_module(name, layer)
         self.eval()
@@ -40,7 +40,7 @@ class DeepWithCrash(Deep):
     def forward(self, x):
         for n, layer in enumerate(self.children()):
             x = layer(x)
-            if n == 12:
+            if n == 6:
                 empty = x[:, :0].relu()
         return x, empty
 
@@ -65,7 +65,7 @@ def test_exactly_the_needed_items_are_kept_in_few_tries(count, data):
 
 @pytest.mark.plumbing
 def test_a_crash_of_vela_shrinks(check):
-    result = check(DeepWithCrash(odd=nn.Tanh()), image(), shrink=True)
+    result = check(DeepWithCrash(odd=nn.Tanh()), image(), numerics="off", shrink=True)
     assert "SIGSEGV" in result.error.message
     assert len(result.shrunk.ops) <= 3 < 30 <= result.shrunk.ops_before
     assert "empty = x[:, :0].relu()" in describe_failure(result)

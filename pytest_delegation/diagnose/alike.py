@@ -14,7 +14,8 @@ def fails_alike(whole: Result, part: Result) -> bool:
             for result in (whole, part)
         )
         return wanted[0] in found if wanted else part.status == "fallback" and not found
-    return part.status == "mismatch" and _mismatch(whole) == _mismatch(part)
+    # Any wrong layer will do: in the whole, a fault may show only a few layers after its cause.
+    return part.status == "mismatch" and _lost_state(whole) == _lost_state(part)
 
 
 def _error(result: Result) -> object:
@@ -23,8 +24,5 @@ def _error(result: Result) -> object:
     return error and (error.stage, re.sub(r"_?\d+", "", error.message.splitlines()[0]))
 
 
-def _mismatch(result: Result) -> object:
-    if lost := (*result.lost_buffer_updates, *result.lost_initial_values):
-        return lost
-    layer = result.numerics.first_divergence if result.numerics else None
-    return layer and layer.title
+def _lost_state(result: Result) -> object:
+    return result.lost_buffer_updates, result.lost_initial_values

@@ -15,6 +15,8 @@ def cases_of(name: str, folder: Path) -> list[dict]:
     report = folder / f"{name}.json"
     command = [sys.executable, "-m", "pytest", "example_models", "benchmarks/failing_models.py"]
     command += ["-pno:randomly", "-o", f"cache_dir={folder / 'cache'}", *RUNS[name], *sys.argv[1:]]
+    # Which layout a fix is tried in depends on what the cache holds.
+    command += ["--delegation-fixes=off"]
     subprocess.run([*command, f"--delegation-json={report}"], cwd=ROOT, stdout=subprocess.DEVNULL)
     found = json.loads(report.read_text(encoding="utf-8"))
     if not found["complete"] or not found["cases"]:

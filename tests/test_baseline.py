@@ -12,6 +12,8 @@ from pytest_delegation.stored.baseline import read_baseline
 from records import HOSTILE
 from tiny_models import Conv, image
 
+pytestmark = pytest.mark.plumbing
+
 FILE = Path("baseline.json")
 GATE = (f"--delegation-baseline={FILE}",)
 UPDATE = (*GATE, "--delegation-update-baseline")

@@ -12,6 +12,8 @@ from pytest_delegation.inputs.calibration import spooled
 from pytest_delegation.inputs.example import Inputs
 from tiny_models import Conv, TwoInTwoOut, image
 
+pytestmark = pytest.mark.plumbing
+
 DATA = torch.arange(6 * 3 * 6 * 8.0).reshape(6, 3, 6, 8)
 LABELS = torch.arange(6)
 

@@ -15,6 +15,8 @@ from pytest_delegation.cli import main
 from pytest_delegation.records.recipe import Recipe
 from tiny_models import Conv, Sorts, image
 
+pytestmark = pytest.mark.plumbing
+
 U55 = "ethos-u55-128"
 ONCE = ("--target", U55, "--layouts", "given")
 MODELS = """\

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.plumbing
+
 
 def test_result_and_error(run):
     done = run("""

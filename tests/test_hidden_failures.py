@@ -122,7 +122,7 @@ def broken(*args, **kwargs):
         "engine.lower.find_fallbacks",
         "graphs.pte.kernels",
         "backends.ethos_u.tosa_runner.from_memory",
-        "api.cases.judge",
+        "diagnose.trials.judge",
     ],
 )
 def test_our_bug_is_named_with_its_traceback(check, make_resources, monkeypatch, function):

@@ -7,6 +7,8 @@ import pytest
 
 from records import HOSTILE
 
+pytestmark = pytest.mark.plumbing
+
 MIXED = f"""
     from small_models import FlattensWithView
     pytestmark = once

@@ -52,7 +52,7 @@ def findings(case):
 @pytest.mark.real
 def test_same_findings_and_no_pytest(run, pytester):
     pytester.makepyfile(nets=MODELS)
-    marker = [findings(case) for case in run(MARKER).cases]
+    marker = [findings(case) for case in run(MARKER, "-odelegation_fixes=").cases]
     assert [case["status"] for case in marker] == STATUSES
 
     done = subprocess.run([sys.executable, "-c", WITHOUT_PYTEST], capture_output=True, text=True)

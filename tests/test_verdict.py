@@ -14,6 +14,8 @@ from records import accuracy
 from support import ops
 from tiny_models import Conv, Sorts, Split, image
 
+pytestmark = pytest.mark.plumbing
+
 NAMES = {
     "q": "quantized_decomposed.quantize_per_tensor.default",
     "dq": "quantized_decomposed.dequantize_per_tensor.default",

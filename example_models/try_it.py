@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from small_models import DenseBlock
+
 
 class Upsampler(nn.Module):
     """An Ethos-U85 can upsample by 3, and a U55 cannot."""
@@ -21,3 +23,7 @@ class Upsampler(nn.Module):
 
 def upsampler():
     return Upsampler().eval(), torch.randn(1, 3, 8, 8)
+
+
+def dense_block():
+    return DenseBlock().eval(), torch.randn(1, 3, 8, 8)

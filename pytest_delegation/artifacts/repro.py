@@ -8,6 +8,7 @@ import torch
 
 from ..backends.protocol import Target
 from ..engine.model import ModelUnderTest
+from ..records.faults import unwanted_ops, wrong_layer
 from ..records.figures import own_status
 from ..records.result import Result
 from ..report.templating import template
@@ -33,13 +34,13 @@ def write_repro(
     torch.save([compared[name].arguments() for name in names], inputs := io.BytesIO())
     (folder / "inputs.pt").write_bytes(inputs.getvalue())
     comparisons = result.numerics.comparisons if result.numerics else ()
-    layer = result.numerics.first_divergence if result.numerics else None
+    layer = wrong_layer(result)
     script = template(target.repro_template).render(
         result=result,
         recipe=model.recipe,
         quantize=quantize,
         strides=[tensor.strides for tensor in result.inputs],
-        cpu_ops=sorted({op.op for op in result.cpu_ops if not op.allowed}),
+        cpu_ops=sorted({op.op for op in unwanted_ops(result)}),
         limits={
             (names.index(c.sample), c.output): c.limit_steps * c.step_size
             for c in comparisons

@@ -2,6 +2,7 @@
 
 import re
 
+from ..records.faults import unwanted_ops
 from ..records.result import Result
 
 
@@ -10,8 +11,7 @@ def fails_alike(whole: Result, part: Result) -> bool:
         return _error(whole) == _error(part)
     if whole.status == "fallback":
         wanted, found = (
-            [(op.title, op.reason) for op in result.cpu_ops if not op.allowed]
-            for result in (whole, part)
+            [(op.title, op.reason) for op in unwanted_ops(result)] for result in (whole, part)
         )
         return wanted[0] in found if wanted else part.status == "fallback" and not found
     # Any wrong layer will do: in the whole, a fault may show only a few layers after its cause.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..records.faults import unwanted_ops
 from ..records.policy import op_family
 from ..records.result import FLOAT_STATE, Result
 from .wording import indented
@@ -18,7 +19,7 @@ def untried_advice(result: Result) -> list[str]:
 
 
 def _advice(result: Result) -> Iterator[str]:
-    unwanted = [op for op in result.cpu_ops if not op.allowed]
+    unwanted = unwanted_ops(result)
     names = {op_family(op.op) for op in unwanted} | {op.decomposed_from for op in unwanted}
     is_converted = any(str(op.reason).endswith(FLOAT_STATE) for op in unwanted)
     if is_converted or result.lost_buffer_updates or result.lost_initial_values:

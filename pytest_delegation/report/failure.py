@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
+from ..records.faults import unwanted_ops, wrong_layer
 from ..records.figures import lacks_entry
 from ..records.result import CpuOp, Result
 from .advice import untried_advice
@@ -61,11 +62,11 @@ def _in_layout(result: Result) -> str:
 def failure_identity(result: Result) -> object:
     """Equal for failures that need to be read only once, whatever their layouts."""
     comparisons = result.numerics.comparisons if result.numerics else ()
-    layer = result.numerics.first_divergence if result.numerics else None
+    layer = wrong_layer(result)
     against = result.baseline if result.status == "regressed" else None
     return (
         (result.model, result.target, result.status, result.error, result.layout_is_cause),
-        tuple(op for op in result.cpu_ops if not op.allowed),
+        unwanted_ops(result),
         frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
         layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),
@@ -86,7 +87,7 @@ def _findings(result: Result) -> Iterator[list[str]]:
         yield error.message.splitlines()
         if error.source:
             yield [f"at {error.source}", *indented([error.source_line])]
-    unwanted = [op for op in result.cpu_ops if not op.allowed]
+    unwanted = unwanted_ops(result)
     if result.status == "fallback" or unwanted:
         yield [_flow(result), *_without_delegate(result)]
         yield list(_cpu_ops(unwanted))

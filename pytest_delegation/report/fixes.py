@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..records.faults import unwanted_ops, wrong_layer
 from ..records.result import Fix, Result
 from .wording import indented
 
@@ -10,9 +11,8 @@ _MOST_REMAINING = 5
 
 def what_remains(result: Result) -> tuple[str, ...]:
     """A line for each fault of a mended model."""
-    layer = result.numerics.first_divergence if result.numerics else None
-    unwanted = (op for op in result.cpu_ops if not op.allowed)
-    lines = [f"on the CPU: {op.title}" for op in unwanted]
+    layer = wrong_layer(result)
+    lines = [f"on the CPU: {op.title}" for op in unwanted_ops(result)]
     if error := result.error:
         lines.append(f"an error in stage {error.stage}: {error.message.splitlines()[0]}")
     if layer or result.status == "mismatch":

@@ -9,6 +9,7 @@ from typing import Any
 from ..records.case_key import key_of
 from ..records.difference import StoredRun
 from ..records.errors import DelegationSetupError
+from ..records.faults import wrong_layer
 from ..records.figures import Figures, Recorded, figures_of, lacks_entry
 from ..records.result import Result, Stage, Status
 from .baseline import parse_baseline
@@ -107,6 +108,6 @@ def _first_release_figures(result: Result) -> Figures:
 def _reason(result: Result) -> str | None:
     if result.error and not lacks_entry(result):
         return shorten(f"In stage {result.error.stage}: {result.error.message}", _REASON_LENGTH)
-    if result.numerics and (layer := result.numerics.first_divergence):
+    if layer := wrong_layer(result):
         return f"It first goes wrong at {layer.title}."
     return None

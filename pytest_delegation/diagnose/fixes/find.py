@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...records.faults import is_broken
 from ...records.result import Fix, Result
 from ...report.fixes import what_remains
 from ..subject import Subject
@@ -31,7 +32,8 @@ def with_fixes(failure: Result, subject: Subject) -> Result:
 def _try(subject: Subject) -> Tried:
     trials = Trials(subject.policy, subject.resources, most=MOST_TRIALS, seconds=SECONDS)
     settings = list(_settings(subject, trials))
-    rewrites = [] if _needs_quantizing(subject) else list(_rewrites(subject, trials))
+    can_rewrite = is_broken(subject.failure) and not _needs_quantizing(subject)
+    rewrites = list(_rewrites(subject, trials)) if can_rewrite else []
     return Tried((*rewrites, *settings), trials.cut_short)
 
 

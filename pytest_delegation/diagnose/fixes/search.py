@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import get_args
 
 from ...isolation.output import muted
+from ...records.faults import is_broken, unwanted_ops, wrong_layer
 from ...records.result import Result, Stage
 from ..alike import fails_alike
 from ..ops import ops_of
@@ -40,7 +41,7 @@ class Search:
             self.kept, self.result = [], failure
 
     def _mend(self) -> None:
-        while self.result.status in ("fallback", "mismatch", "error") and (batch := self._batch()):
+        while is_broken(self.result) and (batch := self._batch()):
             outcome = self._check([*self.kept, *batch])
             if self._trials.cut_short:
                 return
@@ -95,7 +96,7 @@ class Search:
 def _distance(result: Result) -> tuple[int, int]:
     """From a pass."""
     stages_left = len(_STAGES) - _STAGES.index(result.error.stage) if result.error else 0
-    return stages_left, sum(not op.allowed for op in result.cpu_ops)
+    return stages_left, len(unwanted_ops(result))
 
 
 def _is_progress(before: Result, after: Result) -> bool:
@@ -108,9 +109,5 @@ def _is_progress(before: Result, after: Result) -> bool:
         return not fails_alike(before, after)
     if before.status == "mismatch" and after.status != "mismatch":
         return True
-    return _wrong_layer(before) not in (None, _wrong_layer(after))
-
-
-def _wrong_layer(result: Result) -> str | None:
-    layer = result.numerics.first_divergence if result.numerics else None
-    return layer.title if layer else None
+    first, then = wrong_layer(before), wrong_layer(after)
+    return first is not None and (then is None or then.title != first.title)

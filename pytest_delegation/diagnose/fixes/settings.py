@@ -8,6 +8,7 @@ from ...backends import resolve_target
 from ...engine.case import Case
 from ...engine.model import ModelUnderTest
 from ...graphs.exported import is_quantized
+from ...records.faults import is_broken
 from ..subject import Subject
 
 
@@ -37,11 +38,10 @@ def settings_for(subject: Subject) -> Iterator[Setting]:
         recipe = replace(model.recipe, **{key: namespace["value"]})
         return Setting(summary, f"{key}={value}", replace(model, recipe=recipe), case, definitions)
 
-    is_broken = failure.status in ("fallback", "mismatch", "error")
-    if is_broken and is_left_float(subject):
+    if is_broken(failure) and is_left_float(subject):
         yield in_recipe("a quantized model", "quantize", "True")
     # A simulator and its runner are built for one NPU.
-    elif is_broken and case.numerics != "fvp" and (other := case.target.other_family):
+    elif is_broken(failure) and case.numerics != "fvp" and (other := case.target.other_family):
         changed = replace(case, target=resolve_target(other))
         yield Setting(f"another {case.target.device}", f'target="{other}"', model, changed)
     lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)

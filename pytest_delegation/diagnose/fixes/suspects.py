@@ -5,15 +5,14 @@ from pathlib import Path
 
 from ...graphs.exported import short_name, upstream
 from ...graphs.sources import called_function, place_of
+from ...records.faults import unwanted_ops, wrong_layer
 from ...records.result import CpuOp, Divergence, Place, Result
 from ..ops import Op
 from ..rewrites.constants import is_finished_grid
 
 
 def faults_of(result: Result) -> list[Place]:
-    divergence = result.numerics.first_divergence if result.numerics else None
-    unwanted = [op for op in result.cpu_ops if not op.allowed]
-    return [*unwanted, *filter(None, [divergence])]
+    return [*unwanted_ops(result), *filter(None, [wrong_layer(result)])]
 
 
 def suspects_of(result: Result, ops: Sequence[Op], root: Path) -> list[Op]:

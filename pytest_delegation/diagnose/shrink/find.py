@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ...engine.case import Case
 from ...engine.model import ModelUnderTest
 from ...graphs.sources import place_of
+from ...records.faults import is_broken
 from ...records.policy import Policy
 from ...records.result import Shrunk
 from ..alike import fails_alike
@@ -38,9 +39,10 @@ class Kept:
 
 def smallest_part(subject: Subject) -> Part | None:
     """None for a failure that is one of the whole model, such as a missed budget."""
+    if not is_broken(subject.failure):
+        return None
     whole = subject.module()
-    ops = tuple(aten_ops_of(whole.graph))
-    if subject.failure.status not in ("error", "fallback", "mismatch") or not ops:
+    if not (ops := tuple(aten_ops_of(whole.graph))):
         return None
     model = subject.model.in_layout(subject.case.layout)
     # The part's inputs have the strides that they had inside the whole.

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backends import resolve_target
 from ..backends.protocol import Target
-from ..records.errors import DelegationSetupError, require_known
+from ..records.errors import DelegationSetupError, require_bool, require_known
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import BUDGETS, op_family
 
@@ -86,9 +86,7 @@ def _share(value: Any) -> float | None:
 
 
 def _enabled(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise DelegationSetupError(f"enabled must be True or False, not {value!r}.")
-    return value
+    return require_bool("enabled", value)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

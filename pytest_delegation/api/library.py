@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..records.errors import DelegationSetupError, require_known
+from ..records.errors import DelegationSetupError, require_bool, require_known
 from ..records.recipe import Recipe
 from ..records.result import Result
 from ..records.settings import DEFAULT_TIMEOUT, Inquiry, Settings, valid_timeout
@@ -78,11 +78,9 @@ def check(
         fvp=_path("fvp", fvp),
         fvp_runner_override=_path("fvp_runner", fvp_runner),
     )
-    for name, value in {"fixes": fixes, "shrink": shrink}.items():
-        if not isinstance(value, bool):
-            raise DelegationSetupError(f"{name} must be True or False, not {value!r}.")
+    inquiry = Inquiry(fixes=require_bool("fixes", fixes), shrink=require_bool("shrink", shrink))
     request = Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
-    return list(run_plan(request, build_plan(keys), settings, Inquiry(fixes=fixes, shrink=shrink)))
+    return list(run_plan(request, build_plan(keys), settings, inquiry))
 
 
 def _path(name: str, value: object) -> Path | None:

@@ -18,6 +18,7 @@ from ..api.request import Request
 from ..api.running_test import RunningTest
 from ..engine.case import Case
 from ..engine.resources import Resources
+from ..records.case_key import key_of
 from ..records.errors import DelegationError, DelegationSetupError, unchecked_result
 from ..records.policy import Policy
 from ..records.result import Result
@@ -186,7 +187,7 @@ class MarkedTest:
         return result
 
     def _scope(self) -> str:
-        return f"{self._item.nodeid.replace(self.case.id, '')} {len(self.results)}"
+        return key_of(self._item.nodeid, self.case.target.id, len(self.results)).test
 
     def _artifacts_folder(self) -> Path | None:
         from ..artifacts.folder import folder_name

@@ -66,6 +66,12 @@ def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")
 
 
+def require_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise DelegationSetupError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def did_you_mean(value: str, choices: Collection[str]) -> str:
     """A sentence that begins with a space, or nothing if no choice is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

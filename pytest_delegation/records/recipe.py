@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import DelegationSetupError
+from .errors import DelegationSetupError, require_bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +19,7 @@ class Recipe:
 
     def require_valid(self) -> None:
         for name in ("quantize", "quantized_io", "strict"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise DelegationSetupError(f"{name} must be True or False, not {value!r}.")
+            require_bool(name, getattr(self, name))
         if self.quantizer is not None and not callable(self.quantizer):
             raise DelegationSetupError(
                 "quantizer must be a function from the target's compile spec to a quantizer, "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..records.policy import DEFAULT_MIN_SQNR
 from ..records.result import Accuracy, LayerLoss, OutputAccuracy, Result, Shortfall
-from .wording import counted, indented
+from .wording import at_most, counted, indented
 
 _MAX_OUTPUTS = 3
 
@@ -43,9 +43,7 @@ def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
         yield f"SQNR, quantized against float, on {data}:"
         below = [output for output in accuracy.outputs if output.sqnr_db < missed.limit]
         below.sort(key=lambda output: (output.proves_little, output.sqnr_db))
-        yield from indented(_output(output, missed.limit) for output in below[:_MAX_OUTPUTS])
-        if len(below) > _MAX_OUTPUTS:
-            yield f"    and {len(below) - _MAX_OUTPUTS} more"
+        yield from indented(at_most([_output(each, missed.limit) for each in below], _MAX_OUTPUTS))
 
 
 def _output(output: OutputAccuracy, least: float) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..records.faults import unwanted_ops, wrong_layer
 from ..records.result import Fix, Result
-from .wording import indented
+from .wording import at_most, indented
 
 _MOST_REMAINING = 5
 
@@ -90,6 +90,5 @@ def _figures(fix: Fix) -> str:
 
 
 def _remaining(fix: Fix) -> list[str]:
-    hidden = len(fix.remaining) - _MOST_REMAINING
-    lines = [*fix.remaining[:_MOST_REMAINING], f"and {hidden} more" if hidden > 0 else None]
+    lines = at_most(fix.remaining, _MOST_REMAINING)
     return ["What remains:", *indented(lines)] if fix.remaining else []

@@ -14,7 +14,7 @@ from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import op_family
 from ..records.result import Result, Status
 from .failure import describe_failure, failure_identity, headline, signature
-from .wording import tallied
+from .wording import at_most, tallied
 
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
@@ -236,7 +236,7 @@ def list_places(entries: Iterable[Entry], most: int) -> list[str]:
     lines = describe_keys(
         CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries
     )
-    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most} more"]
+    return at_most(lines, most)
 
 
 def installed_versions() -> dict[str, str]:

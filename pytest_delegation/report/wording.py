@@ -21,3 +21,8 @@ def tallied(counts: Mapping[str, int]) -> str:
 
 def indented(lines: Iterable[str | None]) -> list[str]:
     return [f"    {line}" for line in lines if line]
+
+
+def at_most(lines: Sequence[str], most: int) -> list[str]:
+    hidden = len(lines) - most
+    return [*lines[:most], f"and {hidden} more"] if hidden > 0 else list(lines)

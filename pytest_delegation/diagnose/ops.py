@@ -64,6 +64,10 @@ class Op:
         """Those arguments, by the names that they have in a rewrite. The first is `x`."""
         return {name if n else "x": self[name] for n, name in enumerate(self.tensor_names)}
 
+    def optional(self, name: str) -> str:
+        """The code for a tensor that may be left out, such as a bias."""
+        return name if name in self.tensors else "None"
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self.tensors[name].meta["val"].shape)
 

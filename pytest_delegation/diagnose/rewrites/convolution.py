@@ -11,10 +11,6 @@ def _dims(op: Op) -> int:
     return len(op.shape_of("weight")) - 2
 
 
-def _bias(op: Op) -> str:
-    return "bias" if "bias" in op.tensors else "None"
-
-
 def _settings(**settings: tuple[int, ...] | int) -> str:
     """Keyword arguments, without those that have their default."""
     text = ""
@@ -46,7 +42,7 @@ def padded_first(op: Op) -> str | None:
     else:
         return None
     rest = _settings(stride=stride, dilation=dilation, groups=op["groups"])
-    code = f"F.{op.name}(F.pad(x, {_pad_argument(pads)}), weight, {_bias(op)}{rest})"
+    code = f"F.{op.name}(F.pad(x, {_pad_argument(pads)}), weight, {op.optional('bias')}{rest})"
     return code if any(_pad_argument(pads)) else None
 
 
@@ -70,8 +66,8 @@ def conv3d_by_frames(
 def conv3d_as_2d(op: Op) -> str | None:
     if isinstance(op["padding"], str) or len(op.shape) != 5 or max(op.sizes("dilation", 3)) > 1:
         return None
-    sizes = f"{op.sizes('stride', 3)}, {op.sizes('padding', 3)}"
-    return f"conv3d_by_frames(x, weight, {_bias(op)}, {sizes}{_settings(groups=op['groups'])})"
+    rest = f"{op.sizes('stride', 3)}, {op.sizes('padding', 3)}{_settings(groups=op['groups'])}"
+    return f"conv3d_by_frames(x, weight, {op.optional('bias')}, {rest})"
 
 
 def with_zeros_between(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -107,7 +103,7 @@ def transposed_as_convolution(op: Op) -> str | None:
         # ExecuTorch 1.1 takes the kernel for a constant only in this form, and not after `flip`.
         kernel = "weight.rot90(2, (2, 3)).transpose(0, 1)"
     rest = _settings(dilation=dilation, groups=op["groups"])
-    return f"{convolve}(F.pad({spread}, {pads}), {kernel}, {_bias(op)}{rest})"
+    return f"{convolve}(F.pad({spread}, {pads}), {kernel}, {op.optional('bias')}{rest})"
 
 
 def _patch_kernel(op: Op, channels: int) -> tuple[str, str]:

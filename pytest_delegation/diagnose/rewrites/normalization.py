@@ -8,15 +8,12 @@ from ..ops import Op
 from .registry import rewrite
 
 
-def _given(op: Op, name: str) -> str:
-    return name if name in op.tensors else "None"
-
-
 @rewrite("as a group norm", "instance_norm")
 def instance_norm_as_group_norm(op: Op) -> str | None:
     if not op["use_input_stats"] or "running_mean" in op.tensors:
         return None
-    return f"F.group_norm(x, x.shape[1], {_given(op, 'weight')}, {_given(op, 'bias')}, {op['eps']})"
+    weight, bias = op.optional("weight"), op.optional("bias")
+    return f"F.group_norm(x, x.shape[1], {weight}, {bias}, {op['eps']})"
 
 
 @rewrite("written out", "rms_norm")

@@ -44,6 +44,19 @@ def _windows(op: Op) -> tuple[Sizes, Sizes] | None:
     return kernel, op.sizes("stride", dims) or kernel
 
 
+def _is_global(op: Op) -> bool:
+    windows = _windows(op)
+    return windows is not None and windows[0] == op.shape[2:]
+
+
+def _with_stride_one(op: Op) -> tuple[str, Sizes] | None:
+    """For a pool whose stride is too large: its code without the stride, and the stride."""
+    windows = _windows(op)
+    if not windows or max(windows[1]) <= _LARGEST_STRIDE:
+        return None
+    return _in_2d(op, [(windows[0], (1,))]), windows[1]
+
+
 def _small_factors(size: int) -> list[int]:
     for factor in range(_LARGEST_STRIDE, 1, -1):
         if size % factor == 0:
@@ -72,14 +85,12 @@ def pool_with_stride(op: Op) -> str | None:
 
 @rewrite("as an adaptive pool", "avg_pool2d")
 def pool_as_adaptive(op: Op) -> str | None:
-    windows = _windows(op)
-    return "F.adaptive_avg_pool2d(x, 1)" if windows and windows[0] == op.shape[2:] else None
+    return "F.adaptive_avg_pool2d(x, 1)" if _is_global(op) else None
 
 
 @rewrite("as a reduction", *_POOLS, *_VOLUME_POOLS)
 def pool_as_reduction(op: Op) -> str | None:
-    windows = _windows(op)
-    if not windows or windows[0] != op.shape[2:]:
+    if not _is_global(op):
         return None
     reduce = "mean" if _kind(op) == "avg" else "amax"
     return f"x.flatten(2).{reduce}(2).reshape(*x.shape[:2]{', 1' * _dims(op)})"
@@ -113,20 +124,19 @@ def pool_in_2d(op: Op) -> str | None:
 
 @rewrite("with stride 1, and a slice", *_POOLS)
 def pool_then_slice(op: Op) -> str | None:
-    windows = _windows(op)
-    if not windows or max(windows[1]) <= _LARGEST_STRIDE:
+    if not (dense := _with_stride_one(op)):
         return None
-    steps = ", ".join(f"::{step}" for step in windows[1])
-    return f"{_in_2d(op, [(windows[0], (1,))])}[..., {steps}]"
+    code, stride = dense
+    steps = ", ".join(f"::{step}" for step in stride)
+    return f"{code}[..., {steps}]"
 
 
 @rewrite("with stride 1, and a reshape", *_POOLS)
 def pool_then_reshape(op: Op) -> str | None:
-    windows = _windows(op)
-    if not windows or max(windows[1]) <= _LARGEST_STRIDE:
+    if not (dense := _with_stride_one(op)):
         return None
-    code = _in_2d(op, [(windows[0], (1,))])
-    for dim, step in enumerate(windows[1], start=2):
+    code, stride = dense
+    for dim, step in enumerate(stride, start=2):
         code = f"every_nth({code}, {dim}, {step})" if step > 1 else code
     return code
 

@@ -1,13 +1,14 @@
 """A reusable child process that hosts the native tools, so that their crashes stay there."""
 
 import contextlib
+import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ..records.errors import InternalError, ToolError
@@ -40,16 +41,22 @@ def with_last_output(message: str, output: str) -> str:
 class Child:
     """Starts on first use and again after a crash. `output` is what the last call printed."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, variables: Mapping[str, str] | None = None) -> None:
         self.timeout = timeout
         self.output = ""
+        self._variables = variables or {}
         self._process: _Process | None = None
+        self._others: dict[object, Child] = {}
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Child":
+        """Another child, for a tool that needs them from the start. It closes with this one."""
+        return self._others.setdefault(frozenset(variables.items()), Child(self.timeout, variables))
 
     def call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
         """Run a module-level function in the child. A tool's failure is a `ToolError`."""
         if self._process is None or self._process.popen.poll() is not None:
-            self.close()
-            self._process = _Process(self.timeout)
+            self._stop()
+            self._process = _Process(self.timeout, self._variables)
         process = self._process
         try:
             outcome, value = process.exchange((self.timeout, pickle.dumps((function, args))))
@@ -62,12 +69,12 @@ class Child:
             value = describe_exit(status)
         except BaseException:
             # Ctrl-C or pytest-timeout: the child is still at work, and nobody will read its reply.
-            self.close()
+            self._stop()
             raise
         self.output = process.take_output()
         if outcome == "returned":
             return value  # type: ignore[no-any-return]
-        self.close()
+        self._stop()
         if outcome == "our bug":
             raise InternalError(value)
         is_lost = outcome in ("stopped", "crashed")
@@ -79,13 +86,18 @@ class Child:
         )
 
     def close(self) -> None:
+        for other in self._others.values():
+            other.close()
+        self._stop()
+
+    def _stop(self) -> None:
         if self._process:
             self._process.stop()
             self._process = None
 
 
 class _Process:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, variables: Mapping[str, str]) -> None:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(timeout)
@@ -96,6 +108,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
+                env={**os.environ, **variables},
                 pass_fds=[theirs.fileno()],
             )
 

@@ -31,7 +31,7 @@ from pytest_delegation.engine import shortcuts
 from pytest_delegation.engine.own_function import watch
 from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.graphs.rejections import rejections_noted
-from pytest_delegation.numerics.dim_order import dim_order_of
+from pytest_delegation.inputs.dim_order import dim_order_of
 from pytest_delegation.plugin.capture.module_calls import module_calls_through
 from pytest_delegation.plugin.options import unknown_ini_keys
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ..inputs.dim_order import from_memory, to_memory
 from ..isolation.blame import call_out
 from ..isolation.child import Child
 from ..numerics.calls import Call
-from ..numerics.dim_order import from_memory, to_memory
 from .protocol import Serialized
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...inputs.dim_order import from_memory, to_memory
 from ...isolation.child import describe_exit, with_last_output
-from ...numerics.dim_order import from_memory, to_memory
 from ...records.errors import DelegationSetupError, ToolError
 from ...records.result import ProgramTensor
 from ...records.settings import TIMEOUT_SETTING, Settings

@@ -10,10 +10,10 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from ...graphs.exported import called_op, is_quantize
 from ...graphs.lowered import CALL_DELEGATE
+from ...inputs.dim_order import dim_order_of, from_memory, to_memory
 from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...numerics.calls import Array, Call
-from ...numerics.dim_order import dim_order_of, from_memory, to_memory
 from ...numerics.programs import Program, Run
 from ..protocol import Serialized
 from .tosa_model import run_tosa

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
-from ...numerics.dim_order import dim_order_of
+from ...inputs.dim_order import dim_order_of
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
 # An op in any other namespace is the user's own. Its code can change unseen, so it is not cached.

@@ -19,3 +19,8 @@ def to_memory(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
 def from_memory(elements: Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> Tensor:
     stored = elements.reshape([shape[dim] for dim in dim_order])
     return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def in_dim_order(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
+    """A dense copy with the same values."""
+    return from_memory(to_memory(tensor, dim_order), tensor.shape, dim_order)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..records.errors import DelegationSetupError
 from .data_source import Source, is_stacked
+from .dynamic import DynamicDims, admits
 from .example import Inputs, as_tensor, dtype_name, value_problem
 
 
@@ -42,11 +43,18 @@ class Spool:
 
 @contextmanager
 def spooled(
-    data: object, model: nn.Module, example: Inputs, role: str = "calibration"
+    data: object,
+    model: nn.Module,
+    example: Inputs,
+    role: str = "calibration",
+    dims: DynamicDims = (),
 ) -> Iterator[Spool]:
-    """Read `data` once. `role` is the name of the argument that it was given as."""
+    """Read `data` once. `role` is the name of the argument that it was given as.
+
+    Samples may have any size that `dims` admit.
+    """
     with tempfile.TemporaryFile() as file:
-        spool = Spool(file, example, _Reader(model, example, role), data)
+        spool = Spool(file, example, _Reader(model, example, role, dims), data)
         if not file.tell():
             raise DelegationSetupError(
                 f"The {role} data is empty: there is no sample 0. A generator or iterator is "
@@ -64,10 +72,11 @@ class _Unfit(Exception):
 
 
 class _Reader:
-    def __init__(self, model: nn.Module, example: Inputs, role: str) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, role: str, dims: DynamicDims) -> None:
         self.filler_rows = 0
         self._role = role
         self._example = example
+        self._dims = dims or [{} for _ in example.tensors]
         self._args, self._kwargs = example.arguments()
         self._names = list(inspect.signature(model.forward).parameters)
         self._rows: list[list[Tensor | None]] = []
@@ -77,7 +86,7 @@ class _Reader:
         for number, item in enumerate(source):
             name = f"{self._role.capitalize()} sample {number}"
             try:
-                pieces, are_rows = self._split(self._match(item))
+                pieces, are_rows = self._split(self._match(item), stacked)
                 for row, piece in enumerate(pieces):
                     if stacked:
                         name = f"{self._role.capitalize()} sample {row}"
@@ -119,11 +128,11 @@ class _Reader:
                 arrays += found
         return arrays
 
-    def _split(self, arrays: list[Any]) -> tuple[Iterable[list[Any]], bool]:
+    def _split(self, arrays: list[Any], stacked: bool) -> tuple[Iterable[list[Any]], bool]:
         """Cut an item into whole samples, or else (True) into rows to be batched anew."""
         pairs = [
-            (tuple(array.shape), tuple(tensor.shape))
-            for array, tensor in zip(arrays, self._example.tensors, strict=True)
+            (tuple(array.shape), _wanted(tuple(array.shape), tensor, dims, stacked))
+            for array, tensor, dims in zip(arrays, self._example.tensors, self._dims, strict=True)
             if array is not None
         ]
         if all(shape == wanted for shape, wanted in pairs):
@@ -141,7 +150,7 @@ class _Reader:
                 return (
                     [a if a is None else a[row : row + 1] for a in arrays] for row in rows
                 ), True
-        raise _Unfit(_shape_problem(pairs))
+        raise _Unfit(_shape_problem(pairs, is_dynamic=any(self._dims)))
 
     def _converted(self, arrays: list[Any]) -> list[Tensor | None]:
         return [
@@ -155,6 +164,11 @@ class _Reader:
             return
         # A generator may fill the same buffer again for its next sample.
         self._rows.append([None if tensor is None else tensor.clone() for tensor in tensors])
+        if _shapes(self._rows[0]) != _shapes(tensors):
+            raise _Unfit(
+                "has another size than the one before it, so they cannot share a batch. "
+                "Give each sample a batch dim of its own."
+            )
         if len(self._rows) == self._example.batch_size:
             yield self._batch(self._rows)
             self._rows = []
@@ -164,6 +178,24 @@ class _Reader:
             own if column[0] is None else column[0] if len(column) == 1 else torch.cat(column)
             for own, *column in zip(self._example.tensors, *rows, strict=True)
         ]
+
+
+def _wanted(
+    shape: tuple[int, ...], example: Tensor, dims: Mapping[int, Any], stacked: bool
+) -> tuple[int, ...]:
+    """The example's shape, with the sample's own size in each dynamic dim that admits it."""
+    wanted = list(example.shape)
+    for position, dim in dims.items():
+        # From the end, since a sample may lack the batch dim or have one more in front.
+        back = example.ndim - position
+        is_stack = stacked and len(shape) == back
+        if back <= len(shape) and not is_stack and admits(dim, shape[-back]):
+            wanted[position] = shape[-back]
+    return tuple(wanted)
+
+
+def _shapes(row: list[Tensor | None]) -> list[object]:
+    return [tensor.shape for tensor in row if tensor is not None]
 
 
 def _is_like(item: list[Any], first_argument: object) -> bool:
@@ -195,7 +227,9 @@ def _convert(array: Any, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _shape_problem(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> str:
+def _shape_problem(
+    pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]], *, is_dynamic: bool
+) -> str:
     wrong = [pair for pair in pairs if pair[0][1:] != pair[1][1:]]
     shape, wanted = (wrong or [pair for pair in pairs if pair[0] != pair[1]])[0]
     problem = f"has shape {shape}, and the example input has {wanted}."
@@ -205,4 +239,6 @@ def _shape_problem(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> 
             f"{problem} It looks like NHWC given for NCHW: "
             f"move the channels with x.movedim(-1, {1 - len(wanted)}) or np.moveaxis."
         )
+    if is_dynamic:
+        return f"{problem} Only dynamic dims may differ, and only between their min and max."
     return f"{problem} Only the batch size may differ, and it must be the same for all arguments."

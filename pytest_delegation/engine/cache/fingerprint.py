@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
+from ...graphs.sizes import traced_size
 from ...inputs.dim_order import dim_order_of
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
@@ -94,8 +95,8 @@ def traced_strides(program: ExportedProgram, *, past_input_quantize: bool = Fals
 
     def strides(node: Node) -> list[object]:
         tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, Tensor)]
-        if node in only_quantized and all(tensors[0].stride()):
-            return [dim_order_of(tensors[0].stride())]
+        if node in only_quantized and all(traced := [*map(traced_size, tensors[0].stride())]):
+            return [dim_order_of(traced)]
         return [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
 
     return digest(map(strides, all_nodes(program)))

@@ -1,11 +1,13 @@
 """A program, which was exported for one batch size, as a module that takes any."""
 
+from collections.abc import Container
 from inspect import Signature
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ..inputs.dynamic import resized
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
 from ..records.errors import DelegationSetupError
@@ -31,8 +33,9 @@ class AnyBatch(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._like_example(args, kwargs)
-        batch = self._example.batch_size or 1
-        pairs = list(zip(given.tensors, self._example.tensors, strict=True))
+        example = self._example_for(given)
+        batch = example.batch_size or 1
+        pairs = list(zip(given.tensors, example.tensors, strict=True))
         rows = next((x.shape[0] for x, like in pairs if x.ndim and x.shape != like.shape), batch)
         for tensor, like in pairs:
             has_rows = like.shape[:1] == (batch,) and tensor.shape == (rows, *like.shape[1:])
@@ -50,6 +53,21 @@ class AnyBatch(nn.Module):
         if rows != batch:
             calls = [[_joined(values, batch, rows) for values in zip(*calls, strict=True)]]
         return self._program.out_spec.unflatten(calls[0])
+
+    def _example_for(self, given: Inputs) -> Inputs:
+        """With the given size in each dynamic dim."""
+
+        def sized(like: Tensor, tensor: Tensor, dims: Container[int]) -> Tensor:
+            if tensor.ndim != like.ndim:
+                return like
+            return resized(
+                like, [(tensor if n in dims else like).shape[n] for n in range(like.ndim)]
+            )
+
+        example, ranges = self._example, self._program.size_ranges
+        if not ranges:
+            return example
+        return example.with_tensors(map(sized, example.tensors, given.tensors, ranges))
 
     def _like_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The same arguments by position or by name, as the example has them."""

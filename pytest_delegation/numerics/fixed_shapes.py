@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..graphs.exported import called_op
+from ..graphs.sizes import traced_shape
 from ..records.errors import ToolError
 from .programs import Program
 
@@ -30,4 +31,4 @@ def fixed_shapes_assumed(program: Program) -> Iterator[None]:
 def _has_no_fixed_shape(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return value.layout != torch.strided or not all(isinstance(size, int) for size in value.shape)
+    return value.layout != torch.strided or traced_shape(value) is None

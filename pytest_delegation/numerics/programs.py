@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Interpreter, Node
 
 from ..graphs.exported import is_quantized, updated_buffers, user_inputs, user_outputs
+from ..graphs.sizes import size_ranges
 from ..inputs.layouts import exact_copy
 from ..isolation.blame import call_out
 
@@ -26,6 +27,7 @@ class Program:
         self.inputs = [copies[node] for node in user_inputs(program)]
         self.outputs: list[Any] = [copies.get(n, n) for n in user_outputs(program)]
         self.is_quantized = is_quantized(program)
+        self.size_ranges = size_ranges(program)
         self.out_spec = program.call_spec.out_spec
 
         values = {**program.state_dict, **program.constants}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from ...graphs.sizes import traced_size
 from ...records.policy import DEFAULT_MIN_SQNR, POOR_SQNR
 from .tally import Tally
 
@@ -15,7 +16,7 @@ _HIDDEN_DB = 3.0
 
 
 def second_looks(whole: Tally, value: Tensor) -> Iterator[Tally]:
-    if value.ndim in (2, 3) and isinstance(width := value.shape[-1], int) and width >= _LEAST_WIDTH:
+    if value.ndim in (2, 3) and traced_size(value.shape[-1]) >= _LEAST_WIDTH:
         yield _Centred(whole, "around its mean") if value.ndim == 2 else _ByRow(whole, "most rows")
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...inputs.example import Inputs
 from ..outputs import measured_nodes
-from ..programs import Program
+from ..programs import Program, Run
 from .data import JudgedData
 from .hidden_losses import second_looks
 from .parts import parts_of
@@ -35,6 +35,7 @@ def measure(float_program: Program, program: Program, data: JudgedData) -> Measu
             each.values_of(sample.leaves, [each.outputs[0], *measured_nodes(each)])
             for each in (float_program, program)
         )
+        _add_masks(tallies, float_program, sample, exact)
         batch = sample.batch_size or 1
         samples += rows
         for tally in tallies:
@@ -57,6 +58,21 @@ def _tallies(float_program: Program) -> Iterator[Tally]:
             yield (whole := Tally(index, None, None))
             yield from second_looks(whole, value)
             yield from (Tally(index, name, mask) for name, mask in parts_of(node).items())
+
+
+def _add_masks(tallies: list[Tally], program: Program, sample: Inputs, outputs: list[Any]) -> None:
+    """Find the parts anew in outputs of a new size, which dynamic shapes allow."""
+    lacking = [t for t in tallies if t.masks and outputs[t.output].shape not in t.masks]
+    if not lacking:
+        return
+    run = Run(program)
+    values = ((node, run.env[node]) for node in run.steps(sample.leaves))
+    shapes = {node: value.shape for node, value in values if isinstance(value, Tensor)}
+    for index, node in enumerate(measured_nodes(program)):
+        own = [tally for tally in lacking if tally.output == index]
+        if own and len(masks := parts_of(node, shapes).values()) == len(own):
+            for tally, mask in zip(own, masks, strict=True):
+                tally.masks[mask.shape] = mask
 
 
 def _agreement(exact: Any, rounded: Any, batch: int) -> list[float]:

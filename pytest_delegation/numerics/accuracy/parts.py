@@ -1,13 +1,15 @@
 """Cut an output into the operands of the `cat` and `stack` ops that it was put together from."""
 
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.fx import Node, map_arg
 
 from ...graphs.exported import short_name
+from ...graphs.sizes import traced_shape
 
 _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack")
 _MOVES = (
@@ -19,9 +21,12 @@ _RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
 _KEEPS_POSITIONS = ("contiguous", "clone", "detach", "alias", "to", "dropout")
 
 
-def parts_of(output: Any) -> dict[str, Tensor]:
-    """A mask for each part, by its name. Empty for an output that is all of a piece."""
-    labels = _Labels().of(output)
+def parts_of(output: Any, shapes: Mapping[Node, Size] | None = None) -> dict[str, Tensor]:
+    """A mask for each part, by its name. Empty for an output that is all of a piece.
+
+    `shapes` are those of one call, if they are not the traced ones.
+    """
+    labels = _Labels(shapes or {}).of(output)
     if labels is None or len(present := labels.unique().tolist()) < 2:
         return {}
     masks = [labels == label for label in present]
@@ -31,12 +36,13 @@ def parts_of(output: Any) -> dict[str, Tensor]:
 class _Labels:
     """Sends a tensor of operand numbers through the ops that follow a join."""
 
-    def __init__(self) -> None:
+    def __init__(self, shapes: Mapping[Node, Size]) -> None:
+        self._shapes = shapes
         self._numbers = count()
         self._known: dict[Node, Tensor | None] = {}
 
     def of(self, node: Any) -> Tensor | None:
-        if _shape(node) is None:
+        if self._shape(node) is None:
             return None
         if node not in self._known:
             self._known[node] = self._follow(node)
@@ -44,28 +50,29 @@ class _Labels:
 
     def _follow(self, node: Any) -> Tensor | None:
         name, sources = short_name(node), node.all_input_nodes
-        if name in _JOINS and all(_shape(source) is not None for source in sources):
+        if name in _JOINS and all(self._shape(source) is not None for source in sources):
             args, kwargs = map_arg((node.args, node.kwargs), self._of_operand)
             return node.target(*args, **kwargs)  # type: ignore[no-any-return]
         if name in (*_MOVES, *_RESHAPES) and (labels := self.of(sources[0])) is not None:
             if name in _RESHAPES:
-                return labels.reshape(_shape(node) or ())
+                return labels.reshape(self._shape(node) or ())
             return node.target(labels, *node.args[1:], **node.kwargs) if len(sources) == 1 else None
         if name in _KEEPS_POSITIONS or torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            alike = (self.of(source) for source in sources if _shape(source) == _shape(node))
+            alike = (
+                self.of(source) for source in sources if self._shape(source) == self._shape(node)
+            )
             return next((labels for labels in alike if labels is not None), None)
         return None
 
+    def _shape(self, node: Any) -> tuple[int, ...] | None:
+        traced = traced_shape(node.meta.get("val")) if isinstance(node, Node) else None
+        return traced and tuple(self._shapes.get(node, traced))
+
     def _of_operand(self, node: Node) -> Tensor:
         labels = self.of(node)
-        return torch.full(_shape(node) or (), next(self._numbers)) if labels is None else labels
-
-
-def _shape(node: Any) -> tuple[int, ...] | None:
-    """None unless it is a tensor of a fixed size."""
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    is_fixed = isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
-    return tuple(value.shape) if is_fixed else None  # type: ignore[union-attr]
+        return (
+            torch.full(self._shape(node) or (), next(self._numbers)) if labels is None else labels
+        )
 
 
 def _slab(mask: Tensor) -> str | None:

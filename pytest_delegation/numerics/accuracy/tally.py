@@ -30,19 +30,26 @@ class Tally:
     def __init__(self, output: int, part: str | None, mask: Tensor | None) -> None:
         self.output = output
         self._part = part
-        self._mask = mask
+        # Of a part, by the shape of the whole output.
+        self.masks = {} if mask is None else {mask.shape: mask}
         self._rows: list[Row] = []
         self._values = 0
         self._least_signal = 0.0
         self._exact = self._rounded = Span(math.inf, -math.inf)
 
     def select(self, output: Tensor) -> Tensor:
-        return output if self._mask is None else output[self._mask]
+        mask = self.masks.get(output.shape)
+        return output if mask is None else output[mask]
 
     def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
         """Each row of a batch counts as a sample of its own."""
         rows = batch if exact.shape[:1] == (batch,) else 1
-        mask = torch.ones_like(exact, dtype=torch.bool) if self._mask is None else self._mask
+        mask = (
+            self.masks.get(exact.shape) if self.masks else torch.ones_like(exact, dtype=torch.bool)
+        )
+        if mask is None:
+            # The part was not found at this size.
+            return
         split = (tensor.reshape(rows, -1)[:real_rows] for tensor in (exact, rounded, mask))
         for exact_row, rounded_row, kept in zip(*split, strict=True):
             one, other = exact_row[kept], rounded_row[kept]

@@ -20,9 +20,9 @@ from pytest_delegation import check
 TIMED = {
     "engine.quantize.Program": "copies of the programs",
     "engine.quantize.constants_of": "accuracy",
-    "engine.pipeline.measure_accuracy": "accuracy",
-    "engine.pipeline.build_reference": "expected outputs",
-    "engine.pipeline.compare": "reference model, layers and outputs",
+    "engine.examination.measure_accuracy": "accuracy",
+    "engine.examination.build_reference": "expected outputs",
+    "engine.examination.compare": "reference model, layers and outputs",
 }
 
 

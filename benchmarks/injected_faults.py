@@ -21,8 +21,9 @@ from one_case import ROOT, check_once, open_resources  # isort: split
 
 from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation.api.request import Request
+from pytest_delegation.backends.ethos_u import lowering
 from pytest_delegation.backends.ethos_u.tosa_model import _listed
-from pytest_delegation.engine import pipeline
+from pytest_delegation.engine import examination, pipeline
 from pytest_delegation.graphs.sources import place_of
 
 FAULTS_PER_MODEL = 50
@@ -84,7 +85,7 @@ def steps_moved(sound, faulty):
 
 
 def lowered(architecture, resources):
-    """The arguments of the model's comparison, and the place of each TOSA tensor."""
+    """The arguments of the comparison, the TOSA graphs, and the place of each TOSA tensor."""
     places, lower, emit = {}, pipeline.lower_program, backend.process_call_function
 
     def mark_and_lower(program, *rest):
@@ -101,17 +102,17 @@ def lowered(architecture, resources):
     with (
         patch.object(pipeline, "lower_program", mark_and_lower),
         patch.object(backend, "process_call_function", note_and_emit),
-        patch.object(pipeline, "compare", wraps=pipeline.compare) as compare,
+        patch.object(examination, "compare", wraps=examination.compare) as compare,
+        patch.object(lowering, "TosaDevice", wraps=lowering.TosaDevice) as device,
     ):
         request = Request(initialised(architecture(), shape), torch.randn(shape))
         assert check_once(request, resources).status == "delegated"
-    return compare.call_args, places
+    return compare.call_args, device.call_args.args[0], places
 
 
 def inject_faults(architecture, resources, counts):
-    (arguments, options), places = lowered(architecture, resources)
+    (arguments, options), graphs, places = lowered(architecture, resources)
     reference, _, make_calls = arguments
-    graphs = make_calls.func._graphs
     ((payload, graph),) = graphs.items()
     inputs = [list(reference.samples[0].leaves)]
     (sound,) = make_calls(inputs)
@@ -119,7 +120,7 @@ def inject_faults(architecture, resources, counts):
     for _ in range(FAULTS_PER_MODEL):
         graphs[payload], fault, tensor = with_a_fault(graph, draw)
         steps = steps_moved(sound, *make_calls(inputs))
-        numerics = pipeline.compare(*arguments, **options).numerics
+        numerics = examination.compare(*arguments, **options).numerics
         found, place = numerics.first_divergence, places[tensor]
         is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
         tally = counts[steps > SMALL_STEPS]

@@ -33,6 +33,17 @@ def ops(result):
     return [op.op for op in result.cpu_ops]
 
 
+def replay(folder, fault=None):
+    """Run its `repro.py` without the plugin. `fault` names a function of injected_fault."""
+    inject = f"runpy.run_path({str(ROOT / 'tests/injected_fault.py')!r})[{fault!r}]();"
+    code = (
+        "import runpy, sys; sys.modules['pytest_delegation'] = None;"
+        f"{inject if fault else ''} runpy.run_path(sys.argv[1])"
+    )
+    command = [sys.executable, "-c", code, folder / "repro.py"]
+    return subprocess.run(command, capture_output=True, text=True, cwd="/")
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -11,6 +11,8 @@ from small_models import Detector
 from support import only_on
 from tiny_models import Conv, image
 
+pytestmark = pytest.mark.plumbing
+
 
 class Attention(nn.Module):
     def __init__(self):

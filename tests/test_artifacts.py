@@ -1,20 +1,12 @@
-import subprocess
-import sys
-
 import pytest
 
 from records import HOSTILE
-from support import ROOT
+from support import replay
 from tiny_models import Sorts, image, miscompiled, nicked
-
-WITHOUT_PLUGIN = (
-    "import runpy, sys; sys.modules['pytest_delegation'] = None;"
-    f"runpy.run_path({str(ROOT / 'tests/injected_fault.py')!r})['inject']();"
-    "runpy.run_path(sys.argv[1])"
-)
 
 
 @pytest.mark.real
+@pytest.mark.plumbing
 def test_files_of_a_pass_and_of_a_failure(run, pytester):
     code = f"""
         @once
@@ -37,15 +29,16 @@ def test_files_of_a_pass_and_of_a_failure(run, pytester):
     ("build", "layout", "message"),
     [
         (lambda: (Sorts(), image()), "crop_slice", "fallback: on the CPU: aten.sort.default"),
-        (miscompiled, "given", "mismatch: output 0 is off by"),
+        pytest.param(
+            miscompiled, "given", "mismatch: output 0 is off by", marks=pytest.mark.plumbing
+        ),
         (nicked, "given", "no tensor holds the values of aten.conv2d.default in nicked"),
     ],
     ids=["fallback", "mismatch", "layer"],
 )
 def test_repro_needs_upstream_alone(check, tmp_path, build, layout, message):
     result = check(*build(), layout=layout, artifacts=tmp_path)
-    command = [sys.executable, "-c", WITHOUT_PLUGIN, tmp_path / "repro.py"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+    done = replay(tmp_path, "inject")
     assert done.returncode == 1
     assert message in done.stderr
     assert f"input strides: [{result.inputs[0].strides}]" in done.stdout

@@ -89,7 +89,7 @@ def test_crash_of_each_tool_is_an_error_and_is_not_cached(
 def test_failure_that_is_not_the_models_fault_is_not_cached(
     check, make_resources, monkeypatch, cause
 ):
-    def fail(*args):
+    def fail(*args, **options):
         raise RuntimeError("wrapped by upstream") from cause()
 
     monkeypatch.setattr("pytest_delegation.engine.quantize.quantized_module", fail)

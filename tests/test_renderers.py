@@ -2,15 +2,16 @@
 
 import json as json_library
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from bs4 import BeautifulSoup
 
 from pytest_delegation.artifacts.folder import folder_name
 from pytest_delegation.records.layout_names import LAYOUT_NAMES
-from pytest_delegation.records.result import CpuOp
+from pytest_delegation.records.result import CpuOp, Fix
 from pytest_delegation.report import html, json, markdown, terminal
+from pytest_delegation.report.fixes import tried_fixes
 from records import HOSTILE, against, as_page, as_text, costing, entry, fallback, run_of
 from support import ROOT
 
@@ -84,6 +85,14 @@ def test_only_a_complete_run_with_checks_has_passed():
     skipped = entry(status="not_checked", outcome="skipped")
     runs = [run_of(entry()), run_of(entry(), complete=False), run_of(skipped), run_of()]
     assert [run.verdict for run in runs] == ["passed", "partial", *["nothing checked"] * 2]
+
+
+def test_a_layout_as_the_cause_hides_vain_fixes_but_not_the_limit():
+    vain = Fix(
+        kind="rewrite", summary="a", code="x", helps=False, status="fallback", layout="given"
+    )
+    result = replace(fallback(), fixes=(vain,), fixes_cut_short=True, layout_is_cause=True)
+    assert list(tried_fixes(result)) == [["Trying stopped at its limit."]]
 
 
 def test_every_json_key_is_documented():

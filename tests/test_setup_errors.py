@@ -116,7 +116,7 @@ def test_missing_tool(refused, monkeypatch, module, tool):
 @pytest.mark.real
 @only_on((1, 1))
 def test_u65_needs_a_later_release(refused):
-    refused("U65 needs 1.2 or later", target="ethos-u65-256")
+    refused("ethos-u65-256 needs ExecuTorch 1.2 or later", target="ethos-u65-256")
 
 
 @pytest.mark.real

@@ -7,6 +7,7 @@ from torch import nn
 from pytest_delegation.api.keys import parse_allow
 from pytest_delegation.gate.verdict import judge
 from pytest_delegation.graphs.dataflow import FlowNode, find_fallbacks, op_node
+from pytest_delegation.graphs.placement import Role
 from pytest_delegation.records.policy import Policy
 from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
 from pytest_delegation.report.failure import describe_failure
@@ -47,7 +48,9 @@ def test_which_conversions_fall_back(chain, quantized_io, expected):
     for name in [*chain.split(), "output"]:
         before = steps[-1:]
         steps.append(
-            op_node(CpuOp(op=NAMES[name]), before) if name in NAMES else FlowNode(name, before)
+            op_node(CpuOp(op=NAMES[name]), before, Role())
+            if name in NAMES
+            else FlowNode(name, before)
         )
     found = find_fallbacks({"forward": steps}, quantized_io=quantized_io)
     assert ops(found) == [NAMES[name] for name in expected.split()]

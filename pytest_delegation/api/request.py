@@ -18,3 +18,4 @@ class Request:
     recipe: Recipe = field(default_factory=Recipe)
     evaluation: object = None
     metric: Any = None
+    dynamic_shapes: Any = None

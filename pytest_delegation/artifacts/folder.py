@@ -46,4 +46,6 @@ def _write_files(
             (folder / name).write_bytes(content)
     if result.status != "delegated":
         (folder / "failure.txt").write_bytes(describe_failure(result).encode(errors="replace"))
-        write_repro(folder, files, model.in_layout(case.layout), case.target, result)
+        write_repro(
+            folder, files, model.on(case.target).in_layout(case.layout), case.target, result
+        )

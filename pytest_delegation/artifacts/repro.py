@@ -8,6 +8,9 @@ import torch
 
 from ..backends.protocol import Target
 from ..engine.model import ModelUnderTest
+from ..graphs.sizes import size_ranges
+from ..inputs.dynamic import SizeRanges, at_extreme_sizes, dims_within
+from ..isolation.output import muted
 from ..records.faults import unwanted_ops, wrong_layer
 from ..records.figures import own_status
 from ..records.result import Result
@@ -22,13 +25,18 @@ def write_repro(
     fails_in_quantize = result.error is not None and result.error.stage == "quantize"
     quantize = model.recipe.quantize and (fails_in_quantize or bool(result.lost_buffer_updates))
     saved = "quantized.pt2" if "quantized.pt2" in files and not quantize else "exported.pt2"
-    compared = model.compared_samples()
+    if saved not in files or own_status(result) in ("delegated", "degraded"):
+        return
+    ranges = _size_ranges(files[saved]) if model.dynamic_dims or model.recipe.lower else ()
+    dims = model.dynamic_dims or dims_within(ranges)
+    resized = at_extreme_sizes(model.example, dims, ranges)
+    compared = model.compared_samples() | resized
     wrong = _wrong_samples(result, compared)
-    is_replayable = result.status != "mismatch" or wrong or result.lost_buffer_updates
-    if saved not in files or own_status(result) in ("delegated", "degraded") or not is_replayable:
+    if result.status == "mismatch" and not (wrong or result.lost_buffer_updates):
         return
     # The example and one more, so that the folder holds little of the user's data.
-    names = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]
+    given = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]
+    names = list(dict.fromkeys([*(name for name in given if name not in resized), *resized]))
     (folder / "program.pt2").write_bytes(files[saved])
     # Through memory, because torch reports a full disk as a RuntimeError.
     torch.save([compared[name].arguments() for name in names], inputs := io.BytesIO())
@@ -39,6 +47,8 @@ def write_repro(
         result=result,
         recipe=model.recipe,
         quantize=quantize,
+        ranges=[{dim: tuple(sizes) for dim, sizes in dims.items()} for dims in ranges],
+        fold_quantize=target.fold_quantize,
         strides=[tensor.strides for tensor in result.inputs],
         cpu_ops=sorted({op.op for op in unwanted_ops(result)}),
         limits={
@@ -52,6 +62,11 @@ def write_repro(
         **target.prepare_repro(folder),
     )
     (folder / "repro.py").write_text(script, encoding="utf-8")
+
+
+def _size_ranges(saved: bytes) -> SizeRanges:
+    with muted():
+        return size_ranges(torch.export.load(io.BytesIO(saved)))
 
 
 def _wrong_samples(result: Result, compared: Collection[str]) -> list[str]:

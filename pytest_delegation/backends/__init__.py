@@ -1,18 +1,31 @@
 """The backends. Importing them loads neither torch nor ExecuTorch."""
 
+from collections.abc import Callable
+from typing import Any
+
 from ..records.errors import require_known
-from .ethos_u.board import ACCELERATORS, EthosU
+from .ethos_u.board import EthosU
 from .ethos_u.target import EthosUTarget
 from .protocol import Target
 from .xnnpack.target import XnnpackTarget
 
-__all__ = ["TARGET_NAMES", "EthosU", "resolve_target"]
+__all__ = ["TARGET_NAMES", "TOOLS", "EthosU", "resolve_target"]
 
-TARGET_NAMES = (*ACCELERATORS, XnnpackTarget.name)
+_BACKENDS: tuple[type[Target], ...] = (
+    EthosUTarget,
+    XnnpackTarget,
+)
+
+_BY_NAME = {name: backend for backend in _BACKENDS for name in backend.names}
+TARGET_NAMES = tuple(_BY_NAME)
+# The distributions that the backends need besides ExecuTorch.
+TOOLS = tuple(dict.fromkeys(tool for backend in _BACKENDS for tool in backend.tools))
 
 
 def resolve_target(target: object) -> Target:
-    if isinstance(target, EthosU):
-        return EthosUTarget(target)
+    for backend in _BACKENDS:
+        if backend.described_by and isinstance(target, backend.described_by):
+            make: Callable[[Any], Target] = backend
+            return make(target)
     name = require_known("target", target, TARGET_NAMES)
-    return XnnpackTarget() if name == XnnpackTarget.name else EthosUTarget(EthosU(name))
+    return _BY_NAME[name](name)

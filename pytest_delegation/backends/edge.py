@@ -8,11 +8,11 @@ from torch.export import ExportedProgram
 from ..isolation.blame import call_out
 
 
-def to_edge(program: ExportedProgram, partitioner: Any, passes: Any) -> Any:
+def to_edge(program: ExportedProgram, partitioners: list[Any], passes: Any) -> Any:
     return call_out(
         to_edge_transform_and_lower,
         program,
         transform_passes=passes,
-        partitioner=[partitioner],
+        partitioner=partitioners,
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )

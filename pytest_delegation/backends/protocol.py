@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from ..graphs.placement import Role, Step
 from ..records.errors import DelegationSetupError
+from ..records.layout_names import LAYOUT_NAMES
+from ..records.result import DelegateMemory
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-    from torch.fx import Node
+    from torch.fx import GraphModule, Node
 
     from ..graphs.pte_memory import Delegate
+    from ..inputs.example import Inputs
     from ..isolation.child import Child
     from ..numerics.calls import Call
     from ..records.recipe import Recipe
-    from ..records.result import CpuOp, DelegateMemory, Estimates, ProgramTensor
+    from ..records.result import CpuOp, Estimates, ProgramTensor
     from ..records.settings import Settings
 
 
@@ -56,6 +60,8 @@ class Lowered:
     # In the order in which they run.
     costs: Sequence[OpCost] = ()
     run_on_host: Runner | None = None
+    # Asked before that is called. With a reason, nothing is compared, and a warning says so.
+    why_not_run: Callable[[], str | None] = lambda: None
     # The tools' inputs and logs, by the names that they get among the artifacts.
     files: Mapping[str, bytes] = field(default_factory=dict)
     error: BaseException | None = None
@@ -70,70 +76,109 @@ class Simulator(Protocol):
     def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]: ...
 
 
-class Target(Protocol):
-    name: str
-    # Tells boards with the same NPU apart.
-    id: str
+class Target(ABC):
+    """One backend on one device. The defaults suit a delegate that gives no figures of its own."""
+
+    # What `target=` takes for it: these names, or an instance of this public class.
+    names: ClassVar[tuple[str, ...]] = ()
+    described_by: ClassVar[type | None] = None
+    # Distribution name to top-level module, for each tool whose version can change a finding.
+    tools: ClassVar[Mapping[str, str]] = {}
+
     # What a report calls the place where delegates run.
     device: str
-    host_runner: str
-    default_layouts: tuple[str, ...]
-    has_estimates: bool
-    has_simulator: bool
-    # Limits that the board itself sets, by the names that a failure gives them.
-    budgets: dict[str, int]
-    # Far beyond any real device. They keep a slip from using up the host's memory.
-    most_input_elements: int
-    most_weights: int
-    # Distribution name to top-level module, for each tool whose version can change a finding.
-    tools: dict[str, str]
     # The path in the package of the template for `repro.py`.
     repro_template: str
+    host_runner = "runtime"
+    default_layouts: tuple[str, ...] = LAYOUT_NAMES
+    # A failure in any other is checked again in this one.
+    best_layout = "contiguous"
+    # Without them, `role_of` says which ops are the optimized ones.
+    has_delegates = True
+    has_quantizer = True
+    takes_dynamic_shapes = False
+    # The argument of `convert_pt2e`.
+    fold_quantize = True
+    has_estimates = False
+    has_simulator = False
+    # Far beyond any real device. They keep a slip from using up the host's memory.
+    most_input_elements = 250_000_000
+    most_weights = 4_000_000_000
     # The name of a target that takes more ops, which is tried for a model that fails on this one.
-    other_family: str | None
+    other_family: str | None = None
     # Code that defines `sixteen_bits`, a `quantizer` function for activations of that width.
-    sixteen_bits: tuple[str, ...]
+    sixteen_bits: tuple[str, ...] = ()
 
-    def require_ready(self, child: Child) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Tells boards with the same NPU apart.
+        self.id = name
+        # Limits that the board itself sets, by the names that a failure gives them.
+        self.budgets: dict[str, int] = {}
+
+    def require_ready(self, child: Child) -> None:  # noqa: B027
         """Raise a setup error for a missing tool or a bad setting. Called for cached cases too."""
+
+    def require_host_runner(self, child: Child) -> None:  # noqa: B027
+        """The same, for what only `numerics="host"` needs."""
 
     def find_simulator(self, settings: Settings) -> Simulator:
         """The runner for `numerics="fvp"`. Raises a setup error if a part of it is missing."""
+        raise DelegationSetupError(f"There is no FVP for {self.id}.")
 
-    def fingerprint(self) -> str:
-        """Every setting that can change a finding, for the cache's keys."""
+    def fingerprint(self) -> str | None:
+        """Every setting that can change a finding, for the cache's keys. None if it cannot tell."""
+        return self.name
 
-    def compile_spec(self) -> Any: ...
+    def compile_spec(self, *, quantized: bool = True) -> Any:
+        """What the quantizer is made from, and `lower` gets."""
+        return None
 
+    @abstractmethod
     def default_quantizer(self, compile_spec: Any) -> Any: ...
 
+    def before_quantizing(
+        self,
+        exported: ExportedProgram,
+        example: Inputs,
+        export: Callable[[GraphModule], ExportedProgram],
+    ) -> ExportedProgram:
+        """The program that the quantizer gets."""
+        return exported
+
+    @abstractmethod
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         """Raise on failure, or return the error if there is anything to show with it."""
 
+    @abstractmethod
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
         """Like `lower`, around the user's own lowering, which gives an `EdgeProgramManager`."""
 
+    @abstractmethod
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         """Why a delegate would not run on this target, or None if it would."""
+
+    def role_of(self, step: Step) -> Role:
+        """By default, whatever is outside the delegates falls back."""
+        return Role()
 
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
     ) -> tuple[CpuOp, ...]:
         """The same ops, with better reasons and places where the backend's own would mislead."""
+        return tuple(ops)
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None
     ) -> tuple[DelegateMemory, list[str]]:
         """What the delegates of a `.pte` need beyond its planned buffers, and warnings of it."""
+        return DelegateMemory(), []
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         """Write what `repro_template` needs beside it, and return the template's variables."""
+        return {}
 
 
-def require_module(module: str, tool: str, install: str) -> None:
-    try:
-        import_module(module)
-    except ImportError as error:
-        raise DelegationSetupError(
-            f"{tool} is missing ({error}). Install it with: pip install {install}"
-        ) from None
+def of_another_backend(backend_id: str, own_name: str) -> str:
+    """The usual answer of `Target.why_foreign`."""
+    return f"this delegate belongs to {backend_id}, not to the {own_name} backend"

@@ -1,23 +1,49 @@
 """Run a `.pte` on the host's ExecuTorch runtime."""
 
+import math
 from typing import Any
 
-from ..inputs.dim_order import from_memory, to_memory
+from ..inputs.dim_order import in_dim_order
 from ..isolation.blame import call_out
 from ..isolation.child import Child
 from ..numerics.calls import Call
+from ..records.errors import ToolError
 from .protocol import Serialized
 
 
 def run_on_runtime(child: Child, program: Serialized, calls: list[list[Any]]) -> list[Call]:
+    for inputs in calls:
+        _require_room(program, inputs)
     dense = [
         [
-            from_memory(to_memory(x, spec.dim_order), spec.shape, spec.dim_order) if spec else x
+            in_dim_order(x, spec.dim_order) if spec else x
             for x, spec in zip(inputs, program.inputs, strict=True)
         ]
         for inputs in calls
     ]
     return list(map(Call, child.call("The ExecuTorch runtime", _execute, program.pte, dense)))
+
+
+def _require_room(program: Serialized, inputs: list[Any]) -> None:
+    for position, (x, spec) in enumerate(zip(inputs, program.inputs, strict=True)):
+        if spec and x.numel() > math.prod(spec.shape):
+            raise ToolError(
+                f"The .pte has room for input {position} up to shape {spec.shape}, and its dynamic "
+                f"shapes promise {tuple(x.shape)}. Lowering narrowed the range, so lower the max.",
+                transient=False,
+            )
+
+
+def runtime_has(child: Child, backend_id: str) -> bool:
+    """Whether the backend is built in, and finds the libraries and devices that it needs."""
+    return child.call("The ExecuTorch runtime", _is_available, backend_id)
+
+
+def _is_available(backend_id: str) -> bool:
+    """Runs in the child."""
+    from executorch.runtime import Runtime
+
+    return bool(call_out(Runtime.get().backend_registry.is_available, backend_id))
 
 
 def _execute(pte: bytes, calls: list[list[Any]]) -> list[list[Any]]:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from contextlib import closing
 
+from ..api.versions import installed_versions
 from ..records.errors import DelegationSetupError
 from ..records.result import Result
 from ..report import target_table, terminal
@@ -15,7 +16,7 @@ from ..report.files import (
     withdraw_reports,
     write_reports,
 )
-from ..report.run import Entry, Run, installed_versions
+from ..report.run import Entry, Run
 from .cases import results_of
 from .model_source import ModelSource
 

@@ -37,10 +37,13 @@ def with_causes(
         return result.status == "delegated"
 
     layout_is_cause: bool | None = False
-    if not all(tensor.is_canonical for tensor in failure.inputs):
-        layout_is_cause = passes(model, replace(case, layout="contiguous"))
+    best = case.target.best_layout
+    if failure.inputs != model.example.in_layout(best).describe():
+        layout_is_cause = passes(model, replace(case, layout=best))
     batch_one_passes = None
-    if (model.example.batch_size or 1) > 1:
+    # Export takes a size of 1 for a constant, so it proves nothing about a dynamic batch.
+    is_dynamic = any(0 in dims for dims in model.on(case.target).dynamic_dims)
+    if (model.example.batch_size or 1) > 1 and not is_dynamic:
         batch_one_passes = passes(model.with_inputs(Inputs.first_row), case)
     return replace(failure, layout_is_cause=layout_is_cause, batch_one_passes=batch_one_passes)
 

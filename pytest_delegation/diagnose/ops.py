@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from ..graphs.exported import named_arguments, schema_of, short_name
+from ..graphs.sizes import traced_shape, traced_size
 from ..graphs.sources import called_function
 
 # What `torch.tensor(...)` leaves in a graph.
@@ -69,7 +69,7 @@ class Op:
         return name if name in self.tensors else "None"
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        return tuple(self.tensors[name].meta["val"].shape)
+        return tuple(map(traced_size, self.tensors[name].meta["val"].shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,16 +77,13 @@ class Op:
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        return tuple(tree_leaves(self.result.meta["val"])[0].shape)
+        return tuple(map(traced_size, tree_leaves(self.result.meta["val"])[0].shape))
 
     @property
-    def has_fixed_shapes(self) -> bool:
+    def has_known_shapes(self) -> bool:
         nodes = [*self.calls, *(source for call in self.calls for source in call.all_input_nodes)]
         values = tree_leaves([node.meta.get("val") for node in nodes])
-        return all(
-            isinstance(value, Tensor) and all(type(size) is int for size in value.shape)
-            for value in values
-        )
+        return all(traced_shape(value) is not None for value in values)
 
     @property
     def uses_only_its_first_result(self) -> bool:

@@ -18,6 +18,7 @@ from ..engine.resources import Resources
 from ..engine.reuse import Reuse
 from ..engine.training_mode import in_eval_mode
 from ..graphs.exported import all_nodes, as_module
+from ..graphs.sizes import size_ranges
 from ..graphs.sources import frame_of
 from ..records.errors import DelegationSetupError, InternalError, StageFailure
 from ..records.policy import Policy
@@ -40,6 +41,14 @@ class Subject:
     def module(self) -> GraphModule:
         """A new copy of the graph. Its nodes have the same names each time."""
         return as_module(self.exported)
+
+    def at_one_size(self) -> "Subject":
+        """With static shapes, so that no op of the graph works on sizes."""
+        if not size_ranges(self.exported):
+            return self
+        model = self.model.at_one_size()
+        static = subject_of(self.failure, model, self.case, self.policy, self.resources, self.scope)
+        return static or self
 
     def remembered(self, kind: type[Answer], find: Callable[[], Answer]) -> Answer:
         """Find it once for failures that are alike. If it was `cut_short`, once in each run."""
@@ -88,7 +97,7 @@ def subject_of(
     error = failure.error
     if error and (error.inconclusive or error.stage in ("eager", "export")):
         return None
-    as_exported = model.in_layout(case.layout)
+    as_exported = model.on(case.target).in_layout(case.layout)
     if model.recipe.lower:
         # The user's function has settings of its own, and usually sets eval mode itself.
         recipe, module = replace(model.recipe, strict=False), in_eval_mode(model.module)

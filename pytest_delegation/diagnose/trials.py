@@ -34,6 +34,7 @@ def whole_check(
         model=model.name,
         inputs=model.example.in_layout(layout).describe(),
         reused=evaluation.reused,
+        best_layout=target.best_layout,
     )
     require_measured_budgets(result, policy.budgets)
     return result, evaluation

@@ -31,8 +31,10 @@ def require_float_model(model: ModelUnderTest, case: Case, exported: ExportedPro
                 f"quantized. Pass the float model, or {drop}."
             )
     elif not model.recipe.quantize:
+        cause = "quantize=False" if case.target.has_quantizer else "A Backend without a quantizer"
+        if model.recipe.lower:
+            cause = "A lower that does not quantize"
         for name in _arguments(model):
-            cause = "A lower that does not quantize" if model.recipe.lower else "quantize=False"
             raise DelegationSetupError(f"{cause} leaves {name} unused. Drop one of them.")
 
 

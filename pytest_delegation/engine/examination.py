@@ -11,14 +11,16 @@ from torch.export import ExportedProgram
 from ..backends.protocol import Lowered, Serialized, Simulator
 from ..graphs.exported import updated_buffers
 from ..numerics.boundary import Boundary, with_scales
-from ..numerics.calls import Call, MakeCalls
+from ..numerics.calls import Call
 from ..numerics.compare import compare
 from ..numerics.fixed_shapes import fixed_shapes_assumed
 from ..numerics.programs import Program
 from ..numerics.reference import Reference, build_reference
 from ..records.errors import StageFailure
+from ..records.faults import uses_the_device
 from .accuracy import measure_accuracy, measures_accuracy
 from .case import Case
+from .dynamic import extreme_samples
 from .evaluation import Evaluation
 from .lower import read_lowered, read_serialized, serialize
 from .metric import with_metric
@@ -30,6 +32,11 @@ from .stage_errors import errors_blamed_on
 
 # Given what the lowered program should compute: findings from the cache, or else from the call.
 FindOrRun = Callable[[Reference | None, Callable[[], Evaluation]], Evaluation]
+
+_NOT_COMPARED = (
+    "No numbers were compared: {}. So a pass says nothing about what the lowered program "
+    'computes. Set numerics="off" to accept that.'
+)
 
 
 @dataclass(frozen=True)
@@ -109,11 +116,9 @@ class Examination:
         files = {"model.pte": serialized.pte}
         files |= self.snapshot("serialized", manager.exported_program())
         so_far = Evaluation(findings, so_far.files).with_files(files)
-        if reference is None or not so_far.findings.delegates:
+        if reference is None or not uses_the_device(so_far.findings):
             return so_far
-        run = self._simulate if self.simulator else lowered.run_on_host
-        assert run is not None
-        return self._compared(so_far, reference, runnable, boundary, partial(run, serialized))
+        return self._compared(so_far, reference, runnable, boundary, lowered, serialized)
 
     def _simulate(self, program: Serialized, calls: list[list[Any]]) -> list[Call]:
         assert self.simulator is not None
@@ -125,14 +130,19 @@ class Examination:
         reference: Reference,
         program: Program,
         boundary: Boundary,
-        run: MakeCalls,
+        lowered: Lowered,
+        serialized: Serialized,
     ) -> Evaluation:
+        run = self._simulate if self.simulator else lowered.run_on_host
+        assert run is not None
         try:
             with self._comparing(program):
+                if reason := lowered.why_not_run():
+                    return so_far.with_warnings([_NOT_COMPARED.format(reason)])
                 compared = compare(
                     reference,
                     program,
-                    run,
+                    partial(run, serialized),
                     runner="fvp" if self.simulator else self.case.target.host_runner,
                     tolerance=self.case.tolerance,
                     boundary=boundary,
@@ -147,8 +157,11 @@ class Examination:
         if self.case.numerics == "off":
             return None
         with self._comparing(program):
-            samples = self.model.compared_samples()
-            return build_reference(float_program, program, samples, slow=bool(self.simulator))
+            model = self.model
+            resized = extreme_samples(model, program)
+            return build_reference(
+                float_program, program, model.compared_samples(), resized, slow=bool(self.simulator)
+            )
 
     @contextmanager
     def _comparing(self, program: Program) -> Iterator[None]:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ..graphs.exported import all_nodes, is_quantized, short_name
+from ..inputs.dynamic import for_export
 from ..isolation.blame import call_out
 from ..isolation.random_state import seed_all
 from ..records.errors import DelegationSetupError, StageFailure
@@ -47,9 +48,16 @@ def export_model(model: ModelUnderTest, root: Path) -> tuple[ExportedProgram, li
 
 def export(module: nn.Module, model: ModelUnderTest) -> ExportedProgram:
     """Export `module` with the example and the settings of `model`."""
-    args, kwargs = model.example.copy().arguments()
+    example = model.example.copy()
+    shapes = for_export(model.dynamic_dims, example)
     with torch.set_grad_enabled(model.gradients):
-        return call_out(torch.export.export, module, args, kwargs, strict=model.recipe.strict)
+        return call_out(
+            torch.export.export,
+            module,
+            *example.arguments(),
+            dynamic_shapes=shapes,
+            strict=model.recipe.strict,
+        )
 
 
 def _attempt(model: ModelUnderTest, root: Path) -> Outcome:
@@ -77,5 +85,6 @@ def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:
         )
     if recipe.quantized_io and not (recipe.quantize or recipe.lower or is_quantized(program)):
         raise DelegationSetupError(
-            "quantized_io=True needs a quantized model: drop quantize=False."
+            "quantized_io=True needs a quantized model: drop quantize=False, "
+            "or give a Backend its quantizer."
         )

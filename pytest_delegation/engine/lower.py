@@ -35,10 +35,12 @@ def read_lowered(
 ) -> Findings:
     """`updates` are the buffers that the model writes to."""
     program = lowered.edge.exported_program()
-    flow = read_graph(program, target.why_foreign, root)
+    flow = read_graph(program, target, root)
     # A program that could not be given integer inputs still shows which op is in the way.
     quantized_io = recipe.quantized_io and lowered.error is None
-    findings = find_fallbacks({"forward": flow}, quantized_io=quantized_io)
+    findings = find_fallbacks(
+        {"forward": flow}, quantized_io=quantized_io, has_delegates=target.has_delegates
+    )
     return replace(
         findings,
         cpu_ops=tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops),

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from ..backends.protocol import Target
+from ..inputs.dynamic import DynamicDims
 from ..inputs.example import Inputs
 from ..inputs.spread import spread
 from ..numerics.accuracy.data import JudgedData
@@ -30,6 +32,7 @@ class ModelUnderTest:
     filler_rows: int
     metric: Callable[[nn.Module], Any] | None
     recipe: Recipe
+    dynamic_dims: DynamicDims
     # Whether it is exported with gradients on. The user's own code decides.
     gradients: bool
     # The user's `lower` gets them in the form in which they were given.
@@ -46,6 +49,20 @@ class ModelUnderTest:
 
     def in_layout(self, layout: str) -> ModelUnderTest:
         return self.with_inputs(lambda inputs: inputs.in_layout(layout))
+
+    def on(self, target: Target) -> ModelUnderTest:
+        """Without what the target cannot do."""
+        recipe = self.recipe
+        if not (target.has_quantizer or recipe.quantizer or recipe.lower):
+            recipe = replace(recipe, quantize=False)
+        dims = self.dynamic_dims if target.takes_dynamic_shapes else ()
+        return replace(self, recipe=recipe, dynamic_dims=dims)
+
+    def at_one_size(self) -> ModelUnderTest:
+        """That of the example. The samples go too, since they may have others."""
+        if not self.dynamic_dims:
+            return self
+        return replace(self, dynamic_dims=(), calibration=None, evaluation=None, filler_rows=0)
 
     def calibration_samples(self) -> Iterable[Inputs]:
         return [self.example] if self.calibration is None else self.calibration

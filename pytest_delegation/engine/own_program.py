@@ -29,11 +29,10 @@ def read_manager(given: Any, target: Target, quantized_io: bool) -> Findings:
             "For a model, use delegation.check."
         )
     programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
-    methods = {
-        name: read_graph(program, target.why_foreign, Path.cwd())
-        for name, program in programs.items()
-    }
-    findings = find_fallbacks(methods, quantized_io=quantized_io)
+    methods = {name: read_graph(program, target, Path.cwd()) for name, program in programs.items()}
+    findings = find_fallbacks(
+        methods, quantized_io=quantized_io, has_delegates=target.has_delegates
+    )
     if not isinstance(manager, ExecutorchProgramManager):
         try:
             manager = serialize(copy.deepcopy(manager))
@@ -57,12 +56,13 @@ def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bo
         if data[4:6] == _BUNDLED_PTE:
             data = pte.unbundled(data)
         program = pte.deserialize(data)
-        methods = {
-            plan.name: pte.read_plan(plan, target.why_foreign)
-            for plan in pte.computing_plans(program)
-        }
-        findings = find_fallbacks(methods, quantized_io=quantized_io)
+        methods = {plan.name: pte.read_plan(plan, target) for plan in pte.computing_plans(program)}
+        findings = find_fallbacks(
+            methods, quantized_io=quantized_io, has_delegates=target.has_delegates
+        )
         return with_serialized(findings, program, len(data), target)
+    except DelegationSetupError:
+        raise
     except Exception as error:
         raise DelegationSetupError(
             f"{path} is a truncated or damaged .pte file, or one from a newer ExecuTorch "

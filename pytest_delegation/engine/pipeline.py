@@ -14,6 +14,7 @@ from ..records.errors import StageFailure
 from . import shortcuts
 from .accuracy import require_float_model
 from .case import Case
+from .dynamic import unbounded_dims
 from .eager import run_eagerly
 from .evaluation import Evaluation
 from .examination import Examination
@@ -26,6 +27,11 @@ from .reuse import Reuse
 from .stack import with_room_on_the_stack
 from .stage_errors import errors_blamed_on
 
+_MADE_STATIC = (
+    "The exported program has dynamic shapes, and {} needs static ones. It was checked at the "
+    "size of its inputs: export it without dynamic_shapes to ship that."
+)
+
 
 def evaluate(
     model: ModelUnderTest, case: Case, resources: Resources, *, keep_files: bool = False
@@ -35,10 +41,13 @@ def evaluate(
     With `keep_files` every stage runs, because the cache holds no files.
     """
     simulator = case.target.find_simulator(resources.settings) if case.numerics == "fvp" else None
-    exam = Examination(model.in_layout(case.layout), case, resources, simulator, keep_files)
+    is_made_static = bool(model.dynamic_dims) and not case.target.takes_dynamic_shapes
+    model = model.on(case.target).in_layout(case.layout)
+    exam = Examination(model, case, resources, simulator, keep_files)
     stages = _by_own_function if model.recipe.lower else _by_recipe
     with shortcuts.fewer_collections(), shortcuts.guards_not_optimized():
         evaluation = with_room_on_the_stack(partial(stages, exam))
+    evaluation = evaluation.with_warnings([_MADE_STATIC.format(case.target.id)] * is_made_static)
     return evaluation.with_files({"fvp.log": simulator.log.encode()} if simulator else {})
 
 
@@ -53,8 +62,9 @@ def _from_export(
     require_float_model(model, exam.case, exported)
     files = exam.snapshot("exported", exported)
     blocks = mode_blocks(exported, root) if _is_to_be_quantized(model, exported) else {}
+    warnings += unbounded_dims(exported)
     evaluation = rest(exam, exported)
-    quantized = model.recipe.quantize or is_quantized(exported)
+    quantized = _ends_up_quantized(model, exported)
     cpu_ops = evaluation.findings.cpu_ops
     cpu_ops = exam.case.target.in_plain_words(cpu_ops, exported, root, quantized=quantized)
     cpu_ops = tuple(blamed_on_its_block(op, blocks) for op in cpu_ops)
@@ -64,6 +74,10 @@ def _from_export(
 
 def _is_to_be_quantized(model: ModelUnderTest, exported: ExportedProgram) -> bool:
     return model.recipe.quantize and not is_quantized(exported)
+
+
+def _ends_up_quantized(model: ModelUnderTest, exported: ExportedProgram) -> bool:
+    return model.recipe.quantize or is_quantized(exported)
 
 
 def _by_recipe(exam: Examination) -> Evaluation:
@@ -81,7 +95,7 @@ def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -
     program, quantized = exported, None
     try:
         with errors_blamed_on("lower", resources.root):
-            spec = target.compile_spec()
+            spec = target.compile_spec(quantized=_ends_up_quantized(model, exported))
         if _is_to_be_quantized(model, exported):
             program, quantized = quantize_model(exported, model, target, spec, resources)
     except StageFailure as failure:
@@ -118,7 +132,7 @@ def _by_own_function(exam: Examination) -> Evaluation:
         return exam.run(exported, quantized, lambda: lowered).with_files(source.files)
 
     with adopted(model, exam.case.layout, call) as as_exported:
-        return _from_export(replace(exam, model=as_exported), rest)
+        return _from_export(replace(exam, model=as_exported.on(exam.case.target)), rest)
 
 
 def _eager_failure(exam: Examination) -> StageFailure | None:

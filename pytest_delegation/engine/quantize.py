@@ -56,8 +56,11 @@ def quantize_model(
             f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
         )
     with errors_blamed_on("quantize", root):
+        exported = target.before_quantizing(exported, model.example, partial(export, model=model))
         samples = model.calibration_samples()
-        module, constants = quantized_module(exported, quantizer, samples, resources.known_ranges)
+        module, constants = quantized_module(
+            exported, quantizer, samples, resources.known_ranges, fold_quantize=target.fold_quantize
+        )
         program = export(module, model)
     losses = partial(constant_losses, constants, module, root)
     return program, Quantized(Program(program), float_program, losses)
@@ -68,6 +71,8 @@ def quantized_module(
     quantizer: Any,
     samples: Iterable[Inputs],
     known_ranges: shortcuts.KnownRanges | None,
+    *,
+    fold_quantize: bool,
 ) -> tuple[GraphModule, dict[Use, Tensor]]:
     """The converted module, and the float values that its constants had."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -77,7 +82,7 @@ def quantized_module(
     _calibrate(prepared, samples)
     constants = constants_of(prepared)
     with nullcontext() if known_ranges is None else shortcuts.range_searches_kept(known_ranges):
-        converted: GraphModule = call_out(convert_pt2e, prepared)
+        converted: GraphModule = call_out(convert_pt2e, prepared, fold_quantize=fold_quantize)
     return converted, constants
 
 

@@ -38,15 +38,19 @@ class Reuse:
         # No key covers the code of the user's passes, or the FVP and its runner ELF.
         if self._cache is None or recipe.transform_passes or case.numerics == "fvp":
             return
+        if (target := case.target.fingerprint()) is None:
+            return
         versions = tool_versions(case.target.tools)
         with suppress(Opaque):
             self._common = digest(
                 versions if versions and not recipe.quantizer else resources.run_id,
-                case.target.fingerprint(),
+                target,
                 (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
                 ambient_settings(),
                 (case.numerics, case.tolerance, measures_accuracy(model, case)),
                 code_and_weights(exported),
+                # The program's own ranges do not tell a least size of 1 from one of 2.
+                [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
             )
             self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..records.faults import uses_the_device
 from ..records.policy import Policy, op_family
 from ..records.result import Budget, CpuOp, Findings, Result, Shortfall, Status
 from .accuracy import poor_accuracy_warnings, shortfalls
@@ -47,7 +48,7 @@ def _mark_allowed(ops: tuple[CpuOp, ...], allow: Mapping[str, int]) -> tuple[Cpu
 
 def _falls_back(findings: Findings) -> bool:
     return (
-        not findings.delegates
+        not uses_the_device(findings)
         or bool(findings.methods_without_delegate)
         or not all(op.allowed for op in findings.cpu_ops)
     ) and findings.delegates is not None

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from ..records.result import CpuOp, Findings, GraphNode, StageError
 from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
+from .placement import Role
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
-Kind = Literal["input", "output", "inner", "delegate", "quantize", "dequantize", "op"]
-# Given a delegate's backend id and compile specs: why it would not run on the target, if so.
-WhyForeign = Callable[[str, Sequence[Any]], str | None]
+Kind = Literal[
+    "input", "output", "inner", "delegate", "kernel", "move", "quantize", "dequantize", "op"
+]
+
+VIEW = "aten.view_copy.default"
 
 _BOUNDARY_REASON = "quantized_io=True accepts no conversion at the program's inputs and outputs"
 _STAYS_FLOAT = "quantized_io=True, but the program takes or returns floats: {}."
@@ -27,19 +30,28 @@ class FlowNode:
     detail: str = ""
     # Known for inputs and outputs.
     is_float: bool = False
+    warning: str | None = None
 
 
-def op_node(op: CpuOp, inputs: list[FlowNode]) -> FlowNode:
-    kind: Kind = "op"
+def op_node(op: CpuOp, inputs: list[FlowNode], role: Role) -> FlowNode:
+    if role.kind == "sizes":
+        # No data flows through it.
+        return FlowNode("inner")
     if op.op.startswith(QUANTIZE_OPS):
-        kind = "quantize"
-    elif op.op.startswith(DEQUANTIZE_OPS):
-        kind = "dequantize"
-    return FlowNode(kind, inputs, op)
+        return FlowNode("quantize", inputs, op)
+    if op.op.startswith(DEQUANTIZE_OPS):
+        return FlowNode("dequantize", inputs, op)
+    if role.kind == "op":
+        return FlowNode("op", inputs, replace(op, reason=op.reason or role.remark))
+    # Without its line, which the cache could not move inside a sentence.
+    warning = role.remark and f"{replace(op, source=None).title}: {role.remark}"
+    return FlowNode(role.kind, inputs, op, warning=warning)
 
 
-def find_fallbacks(methods: dict[str, list[FlowNode]], *, quantized_io: bool) -> Findings:
-    """Count the delegates and find the ops that fall back, in every method."""
+def find_fallbacks(
+    methods: dict[str, list[FlowNode]], *, quantized_io: bool, has_delegates: bool = True
+) -> Findings:
+    """Count the delegates or kernels and find the ops that fall back, in every method."""
     fallbacks: dict[FlowNode, CpuOp] = {}
     floats = []
     for method, flow in methods.items():
@@ -48,34 +60,49 @@ def find_fallbacks(methods: dict[str, list[FlowNode]], *, quantized_io: bool) ->
             for source in node.inputs:
                 users.setdefault(source, []).append(node)
         for node in flow:
-            if op := _fallback(node, users[node], quantized_io):
+            if op := _fallback(node, users, quantized_io):
                 fallbacks[node] = replace(op, method=method)
         if quantized_io:
             floats += _unconverted_floats(method, flow, users)
-    counts = {name: sum(s.kind == "delegate" for s in flow) for name, flow in methods.items()}
+    nodes = [node for flow in methods.values() for node in flow]
+    wanted = "delegate" if has_delegates else "kernel"
+    counts = {name: sum(s.kind == wanted for s in flow) for name, flow in methods.items()}
     return Findings(
-        delegates=sum(counts.values()),
+        delegates=sum(counts.values()) if has_delegates else 0,
+        optimized_ops=None if has_delegates else sum(counts.values()),
         methods_without_delegate=tuple(name for name, count in counts.items() if not count),
         cpu_ops=tuple(fallbacks.values()),
         error=StageError(stage="lower", message=_STAYS_FLOAT.format(", ".join(floats)))
         if floats
         else None,
-        graph=_picture([node for flow in methods.values() for node in flow], fallbacks),
+        warnings=tuple(dict.fromkeys(node.warning for node in nodes if node.warning)),
+        graph=_picture(nodes, fallbacks),
     )
 
 
-def _fallback(node: FlowNode, users: list[FlowNode], quantized_io: bool) -> CpuOp | None:
-    if node.op is None or node.kind == "op":
-        return node.op
+def _fallback(
+    node: FlowNode, users: dict[FlowNode, list[FlowNode]], quantized_io: bool
+) -> CpuOp | None:
+    if node.op is None or node.kind not in ("quantize", "dequantize"):
+        return node.op if node.kind == "op" else None
     if node.kind == "quantize":
-        neighbours, boundary = {source.kind for source in node.inputs[:1]}, "input"
+        neighbours, boundary = _past_moves(node, lambda each: each.inputs[:1]), "input"
     else:
-        neighbours, boundary = {user.kind for user in users}, "output"
+        neighbours, boundary = _past_moves(node, users.__getitem__), "output"
     if boundary in neighbours and quantized_io:
         return replace(node.op, reason=_BOUNDARY_REASON)
     if neighbours and neighbours <= {boundary, "op"}:
         return None
     return replace(node.op, reason=node.op.reason or _CONVERSION_REASON)
+
+
+def _past_moves(node: FlowNode, neighbours: Callable[[FlowNode], list[FlowNode]]) -> set[Kind]:
+    """The kinds of its neighbours, and in place of a move those of the move's."""
+    return {
+        kind
+        for other in neighbours(node)
+        for kind in (_past_moves(other, neighbours) if other.kind == "move" else [other.kind])
+    }
 
 
 def _unconverted_floats(
@@ -92,7 +119,7 @@ def _unconverted_floats(
 
 
 def _picture(flow: list[FlowNode], fallbacks: dict[FlowNode, CpuOp]) -> tuple[GraphNode, ...]:
-    """Inputs, outputs, delegates and CPU ops. Edges pass through all other nodes."""
+    """Inputs, outputs, delegates, kernels and CPU ops. Edges pass through all other nodes."""
     boxes: list[GraphNode] = []
     reaches: dict[FlowNode, set[int]] = {}
     for node in flow:
@@ -100,6 +127,10 @@ def _picture(flow: list[FlowNode], fallbacks: dict[FlowNode, CpuOp]) -> tuple[Gr
         edges = tuple(sorted(inputs))
         if op := fallbacks.get(node):
             boxes.append(GraphNode(kind="cpu", label=op.op, detail=op.module or "", inputs=edges))
+        elif node.kind == "kernel" and (op := node.op):
+            boxes.append(
+                GraphNode(kind="kernel", label=op.op, detail=op.module or "", inputs=edges)
+            )
         elif node.kind == "input" or node.kind == "output" or node.kind == "delegate":
             boxes.append(
                 GraphNode(kind=node.kind, label=node.kind, detail=node.detail, inputs=edges)

@@ -7,12 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
+from ..inputs.dim_order import dim_order_of
 from ..inputs.example import dtype_name
-from ..records.result import FLOAT_STATE, CpuOp
-from .dataflow import FlowNode, Kind, WhyForeign, op_node
+from ..records.result import FLOAT_STATE, CpuOp, ProgramTensor
+from .dataflow import VIEW, FlowNode, Kind, op_node
 from .exported import (
     called_op,
     is_dequantize,
@@ -23,12 +27,15 @@ from .exported import (
     user_inputs,
     user_outputs,
 )
+from .placement import Placement, Step, role_on
 from .rejections import rejection_of
+from .sizes import traced_size
 from .sources import called_function, place_of
 from .state import state_conversions
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
+_PLANNED_VIEW = "executorch.exir.memory.view"
 _COPIES = ("_to_copy", "_to_dim_order_copy")
 
 
@@ -45,8 +52,8 @@ def delegate_calls(module: GraphModule) -> Iterator[Node]:
             yield from delegate_calls(branch)
 
 
-def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) -> list[FlowNode]:
-    reader = _Reader(why_foreign, state_conversions(program), root)
+def read_graph(program: ExportedProgram, target: Placement, root: Path) -> list[FlowNode]:
+    reader = _Reader(target, state_conversions(program), root)
     for node in user_inputs(program):
         reader.add(node, _boundary("input", node, []))
     reader.read(program.graph_module)
@@ -60,10 +67,10 @@ def read_graph(program: ExportedProgram, why_foreign: WhyForeign, root: Path) ->
 
 
 class _Reader:
-    def __init__(self, why_foreign: WhyForeign, converted: dict[Node, str], root: Path) -> None:
+    def __init__(self, target: Placement, converted: dict[Node, str], root: Path) -> None:
         self.flow: list[FlowNode] = []
         self.flow_node_of: dict[Node, FlowNode] = {}
-        self._why_foreign = why_foreign
+        self._target = target
         self._state_reasons = {
             n: f"the buffer {name} {FLOAT_STATE}" for n, name in converted.items()
         }
@@ -94,15 +101,18 @@ class _Reader:
             return FlowNode("inner")
         if op == CALL_DELEGATE:
             delegate = delegate_of(node)
-            if reason := self._why_foreign(delegate.backend_id, delegate.compile_specs):
+            if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
                 return FlowNode(
                     "op", inputs, CpuOp(op=f"delegate.{delegate.backend_id}", reason=reason)
                 )
             return FlowNode("delegate", inputs, detail=_contents(delegate.original_module))
         described = self._describe(node, op)
-        if op == "executorch.exir.memory.view":
-            described = replace(described, op="aten.view_copy.default")
-        return op_node(described, inputs)
+        # Serializing turns a view into an alias, unless the program returns it.
+        is_alias = op == VIEW and all(user.op != "output" for user in node.users)
+        if op == _PLANNED_VIEW:
+            described, is_alias = replace(described, op=VIEW), True
+        step = Step(described.op, _tensors(node), is_alias)
+        return op_node(described, inputs, role_on(self._target, step))
 
     def _describe(self, node: Node, op: str) -> CpuOp:
         reason = self._state_reasons.get(node) or _cast(node) or rejection_of(node)
@@ -115,6 +125,19 @@ def _submodule(node: Node) -> GraphModule | None:
         return None
     value = operator.attrgetter(str(node.target))(node.graph.owning_module)
     return value if isinstance(value, GraphModule) else None
+
+
+def _tensors(node: Node) -> list[ProgramTensor]:
+    values = tree_leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)])
+    return [
+        ProgramTensor(
+            shape=tuple(map(traced_size, value.shape)),
+            dtype=dtype_name(value.dtype),
+            dim_order=dim_order_of([*map(traced_size, value.stride())]),
+        )
+        for value in values
+        if isinstance(value, Tensor) and value.layout == torch.strided
+    ]
 
 
 def _cast(node: Node) -> str | None:

@@ -7,8 +7,10 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
 from ..records.result import CpuOp
-from .dataflow import FlowNode, WhyForeign, op_node
+from .dataflow import VIEW, FlowNode, op_node
 from .flatc import flatc_found
+from .placement import Placement, Step, role_on
+from .pte_interface import tensor_of
 
 
 def unbundled(data: bytes) -> bytes:
@@ -43,8 +45,8 @@ def computing_plans(program: Any) -> list[Any]:
     ]
 
 
-def read_plan(plan: Any, why_foreign: WhyForeign) -> list[FlowNode]:
-    reader = _Reader(plan, why_foreign)
+def read_plan(plan: Any, target: Placement) -> list[FlowNode]:
+    reader = _Reader(plan, target)
     for index in plan.inputs:
         reader.add(FlowNode("input", is_float=is_float(plan.values[index].val)), [index])
     for chain in plan.chains:
@@ -66,10 +68,10 @@ def _kernel(operator: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, plan: Any, why_foreign: WhyForeign) -> None:
+    def __init__(self, plan: Any, target: Placement) -> None:
         self.flow: list[FlowNode] = []
         self._plan = plan
-        self._why_foreign = why_foreign
+        self._target = target
         self._writer: dict[object, FlowNode] = {}
 
     def add(self, node: FlowNode, written: list[int]) -> None:
@@ -97,11 +99,13 @@ class _Reader:
 
     def _read_kernel(self, call: Any) -> None:
         name = _kernel(self._plan.operators[call.op_index]).replace("::", ".")
-        if name.startswith("executorch_prim.et_view"):
-            name = "aten.view_copy.default"
+        if is_alias := name.startswith("executorch_prim.et_view"):
+            name = VIEW
         written = self._expanded(call.args[-1:])
         read = [index for index in self._expanded(call.args) if index not in written]
-        self.add(op_node(CpuOp(op=name), self.writers(read)), written)
+        values = (self._plan.values[index].val for index in (*read, *written))
+        role = role_on(self._target, Step(name, [*filter(None, map(tensor_of, values))], is_alias))
+        self.add(op_node(CpuOp(op=name), self.writers(read), role), written)
 
     def _read_delegate(self, call: Any) -> None:
         delegate = self._plan.delegates[call.delegate_index]
@@ -109,7 +113,7 @@ class _Reader:
         written = [index for index in call.args[1:] if index not in self._writer]
         inputs = self.writers([index for index in call.args if index not in written])
         node = FlowNode("delegate", inputs)
-        if reason := self._why_foreign(delegate.id, delegate.compile_specs):
+        if reason := self._target.why_foreign(delegate.id, delegate.compile_specs):
             node = FlowNode("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
         self.add(node, written)
 

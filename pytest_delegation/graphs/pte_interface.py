@@ -15,7 +15,7 @@ _QUANTIZED_DTYPES = ("int8", "uint8", "int16", "uint16")
 
 def tensors(program: Any, plan: Any, side: str) -> tuple[ProgramTensor | None, ...]:
     """`side` is "input" or "output"."""
-    found = [_tensor(plan.values[index].val) for index in getattr(plan, f"{side}s")]
+    found = [tensor_of(plan.values[index].val) for index in getattr(plan, f"{side}s")]
     declared = _declared(program, plan.name, side)
     positions = list(declared)
     if side == "output":
@@ -28,7 +28,7 @@ def tensors(program: Any, plan: Any, side: str) -> tuple[ProgramTensor | None, .
     return tuple(found)
 
 
-def _tensor(value: Any) -> ProgramTensor | None:
+def tensor_of(value: Any) -> ProgramTensor | None:
     if not isinstance(value, schema.Tensor):
         return None
     return ProgramTensor(

@@ -1,5 +1,6 @@
 """Run the PyTorch models: what to expect of the lowered program, and how much that proves."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..graphs.sizes import traced_shape
 from ..inputs.example import Inputs
 from ..records.errors import ToolError
 from .constant_outputs import constant_outputs
@@ -43,17 +45,24 @@ class Reference:
 
 
 def build_reference(
-    float_program: Program | None, program: Program, inputs: Mapping[str, Inputs], *, slow: bool
+    float_program: Program | None,
+    program: Program,
+    inputs: Mapping[str, Inputs],
+    resized: Mapping[str, Inputs],
+    *,
+    slow: bool,
 ) -> Reference:
     """`program` is the one to be lowered; `float_program` is what it was quantized from.
 
-    A `slow` runner gets the fewest samples, and starts anew for each.
+    Some of `inputs` are compared, and all of `resized`. A `slow` runner gets the fewest samples,
+    and starts anew for each.
     """
     given = {name: sample.leaves for name, sample in inputs.items()}
     run, float_run = Run(program), Run(float_program) if float_program else None
+    chosen = [*_chosen(program, given, slow), *((n, x.leaves) for n, x in resized.items())]
     samples = [
         Sample(name, leaves, _expectations(program, run, float_run, leaves))
-        for name, leaves in _chosen(program, given, slow)
+        for name, leaves in chosen
     ]
     if not samples[0].expected:
         problem = "The model returns no tensor with elements, so nothing can be compared."
@@ -90,8 +99,8 @@ def worst_sqnr(float_program: Program, program: Program, samples: Sequence[Leave
 def _chosen(program: Program, given: dict[str, Leaves], slow: bool) -> list[tuple[str, Leaves]]:
     if slow:
         return list(given.items())[: 1 if program.state else _LEAST_SAMPLES]
-    sizes = [node.meta["val"].numel() for node in layers_of(program)]
-    elements = sum(size for size in sizes if isinstance(size, int))
+    shapes = (traced_shape(node.meta["val"]) for node in layers_of(program))
+    elements = sum(math.prod(shape) for shape in shapes if shape is not None)
     count = min(len(given), max(_LEAST_SAMPLES, _CHEAP_ELEMENTS // (elements or _CHEAP_ELEMENTS)))
     if not program.state:
         return list(given.items())[:count]

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from ..api.versions import installed_versions
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError
 from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
 from ..report.files import NOT_BEGUN, describe_written, write_reports
-from ..report.run import Entry, PytestOutcome, Run, installed_versions
+from ..report.run import Entry, PytestOutcome, Run
 from .baseline.unused import ExistingTests
 from .baseline.update import update_baseline
 from .options import Options

@@ -1,11 +1,21 @@
 """What a result says is at fault in a program."""
 
-from .result import CpuOp, Divergence, Result
+from .result import CpuOp, Divergence, Findings, Result
 
 
 def is_broken(result: Result) -> bool:
     """Whether some of its ops are to blame. Accuracy and budgets belong to the whole model."""
     return result.status in ("fallback", "mismatch", "error")
+
+
+def target_has_delegates(findings: Findings) -> bool:
+    """False for one that has optimized kernels in their place."""
+    return findings.optimized_ops is None
+
+
+def uses_the_device(findings: Findings) -> bool:
+    """Whether any of the program runs in a delegate or an optimized kernel."""
+    return bool(findings.delegates or findings.optimized_ops)
 
 
 def unwanted_ops(result: Result) -> tuple[CpuOp, ...]:

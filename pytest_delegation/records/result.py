@@ -304,7 +304,7 @@ class ProgramTensor:
 class GraphNode:
     """A box in the picture of the lowered graph; `inputs` are positions of earlier boxes."""
 
-    kind: Literal["input", "output", "delegate", "cpu"]
+    kind: Literal["input", "output", "delegate", "kernel", "cpu"]
     label: str
     detail: str
     inputs: tuple[int, ...]
@@ -315,6 +315,8 @@ class Findings:
     """What lowering showed, before `allow` and the budgets are applied. This is what is cached."""
 
     delegates: int | None = None
+    # On a target without delegates: how many ops run as its optimized kernels.
+    optimized_ops: int | None = None
     methods_without_delegate: tuple[str, ...] = ()
     cpu_ops: tuple[CpuOp, ...] = ()
     error: StageError | None = None
@@ -383,6 +385,8 @@ class Result(Findings):
     changes: tuple[Change, ...] = ()
     baseline: AgainstBaseline | None = None
     layout_is_cause: bool | None = None
+    # The layout that suits the target best, in which a failure is checked again to decide that.
+    best_layout: str = "contiguous"
     batch_one_passes: bool | None = None
     artifacts: str | None = None
     fixes: tuple[Fix, ...] = ()

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
-from ..records.faults import unwanted_ops, wrong_layer
+from ..records.faults import target_has_delegates, unwanted_ops, uses_the_device, wrong_layer
 from ..records.figures import lacks_entry
 from ..records.result import CpuOp, Result
 from .advice import untried_advice
 from .budgets import exceeded_budgets
+from .causes import batch_cause, layout_cause
 from .degraded import degradation, is_ruined
-from .fixes import tried_fixes
+from .fixes import nothing_runs, tried_fixes
 from .mismatch import mismatches
 from .regressed import regression
 from .shrunk import shrinking
-from .wording import indented
+from .wording import counted, indented
 
 _MAX_GROUPS = 6
 _MAX_PLACES = 3
@@ -23,7 +24,7 @@ _MAX_FLOW_PARTS = 9
 
 
 def describe_failure(result: Result) -> str:
-    causes = [*_findings(result), shrinking(result), _layout(result), _batch(result)]
+    causes = [*_findings(result), shrinking(result), layout_cause(result), batch_cause(result)]
     paragraphs = [*causes, *tried_fixes(result), untried_advice(result), _warnings(result)]
     body = "\n\n".join(indent("\n".join(lines), "  ") for lines in paragraphs if lines)
     return f"{headline(result)}\n\n{body}"
@@ -46,7 +47,9 @@ def headline(result: Result) -> str:
         return f"{result.model} failed in stage {result.error.stage}{target}{layout}"
     harm = "is ruined by" if is_ruined(result) else "loses too much to"
     problems = {
-        "fallback": "is not fully delegated to",
+        "fallback": "is not fully delegated to"
+        if target_has_delegates(result)
+        else "is not fully optimized for",
         "mismatch": "computes wrong numbers on",
         "degraded": f"{harm} quantization for",
         "over_budget": "is over budget on",
@@ -100,22 +103,28 @@ def _findings(result: Result) -> Iterator[list[str]]:
 
 def _flow(result: Result) -> str:
     parts = []
-    for kind, nodes in groupby(n.kind for n in result.graph if n.kind in ("delegate", "cpu")):
+    rest = "CPU" if target_has_delegates(result) else "fallback"
+    for kind, nodes in groupby(n.kind for n in result.graph if n.kind not in ("input", "output")):
         count = len(list(nodes))
-        if kind == "cpu":
-            parts.append(f"CPU ({count} op{'s' * (count > 1)})")
-        else:
+        if kind == "delegate":
             parts += [str(result.device)] * count
+        else:
+            parts.append(f"{rest if kind == 'cpu' else result.device} ({counted(count, 'op')})")
     if len(parts) > _MAX_FLOW_PARTS:
-        totals = f"... ({result.delegates} delegates and {len(result.cpu_ops)} CPU ops in all)"
-        parts = [*parts[:4], totals]
+        taken = (
+            f"{result.delegates} delegates"
+            if target_has_delegates(result)
+            else f"{result.optimized_ops} optimized"
+        )
+        parts = [*parts[:4], f"... ({taken} and {len(result.cpu_ops)} {rest} ops in all)"]
     return " -> ".join(parts) or "CPU"
 
 
 def _without_delegate(result: Result) -> list[str]:
-    if not result.delegates:
-        return [f"The program has no delegate: nothing runs on the {result.device}."]
-    return [f"The method {name} has no delegate." for name in result.methods_without_delegate]
+    lacking = "delegate" if target_has_delegates(result) else "optimized kernel"
+    if not uses_the_device(result):
+        return [f"The program has no {lacking}: {nothing_runs(result)}."]
+    return [f"The method {name} has no {lacking}." for name in result.methods_without_delegate]
 
 
 def _cpu_ops(ops: Sequence[CpuOp]) -> Iterator[str]:
@@ -149,42 +158,6 @@ def _allowances(result: Result) -> list[str]:
     allowed = Counter(op.op for op in result.cpu_ops if op.allowed)
     listed = ", ".join(f"{op} x{count}" for op, count in allowed.items())
     return [f"Also on the CPU, and covered by allow: {listed}"] if allowed else []
-
-
-def _layout(result: Result) -> list[str]:
-    if result.layout_is_cause is None or not (result.layout_is_cause or _suspects_input(result)):
-        return []
-    odd = [(n, tensor) for n, tensor in enumerate(result.inputs) if not tensor.is_canonical]
-    if not result.layout_is_cause:
-        why = "it fails with canonical strides too" if odd else "the strides are canonical"
-        return [f"The input's layout is not the cause: {why}."]
-    lines = [f"The input's layout causes this: with canonical strides {_passes(result)}."]
-    for position, tensor in odd:
-        offset = f", storage offset {tensor.storage_offset}" if tensor.storage_offset else ""
-        lines += [
-            f"    input {position}, shape {tensor.shape}:",
-            f"    strides {tensor.strides}{offset}, canonical {tensor.canonical_strides}",
-        ]
-    if any(tensor.is_contiguous for _, tensor in odd):
-        lines.append("    .contiguous() leaves these strides as they are.")
-    return [*lines, "    Export with x.clone(memory_format=torch.contiguous_format)."]
-
-
-def _batch(result: Result) -> list[str]:
-    if result.batch_one_passes is None:
-        return []
-    if result.batch_one_passes:
-        return [f"The batch size causes this: with batch 1 {_passes(result)}. Export with x[:1]."]
-    return ["The batch size is not the cause: it fails with batch 1 too."] * _suspects_input(result)
-
-
-def _suspects_input(result: Result) -> bool:
-    """Whether a reader might blame the input, so that clearing it is worth a line."""
-    return result.status != "over_budget" and not (result.error and result.error.stage == "export")
-
-
-def _passes(result: Result) -> str:
-    return "the model passes, accuracy aside" if result.shortfalls else "the model passes"
 
 
 def _warnings(result: Result) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..records.faults import unwanted_ops, wrong_layer
+from ..records.faults import target_has_delegates, unwanted_ops, wrong_layer
 from ..records.result import Fix, Result
 from .wording import at_most, indented
 
@@ -18,10 +18,14 @@ def what_remains(result: Result) -> tuple[str, ...]:
     if layer or result.status == "mismatch":
         lines.append(f"wrong numbers, first at {layer.title}" if layer else "wrong numbers")
     if result.status == "fallback" and not lines:
-        lines.append(f"nothing runs on the {result.device}")
+        lines.append(nothing_runs(result))
     lines += [f"too much lost to quantization: {each.name}" for each in result.shortfalls]
     lines += [f"over {each.name} by {each.excess:,}" for each in result.budgets if each.excess]
     return tuple(dict.fromkeys(lines))
+
+
+def nothing_runs(result: Result) -> str:
+    return f"nothing runs on {'the ' * target_has_delegates(result)}{result.device}"
 
 
 def tried_fixes(result: Result) -> Iterator[list[str]]:
@@ -31,7 +35,8 @@ def tried_fixes(result: Result) -> Iterator[list[str]]:
     yield from (_tried([fix], result) for fix in helpful if fix.kind == "setting")
     if any(fix.status == "delegated" for fix in helpful):
         return
-    in_vain = [fix for fix in result.fixes if not fix.helps]
+    # Once the layout is known to be the cause, what else was tried only distracts.
+    in_vain = [] if result.layout_is_cause else [fix for fix in result.fixes if not fix.helps]
     if names := dict.fromkeys(f.code if f.kind == "setting" else f.summary for f in in_vain):
         yield [f"Tried, and no help: {'; '.join(names)}."]
     if result.fixes_cut_short:

@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from typing import Literal, get_args
 
 from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys
@@ -39,14 +37,6 @@ _MARKS = {
     "regressed": "WORSE",
     "error": "ERROR",
 }
-_DISTRIBUTIONS = (
-    "pytest-delegation",
-    "executorch",
-    "torch",
-    "torchao",
-    "ethos-u-vela",
-    "tosa-tools",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,11 +227,3 @@ def list_places(entries: Iterable[Entry], most: int) -> list[str]:
         CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries
     )
     return at_most(lines, most)
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {}
-    for name in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions

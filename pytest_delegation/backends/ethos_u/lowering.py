@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...graphs.lowered import delegate_calls, delegate_of
 from ...isolation.child import Child
+from ..interpreter import runner_on
 from ..protocol import Lowered
 from ..quantized_io import strip_lowered
 from .patches import delegates_reported, nodes_reported, vela_replaced
-from .tosa_runner import TosaRunner
+from .tosa_runner import TosaDevice
 from .vela import VelaSession, combine
 
 
@@ -45,7 +47,7 @@ def lower_with_vela(
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
     try:
         final = strip_lowered(edge) if quantized_io else edge
-        runner = TosaRunner(final.exported_program(), graphs, child)
+        runner = runner_on(partial(TosaDevice, graphs, child), final.exported_program())
     except Exception as error:
         return replace(lowered, error=error)
     return replace(lowered, edge=final, run_on_host=runner)

@@ -6,19 +6,20 @@ import inspect
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
-from ...records.layout_names import LAYOUT_NAMES
 from ...records.result import CpuOp, DelegateMemory, Estimates
 from ...records.settings import Settings
-from ..protocol import Lowered, Simulator, require_module
+from ..protocol import Lowered, Simulator, Target, of_another_backend
+from ..requirements import executorch_release, require_module, require_release
 from . import vela, vela_config
-from .board import EthosU
+from .board import ACCELERATORS, EthosU
 from .compiled_for import Flags, flags_of, why_not_for
 
 if TYPE_CHECKING:
@@ -30,27 +31,29 @@ if TYPE_CHECKING:
 _BACKEND_ID = "EthosUBackend"
 
 
-class EthosUTarget:
+class EthosUTarget(Target):
+    names = ACCELERATORS
+    described_by = EthosU
+    tools: ClassVar = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
     device = "NPU"
     host_runner = "tosa"
-    default_layouts: tuple[str, ...] = LAYOUT_NAMES
     has_estimates = True
     has_simulator = True
     most_input_elements = 30_000_000
     most_weights = 250_000_000
     repro_template = "backends/ethos_u/repro.py.jinja"
-    sixteen_bits: tuple[str, ...] = (
+    sixteen_bits = (
         "from executorch.backends.arm.quantizer import arm_quantizer",
         "def sixteen_bits(spec):\n"
         "    config = arm_quantizer.get_symmetric_a16w8_quantization_config()\n"
         "    return arm_quantizer.EthosUQuantizer(spec).set_global(config)",
     )
 
-    def __init__(self, board: EthosU) -> None:
-        self.name = board.name
+    def __init__(self, board: EthosU | str) -> None:
+        board = EthosU(board) if isinstance(board, str) else board
+        super().__init__(board.name)
         self.id = _board_id(board)
         self.other_family = None if "u85" in board.name else "ethos-u85-256"
-        self.tools = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
         size = board.max_scratch_size
         self.budgets = {"max_scratch_size": size} if size else {}
         self._board = board
@@ -67,12 +70,9 @@ class EthosUTarget:
         return vela_config.locate_ini(given, self._working_folder if is_boards else Path.cwd())
 
     def require_ready(self, child: Child) -> None:
-        release = tuple(map(int, re.findall(r"\d+", version("executorch"))[:2]))
-        if "u65" in self.name and release < (1, 2):
-            raise DelegationSetupError(
-                f"ExecuTorch {version('executorch')} cannot compile for {self.name}: the Ethos-U65 "
-                'needs 1.2 or later. Upgrade with: pip install -U "executorch[ethos-u]"'
-            )
+        if "u65" in self.name:
+            require_release(self.name, (1, 2))
+        release = executorch_release()
         if "u65" in self.name and release == (1, 2) and not self._board.system_config:
             raise DelegationSetupError(
                 "ExecuTorch 1.2's default system config for the Ethos-U65 is unknown to Vela. "
@@ -111,7 +111,7 @@ class EthosUTarget:
         settings = (board.name, board.system_config, board.memory_mode, self._flags, self.budgets)
         return repr((*settings, self._ini.read_bytes()))
 
-    def compile_spec(self) -> Any:
+    def compile_spec(self, *, quantized: bool = True) -> Any:
         from executorch.backends.arm.ethosu import EthosUCompileSpec
 
         settings = self._settings(vela_config.given_ini(self._board))
@@ -144,7 +144,7 @@ class EthosUTarget:
         from ..edge import to_edge
 
         def make_edge() -> Any:
-            return to_edge(program, EthosUPartitioner(spec), recipe.transform_passes)
+            return to_edge(program, [EthosUPartitioner(spec)], recipe.transform_passes)
 
         return self.lower_by(make_edge, child, quantized_io=recipe.quantized_io)
 
@@ -163,15 +163,16 @@ class EthosUTarget:
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != _BACKEND_ID:
-            return f"this delegate belongs to {backend_id}, not to the Ethos-U backend"
+            return of_another_backend(backend_id, "Ethos-U")
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
 
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
     ) -> tuple[CpuOp, ...]:
-        from .reasons import in_plain_words
+        from ..tosa_reasons import in_plain_words
 
-        return in_plain_words(ops, exported, root, quantized=quantized)
+        plain = in_plain_words(ops, exported, root, self.device)
+        return plain if quantized else tuple(map(_as_unquantized, plain))
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None
@@ -190,6 +191,11 @@ class EthosUTarget:
         if self._board.config_ini is not None:
             ini = shutil.copyfile(self._ini, folder / "vela.ini").name
         return {"name": self.name, "settings": {k: v for k, v in self._settings(ini).items() if v}}
+
+
+def _as_unquantized(op: CpuOp) -> CpuOp:
+    reason = "the NPU computes in integers only, so it needs a quantized model"
+    return replace(op, reason=reason) if op.op.startswith(("aten.", "dim_order_ops.")) else op
 
 
 def _board_id(board: EthosU) -> str:

@@ -1,67 +1,37 @@
 """Run an Ethos-U program on the host: delegates on the TOSA reference model, the rest in torch."""
 
-import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ...graphs.exported import called_op, is_quantize
 from ...graphs.lowered import CALL_DELEGATE
 from ...inputs.dim_order import dim_order_of, from_memory, to_memory
-from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...numerics.calls import Array, Call
-from ...numerics.programs import Program, Run
-from ..protocol import Serialized
+from ..interpreter import Device
 from .tosa_model import run_tosa
 
 
-class TosaRunner:
-    def __init__(self, program: ExportedProgram, graphs: dict[bytes, bytes], child: Child) -> None:
-        """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
-        # Serializing rewrites the program in place, into ops that torch cannot run.
-        self._program = Program(copy.deepcopy(program))
-        self._graphs = graphs
-        self._child = child
-
-    def __call__(self, serialized: Serialized, calls: list[list[Any]]) -> list[Call]:
-        program = self._program
-        device = _Device(program.module, program.graph, self._graphs, self._child)
-        run = Run(program, device)
-        made = []
-        for inputs in calls:
-            device.activations = []
-            made.append(Call(run.values_of(inputs, program.outputs), device.activations))
-        return made
-
-
-class _Device(Interpreter):
+class TosaDevice(Device):
     def __init__(
-        self, module: GraphModule, graph: Graph, graphs: dict[bytes, bytes], child: Child
+        self, graphs: dict[bytes, bytes], child: Child, module: GraphModule, graph: Graph
     ) -> None:
-        super().__init__(module, graph=graph)
-        self.extra_traceback = False
-        self.activations: list[list[Array]] = []
+        """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
+        super().__init__(module, graph)
         self._graphs = graphs
         self._child = child
+
+    def for_branch(self, branch: GraphModule) -> Self:
+        return type(self)(self._graphs, self._child, branch, branch.graph)
 
     def run_node(self, node: Node) -> Any:
         if called_op(node) == CALL_DELEGATE:
             return self._run_delegate(node)
-        value = call_out(super().run_node, node)
+        value = super().run_node(node)
         if is_quantize(node) and not any(called_op(user) == CALL_DELEGATE for user in node.users):
             self.activations.append([value.numpy().copy()])
-        if isinstance(value, GraphModule):
-            # Left to torch, a delegate inside a branch would run as its original PyTorch ops.
-            return lambda *args: _Device(value, value.graph, self._graphs, self._child).run(*args)
-        traced = node.meta.get("val")
-        if "as_strided" in "".join(map(called_op, node.users)) and isinstance(traced, Tensor):
-            # as_strided reads raw memory, so its argument needs the dim order it was traced with.
-            order = dim_order_of(traced.stride())
-            return from_memory(to_memory(value, order), value.shape, order)
         return value
 
     def _run_delegate(self, call: Node) -> list[Tensor]:

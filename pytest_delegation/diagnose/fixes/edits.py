@@ -32,7 +32,7 @@ class Edits:
 
     def of(self, op: Op) -> Iterator[Edit]:
         # A size that depends on the data cannot be written down.
-        for rewrite in REWRITES if op.has_fixed_shapes else ():
+        for rewrite in REWRITES if op.has_known_shapes else ():
             if code := rewrite.code_for(op):
                 yield self._placed(rewrite, code, op)
 

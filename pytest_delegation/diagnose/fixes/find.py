@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...records.faults import is_broken
+from ...records.faults import is_broken, uses_the_device
 from ...records.result import Fix, Result
 from ...report.fixes import what_remains
 from ..subject import Subject
@@ -39,13 +39,14 @@ def _try(subject: Subject) -> Tried:
 
 def _needs_quantizing(subject: Subject) -> bool:
     """No rewrite brings a float model onto a device that has taken none of it."""
-    return is_left_float(subject) and subject.failure.delegates == 0
+    failure = subject.failure
+    return is_left_float(subject) and failure.delegates is not None and not uses_the_device(failure)
 
 
 def _settings(subject: Subject, trials: Trials) -> Iterator[Fix]:
     for setting in settings_for(subject):
         if result := trials.check(setting.model, setting.case):
-            is_a_start = _needs_quantizing(subject) and bool(result.delegates)
+            is_a_start = _needs_quantizing(subject) and uses_the_device(result)
             yield Fix(
                 kind="setting",
                 summary=setting.summary,

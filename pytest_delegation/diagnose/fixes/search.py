@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import get_args
 
+from ...graphs.sizes import size_ranges
+from ...inputs.dynamic import at_extreme_sizes
 from ...isolation.output import muted
 from ...records.faults import is_broken, unwanted_ops, wrong_layer
 from ...records.result import Result, Stage
@@ -76,7 +78,11 @@ class Search:
 
     def _check(self, edits: list[Edit]) -> Result | None:
         model, case = self._subject.model, self._subject.case
-        samples = model.in_layout(case.layout).compared_samples().values()
+        laid_out = model.in_layout(case.layout)
+        # A rewrite may have the example's sizes written into it.
+        ranges = size_ranges(self._subject.exported)
+        resized = at_extreme_sizes(laid_out.example, model.dynamic_dims, ranges)
+        samples = (laid_out.compared_samples() | resized).values()
         try:
             with muted():
                 module = spliced(self._subject.module(), edits)

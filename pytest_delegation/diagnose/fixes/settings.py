@@ -38,7 +38,7 @@ def settings_for(subject: Subject) -> Iterator[Setting]:
         recipe = replace(model.recipe, **{key: namespace["value"]})
         return Setting(summary, f"{key}={value}", replace(model, recipe=recipe), case, definitions)
 
-    if is_broken(failure) and is_left_float(subject):
+    if is_broken(failure) and is_left_float(subject) and case.target.has_quantizer:
         yield in_recipe("a quantized model", "quantize", "True")
     # A simulator and its runner are built for one NPU.
     elif is_broken(failure) and case.numerics != "fvp" and (other := case.target.other_family):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.export import Dim, ShapesCollection
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from ...engine.eager import private_copy
 from ...graphs.exported import as_module
+from ...graphs.sizes import traced_size
 from ...inputs.example import Inputs
 from ..ops import Op, stored_value
 from .edits import Edit, used_tensors
@@ -55,11 +57,20 @@ def spliced(module: GraphModule, edits: Sequence[Edit]) -> GraphModule:
 
 
 def _traced(function: Callable[..., Any], arguments: tuple[Any, ...]) -> GraphModule:
-    def like(node: Node) -> Any:
-        return torch.zeros(node.meta["val"].shape, dtype=node.meta["val"].dtype)
+    shapes = ShapesCollection()
 
-    examples = tree_map(like, arguments)
-    return as_module(torch.export.export(_Fragment(function), examples, strict=False))
+    def like(node: Node) -> Any:
+        value = node.meta["val"]
+        example = torch.zeros([*map(traced_size, value.shape)], dtype=value.dtype)
+        shapes[example] = [None if isinstance(size, int) else Dim.AUTO for size in value.shape]
+        return example
+
+    # Plain lists, since torch 2.10 recurses without end on the dynamic shapes of a graph's own.
+    examples = tuple([*map(like, a)] if isinstance(a, list) else like(a) for a in arguments)
+    fragment = torch.export.export(
+        _Fragment(function), examples, dynamic_shapes=shapes, strict=False
+    )
+    return as_module(fragment)
 
 
 def _replace(

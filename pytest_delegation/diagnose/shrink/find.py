@@ -41,6 +41,7 @@ def smallest_part(subject: Subject) -> Part | None:
     """None for a failure that is one of the whole model, such as a missed budget."""
     if not is_broken(subject.failure):
         return None
+    original, subject = subject.model, subject.at_one_size()
     whole = subject.module()
     if not (ops := tuple(aten_ops_of(whole.graph))):
         return None
@@ -76,5 +77,5 @@ def smallest_part(subject: Subject) -> Part | None:
         cut_short=kept.cut_short,
     )
     if len(some) == len(ops):
-        return Part(subject.model, subject.case, subject.policy, described)
+        return Part(original, subject.case, subject.policy, described)
     return Part(part_of(model, whole, some), case, policy, described)

@@ -38,6 +38,7 @@ def part_of(model: ModelUnderTest, whole: GraphModule, ops: Sequence[Op]) -> Mod
         evaluation=None if model.calibration is not None else others or None,
         filler_rows=0,
         metric=None,
+        dynamic_dims=(),
         inputs_are_a_tuple=model.inputs_are_a_tuple or len(inputs) != 1,
     )
 

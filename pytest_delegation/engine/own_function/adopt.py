@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from ...graphs.exported import user_outputs
 from ...inputs.calibration import spooled
+from ...inputs.dynamic import dims_within
 from ...inputs.example import Inputs, dtype_name
 from ...numerics.programs import Program
 from ...records.errors import DelegationSetupError
@@ -26,20 +27,24 @@ _CHECK_THE_WRAPPER = (
 
 @contextmanager
 def adopted(model: ModelUnderTest, layout: str, call: FunctionCall) -> Iterator[ModelUnderTest]:
-    """With the function's eval mode, calibration data and strides."""
+    """With the function's eval mode, calibration data, dynamic dims and strides."""
     source = call.sources[0].program
     traced = _traced(source.inputs)
     _require_alike("takes", traced, model.example.tensors)
     # Our own export of it is only run, so it takes the settings that refuse the fewest models.
     recipe = replace(model.recipe, quantize=source.is_quantized, strict=False)
-    model = replace(model, recipe=recipe, gradients=True)
+    model = replace(
+        model, recipe=recipe, gradients=True, dynamic_dims=dims_within(source.size_ranges)
+    )
     if model.module.training and not call.module.training:
         model = replace(model, module=private_copy(model.module).eval())
     with ExitStack() as open_files:
         # Data that the function could calibrate with is no reason to refuse the check.
         with suppress(DelegationSetupError):
             if data := _calibration_data(call.calibration_samples, model):
-                spool = open_files.enter_context(spooled(data, model.module, model.example))
+                spool = open_files.enter_context(
+                    spooled(data, model.module, model.example, dims=model.dynamic_dims)
+                )
                 model = replace(model, calibration=spool).in_layout(layout)
         example = model.example
         yield model.with_inputs(

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from ...api.versions import installed_versions
 from ...gate.baseline import Reference, hold_against
 from ...records.case_key import CaseKey, key_of
 from ...records.errors import DelegationSetupError
 from ...records.policy import Policy
 from ...records.result import Result
-from ...report.run import installed_versions
 from ...stored.baseline import Entries, read_baseline
 from ..payload import function_id
 

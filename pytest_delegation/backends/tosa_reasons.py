@@ -1,4 +1,4 @@
-"""Why an op stays on the CPU, in our own words where the Arm backend's would mislead."""
+"""Why an op stays on the CPU, in our own words where Arm's partitioners would mislead."""
 
 import re
 from collections.abc import Sequence
@@ -7,32 +7,31 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from ...graphs.exported import all_nodes, short_name
-from ...graphs.sources import place_of
-from ...records.result import CpuOp
+from ..graphs.exported import all_nodes, short_name
+from ..graphs.sources import place_of
+from ..records.result import CpuOp
 
 _UNSUPPORTED = "Not included in BaseTOSASupportList"
 _SCHEMA = re.compile(r"<EdgeOpOverload: ([\w.]+)>: schema = .*? -> (\(.*?\)|\S+)")
-_NEEDS_QUANTIZING = "the NPU computes in integers only, so it needs a quantized model"
 _LOOKUP = "aten.index_select.default"
 
 
 def in_plain_words(
-    ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, device: str
 ) -> tuple[CpuOp, ...]:
     placed = _with_embeddings_placed(ops, exported, root)
-    return tuple(replace(op, reason=_reason(op, quantized) or None) for op in placed)
+    return tuple(replace(op, reason=_reason(op, device) or None) for op in placed)
 
 
-def _reason(op: CpuOp, quantized: bool) -> str:
+def _reason(op: CpuOp, device: str) -> str:
     reason = _SCHEMA.sub(r"\1", op.reason or "")
-    if not quantized and op.op.startswith(("aten.", "dim_order_ops.")):
-        return _NEEDS_QUANTIZING
     if op.op.startswith(("aten.argmax.", "aten.argmin.")):
-        return "it gives int64 indices, which the NPU does not have. A cast only adds a CPU op."
+        return (
+            f"it gives int64 indices, which the {device} does not have. A cast only adds a CPU op."
+        )
     if "batch_norm" in op.op and _UNSUPPORTED in reason:
         return (
-            "batch norm reaches the NPU only by being folded into a convolution, "
+            f"batch norm reaches the {device} only by being folded into a convolution, "
             "so it must come straight after one"
         )
     return f"the backend does not support it ({reason})" if _UNSUPPORTED in reason else reason

@@ -35,6 +35,7 @@ def check(
     transform_passes: Sequence[Any] | None = None,
     strict: bool = True,
     lower: Callable[..., Any] | None = None,
+    dynamic_shapes: Any = None,
     fixes: bool = True,
     shrink: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
@@ -79,7 +80,9 @@ def check(
         fvp_runner_override=_path("fvp_runner", fvp_runner),
     )
     inquiry = Inquiry(fixes=require_bool("fixes", fixes), shrink=require_bool("shrink", shrink))
-    request = Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
+    request = Request(
+        model, inputs, kwargs, calibration, recipe, evaluation, metric, dynamic_shapes
+    )
     return list(run_plan(request, build_plan(keys), settings, inquiry))
 
 

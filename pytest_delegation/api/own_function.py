@@ -35,6 +35,7 @@ def require_usable_lower(request: Request) -> None:
         "quantize=False": not recipe.quantize,
         "transform_passes": recipe.transform_passes is not None,
         "strict=False": not recipe.strict,
+        "dynamic_shapes": request.dynamic_shapes is not None,
     }
     for name in (name for name, is_given in unused.items() if is_given):
         hint = " To judge accuracy on the data, pass it as evaluation." * (name == "calibration")

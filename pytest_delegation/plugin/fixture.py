@@ -46,6 +46,7 @@ class Delegation:
         transform_passes: Sequence[Any] | None = None,
         strict: bool = True,
         lower: Callable[..., Any] | None = None,
+        dynamic_shapes: Any = None,
     ) -> Result:
         """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes.
 
@@ -61,5 +62,5 @@ class Delegation:
             lower=lower,
         )
         return self._marked_test.run(
-            Request(model, inputs, kwargs, calibration, recipe, evaluation, metric)
+            Request(model, inputs, kwargs, calibration, recipe, evaluation, metric, dynamic_shapes)
         )

@@ -38,3 +38,10 @@ def test_nhwc_features(delegation, model, features):
 def test_mended_with_canonical_strides(model, features):
     """An ordinary test. The marker alone checks the model that it calls."""
     assert model(features.clone(memory_format=torch.contiguous_format)).shape == (1, 12)
+
+
+@pytest.mark.skipif(EXECUTORCH < (1, 6), reason="Cortex-M needs ExecuTorch 1.6")
+@pytest.mark.fully_delegated(target="cortex-m55")
+def test_without_an_npu(delegation, model, features):
+    """In channels-last. With layouts="contiguous", its convolution falls back to float."""
+    delegation.check(model, features)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..records.errors import require_known
+from .cortex_m.target import CortexMTarget
 from .ethos_u.board import EthosU
 from .ethos_u.target import EthosUTarget
 from .protocol import Target
@@ -13,6 +14,7 @@ __all__ = ["TARGET_NAMES", "TOOLS", "EthosU", "resolve_target"]
 
 _BACKENDS: tuple[type[Target], ...] = (
     EthosUTarget,
+    CortexMTarget,
     XnnpackTarget,
 )
 

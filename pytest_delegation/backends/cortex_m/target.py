@@ -1,0 +1,112 @@
+"""Quantize and lower for a Cortex-M, as Arm's compiler does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...graphs.placement import Role, Step
+from ...isolation.blame import call_out
+from ...isolation.child import Child
+from ...records.result import CpuOp
+from ..protocol import Lowered, Target
+from ..requirements import require_release
+from . import roles
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.fx import GraphModule
+
+    from ...inputs.example import Inputs
+    from ...records.recipe import Recipe
+
+_CORES = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
+
+
+class CortexMTarget(Target):
+    names = tuple(f"cortex-m{core}" for core in _CORES)
+    device = "CMSIS-NN"
+    repro_template = "backends/cortex_m/repro.py.jinja"
+    host_runner = "reference ops"
+    best_layout = "channels_last"
+    default_layouts = (best_layout,)
+    has_delegates = False
+    most_input_elements = 30_000_000
+    most_weights = 250_000_000
+
+    def require_ready(self, child: Child) -> None:
+        require_release(self.name, (1, 6))
+
+    def compile_spec(self, *, quantized: bool = True) -> Any:
+        from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+
+        return call_out(CortexMTargetConfig.from_target_string, self.name)
+
+    def default_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+
+        return CortexMQuantizer()
+
+    def before_quantizing(
+        self,
+        exported: ExportedProgram,
+        example: Inputs,
+        export: Callable[[GraphModule], ExportedProgram],
+    ) -> ExportedProgram:
+        """Arm's compiler makes the images and the weights channels-last.
+
+        Any other layout stands for a script that does neither.
+        """
+        import torch
+
+        from ...graphs.exported import as_module
+
+        pairs = zip(example.tensors, example.in_layout(self.best_layout).tensors, strict=True)
+        if any(given.ndim == 4 and given.stride() != best.stride() for given, best in pairs):
+            return exported
+        module = as_module(exported)
+        weights = [each for each in (*module.parameters(), *module.buffers()) if each.ndim == 4]
+        for each in weights:
+            each.data = each.data.to(memory_format=torch.channels_last)
+        return export(module) if weights else exported
+
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+        from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+        from executorch.exir import to_edge_transform_and_lower
+
+        from ..quantized_io import strip_lowered
+
+        edge = call_out(
+            to_edge_transform_and_lower,
+            program,
+            transform_passes=recipe.transform_passes,
+            compile_config=cortex_m_edge_compile_config(),
+        )
+        if recipe.quantized_io:
+            # Now, because upstream's passes for it do not know the Cortex-M conversions.
+            edge = strip_lowered(edge)
+        passes = CortexMPassManager(target_config=spec)
+        return self.lower_by(lambda: call_out(edge.transform, passes), child)
+
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        from ..interpreter import runner_on
+        from .reference_ops import ReferenceDevice
+
+        edge = make_edge()
+        return Lowered(edge=edge, run_on_host=runner_on(ReferenceDevice, edge.exported_program()))
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        return f"this delegate belongs to {backend_id}, and a Cortex-M alone runs no delegate"
+
+    def role_of(self, step: Step) -> Role:
+        return roles.role_of(step)
+
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        return tuple(ops if quantized else map(roles.as_unquantized, ops))
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        return {"name": self.name}

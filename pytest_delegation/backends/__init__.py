@@ -8,6 +8,7 @@ from .cortex_m.target import CortexMTarget
 from .ethos_u.board import EthosU
 from .ethos_u.target import EthosUTarget
 from .protocol import Target
+from .vgf.target import VgfTarget
 from .xnnpack.target import XnnpackTarget
 
 __all__ = ["TARGET_NAMES", "TOOLS", "EthosU", "resolve_target"]
@@ -15,6 +16,7 @@ __all__ = ["TARGET_NAMES", "TOOLS", "EthosU", "resolve_target"]
 _BACKENDS: tuple[type[Target], ...] = (
     EthosUTarget,
     CortexMTarget,
+    VgfTarget,
     XnnpackTarget,
 )
 

@@ -1,0 +1,1 @@
+"""VGF, the format in which Arm's GPUs with neural accelerators take a model through Vulkan."""

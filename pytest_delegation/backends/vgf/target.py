@@ -1,0 +1,118 @@
+"""Quantize and lower for VGF, as Arm's compiler does."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ...isolation.blame import call_out, causes_of
+from ...isolation.child import Child, describe_exit, with_last_output
+from ...records.errors import DelegationSetupError, ToolError
+from ...records.result import CpuOp
+from ..protocol import Lowered, Target, of_another_backend
+from ..requirements import require_module, require_release
+from . import emulation
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from ...records.recipe import Recipe
+
+_BACKEND_ID = "VgfBackend"
+
+
+class VgfTarget(Target):
+    names = ("vgf",)
+    tools: ClassVar = {
+        "tosa-tools": "tosa_reference_model",
+        "ai-ml-sdk-model-converter": "model_converter",
+        "ai-ml-emulation-layer-for-vulkan": "emulation_layer",
+    }
+    device = "GPU"
+    host_runner = "vulkan"
+    repro_template = "backends/vgf/repro.py.jinja"
+
+    def require_ready(self, child: Child) -> None:
+        require_release(self.name, (1, 6))
+        require_module("tosa_serializer", "tosa-tools", _extra())
+        require_module("model_converter", "Arm's model converter", _extra())
+
+    def require_host_runner(self, child: Child) -> None:
+        from ..runtime import runtime_has
+
+        require_module("emulation_layer", "Arm's Vulkan emulation layer", _extra())
+        emulating = child.with_variables(emulation.variables())
+        try:
+            if runtime_has(emulating, _BACKEND_ID):
+                return
+            problem = with_last_output("The runtime found none that it can use.", emulating.output)
+        except ToolError as error:
+            problem = str(error)
+        raise DelegationSetupError(
+            f"Comparing numbers on vgf needs a Vulkan driver. Install one with:\n"
+            f"    {emulation.install_command()}\n{problem}"
+        )
+
+    def compile_spec(self, *, quantized: bool = True) -> Any:
+        from executorch.backends.arm.vgf import VgfCompileSpec
+
+        return call_out(VgfCompileSpec, "TOSA-1.0+INT" if quantized else "TOSA-1.0+FP")
+
+    def default_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.arm import quantizer as arm
+
+        return arm.VgfQuantizer(compile_spec).set_global(arm.get_symmetric_quantization_config())
+
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        from executorch.backends.arm.vgf import VgfPartitioner
+
+        from ..edge import to_edge
+        from ..quantized_io import strip_lowered
+
+        def make_edge() -> Any:
+            edge = to_edge(program, [VgfPartitioner(spec)], recipe.transform_passes)
+            return strip_lowered(edge) if recipe.quantized_io else edge
+
+        return self.lower_by(make_edge, child)
+
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        from ..runtime import run_on_runtime
+
+        try:
+            edge = make_edge()
+        except Exception as error:
+            return Lowered(error=_converters_failure(error) or error)
+
+        def run(*call: Any) -> Any:
+            return run_on_runtime(child.with_variables(emulation.variables()), *call)
+
+        return Lowered(edge=edge, run_on_host=run)
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        if backend_id != _BACKEND_ID:
+            return of_another_backend(backend_id, "VGF")
+        return None
+
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        from ..tosa_reasons import in_plain_words
+
+        return in_plain_words(ops, exported, root, self.device)
+
+
+def _extra() -> str:
+    return f'"executorch[vgf]=={version("executorch")}"'
+
+
+def _converters_failure(error: BaseException) -> ToolError | None:
+    """Upstream's message begins with a command line that has a temporary path in it."""
+    cause = causes_of(error)[-1].__context__
+    if not isinstance(cause, subprocess.CalledProcessError) or "converter" not in str(cause.cmd):
+        return None
+    output = (cause.stdout + cause.stderr).decode(errors="replace")
+    message = f"Arm's model converter {describe_exit(cause.returncode)}."
+    return ToolError(with_last_output(message, output), transient=cause.returncode < 0)

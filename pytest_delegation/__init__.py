@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.library import check
     from .api.own_program import assert_fully_delegated
-    from .backends import EthosU
+    from .backends import Backend, EthosU
     from .plugin.fixture import Delegation
     from .records.errors import DelegationError, DelegationSetupError
     from .records.result import Result
 
 __all__ = [
+    "Backend",
     "Delegation",
     "DelegationError",
     "DelegationSetupError",
@@ -23,6 +24,7 @@ __all__ = [
 
 # Imported on first use, so that `check` needs no pytest and a pytest run starts quickly.
 _HOMES = {
+    "Backend": ".backends",
     "Delegation": ".plugin.fixture",
     "DelegationError": ".records.errors",
     "DelegationSetupError": ".records.errors",

@@ -24,14 +24,14 @@ from .plan import build_policy, require_measurable
 from .running_test import RunningTest, running_test
 
 if TYPE_CHECKING:
-    from ..backends import EthosU
+    from ..backends import Backend, EthosU
     from ..backends.protocol import Target
 
 
 def assert_fully_delegated(
     program: Any,
     *,
-    target: str | EthosU | None = None,
+    target: str | EthosU | Backend | None = None,
     allow: Mapping[str, int] | None = None,
     quantized_io: bool = False,
     **budgets: int | None,

@@ -5,19 +5,22 @@ from typing import Any
 
 from ..records.errors import require_known
 from .cortex_m.target import CortexMTarget
+from .custom.backend import Backend
+from .custom.target import CustomTarget
 from .ethos_u.board import EthosU
 from .ethos_u.target import EthosUTarget
 from .protocol import Target
 from .vgf.target import VgfTarget
 from .xnnpack.target import XnnpackTarget
 
-__all__ = ["TARGET_NAMES", "TOOLS", "EthosU", "resolve_target"]
+__all__ = ["TARGET_NAMES", "TOOLS", "Backend", "EthosU", "resolve_target"]
 
 _BACKENDS: tuple[type[Target], ...] = (
     EthosUTarget,
     CortexMTarget,
     VgfTarget,
     XnnpackTarget,
+    CustomTarget,
 )
 
 _BY_NAME = {name: backend for backend in _BACKENDS for name in backend.names}

@@ -29,6 +29,7 @@ MODEL is one of:
 _CHECK_EPILOG = f"""\
 targets:
 {textwrap.indent(textwrap.fill(", ".join(TARGET_NAMES), 76, break_on_hyphens=False), "  ")}
+  or file.py:NAME, a variable that holds a Backend or an EthosU
 
 examples:
   pytest-delegation check model.pt2 --target ethos-u55-128,ethos-u85-256

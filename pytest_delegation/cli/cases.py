@@ -82,7 +82,17 @@ def _marker_keys(options: Namespace) -> dict[str, Any]:
         if keys["target"] == names:
             flag = next(iter(board)).replace("_", "-")
             raise DelegationSetupError(f"--{flag} needs an Ethos-U among the targets.")
+    keys["target"] = list(map(_loaded, keys["target"]))
     return parse_keys(keys)
+
+
+def _loaded(target: object) -> object:
+    if not isinstance(target, str) or ".py:" not in target:
+        return target
+    from .loading import load_target
+
+    file, _, name = target.rpartition(":")
+    return load_target(Path(file), name)
 
 
 def _given(options: Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backends import Backend, EthosU
 from ..graphs.sources import Frame, users_site
 from ..isolation.global_state import global_state_restored
 from ..isolation.output import muted
@@ -29,6 +30,15 @@ def load_model(source: ModelSource) -> tuple[Any, Any]:
     if source.function:
         return _call_function(source.file, source.function)
     return _load_pt2(source.file), None
+
+
+def load_target(file: Path, name: str) -> Backend | EthosU:
+    """A variable of the user's."""
+    require_readable(file)
+    with _users_code(f"Importing {file}"):
+        module = _import_file(file.absolute())
+    targets = {n: v for n, v in vars(module).items() if isinstance(v, Backend | EthosU)}
+    return targets[require_known(f"Backend or EthosU in {file}:", name, targets)]
 
 
 def load_array(file: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Any other ExecuTorch backend, through the partitioner that the user gives."""

@@ -1,0 +1,120 @@
+"""Quantize and lower with the user's own quantizer and partitioner."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...isolation.blame import call_out
+from ...isolation.child import Child
+from ...records.errors import DelegationSetupError
+from ..protocol import Lowered, Target, of_another_backend
+from .backend import Backend
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from ...records.recipe import Recipe
+
+
+class CustomTarget(Target):
+    described_by = Backend
+    takes_dynamic_shapes = True
+    repro_template = "backends/custom/repro.py.jinja"
+    # Many backends take no other dim order: Core ML refuses one, and OpenVINO ignores it.
+    default_layouts = ("given", "contiguous")
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.name)
+        self.device = f"{backend.name} backend"
+        self.has_quantizer = backend.quantizer is not None
+        self.fold_quantize = backend.fold_quantize
+        self._backend = backend
+
+    def require_ready(self, child: Child) -> None:
+        self._partitioners()
+
+    def fingerprint(self) -> None:
+        """No key covers the user's functions."""
+        return
+
+    def default_quantizer(self, compile_spec: Any) -> Any:
+        return self._made_by("quantizer")
+
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        from ..edge import to_edge
+        from ..quantized_io import strip_exported
+
+        if recipe.quantized_io:
+            strip_exported(program)
+        make_edge = partial(to_edge, program, self._partitioners(), recipe.transform_passes)
+        return self.lower_by(make_edge, child)
+
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        from ...graphs.lowered import delegate_calls, delegate_of
+        from ..runtime import run_on_runtime, runtime_has
+
+        edge = make_edge()
+        calls = delegate_calls(edge.exported_program().graph_module)
+        needed = sorted({delegate_of(call).backend_id for call in calls})
+
+        def why_not_run() -> str | None:
+            missing = ", ".join(each for each in needed if not runtime_has(child, each))
+            return f"the ExecuTorch runtime here cannot run {missing}" if missing else None
+
+        run = partial(run_on_runtime, child)
+        return Lowered(edge=edge, run_on_host=run, why_not_run=why_not_run)
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        if None in self._backend_ids or backend_id in self._backend_ids:
+            return None
+        return of_another_backend(backend_id, self.name)
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        partitioners = [
+            _saved(each, folder / f"partitioner_{n}.pickle")
+            for n, each in enumerate(self._partitioners())
+        ]
+        quantizer = self.has_quantizer and _saved(
+            self._made_by("quantizer"), folder / "quantizer.pickle"
+        )
+        return {"partitioners": partitioners, "quantizer": quantizer}
+
+    @cached_property
+    def _backend_ids(self) -> set[str | None]:
+        """With None for a partitioner that does not say."""
+        specs = (getattr(each, "delegation_spec", None) for each in self._partitioners())
+        return {getattr(spec, "backend_id", None) for spec in specs}
+
+    def _partitioners(self) -> list[Any]:
+        made = self._made_by("partitioner")
+        partitioners = list(made) if isinstance(made, list | tuple) else [made]
+        if not partitioners or not all(
+            hasattr(each, "partition") and not isinstance(each, type) for each in partitioners
+        ):
+            raise DelegationSetupError(
+                f"The partitioner function of {self.name} must return a partitioner or a list of "
+                f"them, not {made!r:.80}."
+            )
+        return partitioners
+
+    def _made_by(self, role: str) -> Any:
+        try:
+            return call_out(getattr(self._backend, role))
+        except Exception as error:
+            raise DelegationSetupError(
+                f"The {role} function of {self.name} raised {type(error).__name__}: {error}"
+            ) from error
+
+
+def _saved(made: object, file: Path) -> dict[str, str]:
+    """Where a script finds it again: in a file or, if it cannot be pickled, only by its class."""
+    try:
+        content = pickle.dumps(made)
+    except Exception:
+        return {"kind": f"{type(made).__module__}:{type(made).__qualname__}"}
+    file.write_bytes(content)
+    return {"file": file.name}

@@ -58,7 +58,17 @@ def checked(check, model, x, chosen, resources):
         return check(model, x, resources=resources, **options)
 
 
-@pytest.mark.parametrize("seed", range(len(SETTINGS)))
+# tests/test_cache.py changes each of these too, at less cost.
+ALSO_ELSEWHERE = ("quantized_io", "strict", "tolerance", "numerics", "calibration")
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[pytest.mark.slow] * (name in ALSO_ELSEWHERE))
+        for seed, name in enumerate(SETTINGS)
+    ],
+)
 def test_cold_warm_and_uncached_findings_agree(check, make_resources, seed):
     """Two checks differ in one setting, so that a key which lacks it mixes them up."""
     draw = random.Random(seed)

@@ -10,6 +10,8 @@ import torch
 from pytest_delegation import DelegationSetupError
 from tiny_models import Conv, Sorts, TwoInTwoOut, image
 
+pytestmark = pytest.mark.plumbing
+
 
 def test_findings_are_those_of_its_module(check):
     model, x = Sorts(), image()

@@ -341,6 +341,7 @@ def test_a_profiler_is_left_at_work():
 
 
 @pytest.mark.real
+@pytest.mark.plumbing
 def test_existing_tests_are_checked(run):
     done = run(
         """

@@ -129,6 +129,7 @@ def test_model_that_deepcopy_refuses(check):
 
 
 @pytest.mark.real
+@pytest.mark.plumbing
 def test_production_example_is_byte_for_byte_the_plain_recipe(run, pytester):
     example = ROOT / "example_models" / "test_production.py"
     pytester.makepyfile(test_copied=example.read_text())

@@ -190,7 +190,14 @@ def test_every_rewrite_is_among_these():
     assert covered == {rewrite.write.__name__ for rewrite in REWRITES}
 
 
-@pytest.mark.parametrize("group", [n for n, each in GROUPS.items() if EXECUTORCH in each.releases])
+@pytest.mark.parametrize(
+    "group",
+    [
+        pytest.param(name, marks=[pytest.mark.plumbing] * (NEWEST in each.releases))
+        for name, each in GROUPS.items()
+        if EXECUTORCH in each.releases
+    ],
+)
 def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch, group):
     monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.settings_for", lambda subject: [])
     monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.SECONDS", float("inf"))

@@ -1,8 +1,5 @@
 """A failing program is cut down to the ops at fault."""
 
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,18 +10,20 @@ from installed import EXECUTORCH
 from pytest_delegation.cli import main
 from pytest_delegation.diagnose.shrink.fewest import fewest
 from pytest_delegation.report.failure import describe_failure
+from support import replay
 from tiny_models import Conv, CrashesVela, image
 
 HINT = "run again with --delegation-shrink"
+depths = pytest.mark.parametrize("depth", [8, pytest.param(30, marks=pytest.mark.slow)])
 
 
 class Deep(nn.Module):
-    """30 layers, of which the 7th is the one given."""
+    """Its 7th layer is the one given."""
 
-    def __init__(self, **odd):
+    def __init__(self, depth, **odd):
         super().__init__()
         kinds = (lambda: nn.Conv2d(3, 3, 1), lambda: nn.Hardtanh(-9, 9))
-        layers = [(f"layer{n}", kinds[n % 2]()) for n in range(30)]
+        layers = [(f"layer{n}", kinds[n % 2]()) for n in range(depth)]
         layers[6] = odd.popitem()
         for name, layer in layers:
             self.add_module(name, layer)
@@ -64,10 +63,11 @@ def test_exactly_the_needed_items_are_kept_in_few_tries(count, data):
 
 
 @pytest.mark.plumbing
-def test_a_crash_of_vela_shrinks(check):
-    result = check(DeepWithCrash(odd=nn.Tanh()), image(), numerics="off", shrink=True)
+@depths
+def test_a_crash_of_vela_shrinks(check, depth):
+    result = check(DeepWithCrash(depth, odd=nn.Tanh()), image(), numerics="off", shrink=True)
     assert "SIGSEGV" in result.error.message
-    assert len(result.shrunk.ops) <= 3 < 30 <= result.shrunk.ops_before
+    assert len(result.shrunk.ops) <= 3 < depth <= result.shrunk.ops_before
     assert "empty = x[:, :0].relu()" in describe_failure(result)
 
 
@@ -77,8 +77,9 @@ def test_an_error_that_names_no_op_points_to_the_flag(check):
 
 
 @pytest.mark.plumbing
-def test_an_error_shrinks_to_a_repro_of_its_own(check, tmp_path):
-    result = check(Deep(odd=nn.RReLU()), image(), shrink=True, artifacts=tmp_path / "case")
+@depths
+def test_an_error_shrinks_to_a_repro_of_its_own(check, tmp_path, depth):
+    result = check(Deep(depth, odd=nn.RReLU()), image(), shrink=True, artifacts=tmp_path / "case")
     assert result.status == "error"
     assert len(result.shrunk.ops) <= 3
     assert "odd" in {place.module for place in result.shrunk.places}
@@ -86,15 +87,16 @@ def test_an_error_shrinks_to_a_repro_of_its_own(check, tmp_path):
 
     files = {file.name: file.read_bytes() for file in (tmp_path / "case").iterdir()}
     assert b"layer0" not in b"".join(files.values())
-    replay = subprocess.run([sys.executable, tmp_path / "case/repro.py"], capture_output=True)
-    assert replay.returncode
-    assert b"Missing out variants" in replay.stderr
+    replayed = replay(tmp_path / "case")
+    assert replayed.returncode
+    assert "Missing out variants" in replayed.stderr
 
 
 @pytest.mark.plumbing
-def test_a_mismatch_shrinks(check):
+@depths
+def test_a_mismatch_shrinks(check, depth):
     injected_fault.inject()
-    result = check(Deep(miscompiled=nn.Conv2d(3, 3, 1)), image(), shrink=True)
+    result = check(Deep(depth, miscompiled=nn.Conv2d(3, 3, 1)), image(), shrink=True)
     assert result.status == "mismatch"
     assert [(p.op, p.module) for p in result.shrunk.places] == [
         ("aten.conv2d.default", "miscompiled")

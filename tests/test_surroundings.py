@@ -18,6 +18,7 @@ PASSING = "@once\ndef test_a(delegation): delegation.check(Conv(), image())"
 
 
 @pytest.mark.real
+@pytest.mark.plumbing
 def test_spaces_and_non_ascii_letters_in_every_path(run, pytester, monkeypatch):
     project, temporary = pytester.mkdir("mön  projet"), pytester.mkdir("tmp  dïr --x")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
@@ -40,6 +41,7 @@ def test_a(delegation, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.parametrize("options", [("-pno:cacheprovider",), ("-o", "cache_dir=/proc/read-only")])
+@pytest.mark.plumbing
 def test_without_a_writable_cache_layouts_still_share_work(run, pytester, options):
     """/proc stands for a read-only checkout, since permissions do not stop root."""
     code = """
@@ -59,6 +61,7 @@ def test_without_a_writable_cache_layouts_still_share_work(run, pytester, option
 
 
 @pytest.mark.real
+@pytest.mark.plumbing
 def test_with_pytest_randomly_all_runs_see_the_same_values(run):
     code = """
         import numpy as np

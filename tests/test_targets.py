@@ -100,6 +100,7 @@ def test_max_delegates(check):
     assert (result.status, result.budgets[0].figure) == ("over_budget", 2)
 
 
+@pytest.mark.plumbing
 def test_each_board_setting_changes_the_estimates(check):
     # Large activations show the memory plan, and a dense layer the speed of the flash.
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 1, 3, stride=2))

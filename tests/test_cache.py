@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import OrderedDict
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,12 +16,13 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import injected_fault
 import pytest_delegation
 from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.engine.cache import fingerprint
 from pytest_delegation.engine.cache.ambient import ambient_settings
-from pytest_delegation.engine.cache.store import Cache
+from pytest_delegation.engine.cache.store import Cache, Entry
 from pytest_delegation.records.result import CpuOp, Findings
 from small_models import KeywordSpotter
 from support import ROOT
@@ -28,7 +30,8 @@ from tiny_models import Conv, Sorts, image, miscompiled
 
 pytestmark = pytest.mark.plumbing
 
-FINDINGS = Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort", source="m.py:1", source_line="a"),))
+SORT = CpuOp(op="aten.sort", source="m.py:1", source_line="a")
+ENTRY = Entry(Findings(delegates=1, cpu_ops=(SORT,)))
 SITES = [("m.py:1", "a"), ("m.py:1", "a")]
 
 
@@ -78,6 +81,31 @@ def test_unchanged_case_is_reused_and_policy_applies_at_once(known):
     assert (over.reused, over.status) == (True, "over_budget")
     lossy = known(min_sqnr=99)
     assert (lossy.reused, lossy.status) == (True, "degraded")
+    wide = known(tolerance=7)
+    assert (wide.reused, wide.numerics.limit_steps) == (True, 7)
+
+
+def test_a_wider_tolerance_finds_the_next_fault_without_lowering(check, make_resources):
+    injected_fault.inject()
+    layers = {"nicked": nn.Conv2d(3, 8, 3, padding=1), "miscompiled": nn.Conv2d(8, 8, 1)}
+    model, x, resources = nn.Sequential(OrderedDict(layers)).eval(), image(), make_resources()
+
+    def under(tolerance):
+        result = check(model, x, tolerance=tolerance, resources=resources)
+        assert result.reused == (tolerance is not None)
+        return result.numerics.first_divergence, result.status
+
+    first, _ = under(None)
+    nearly, _ = under(first.max_steps - 1)
+    second, _ = under(first.max_steps)
+    assert [fault.module for fault in (first, nearly, second)] == [
+        "nicked",
+        "nicked",
+        "miscompiled",
+    ]
+    assert nearly.limit_steps == first.max_steps - 1
+    assert 0 < nearly.elements_off < first.elements_off
+    assert under(255) == (None, "delegated")
 
 
 def test_a_metric_is_called_although_the_lowering_is_reused(known):
@@ -102,7 +130,6 @@ CHANGES = {
     "quantized_io": lambda case: case.update(quantized_io=True),
     "quantize": lambda case: case.update(quantize=False),
     "strict": lambda case: case.update(strict=False),
-    "tolerance": lambda case: case.update(tolerance=3),
     "numerics": lambda case: case.update(numerics="off"),
     "the NPU": lambda case: case.update(target=replace(case["target"], name="ethos-u55-64")),
     "flags": lambda case: case.update(target=replace(case["target"], extra_flags=["--timing"])),
@@ -310,21 +337,21 @@ def test_cold_warm_and_uncached_findings_agree(check, make_resources, tmp_path, 
 )
 def test_damaged_entry_is_a_miss(tmp_path, damage):
     cache = Cache(tmp_path)
-    cache.put("key", SITES, FINDINGS)
-    assert cache.get("key", SITES) == FINDINGS
+    cache.put("key", SITES, ENTRY)
+    assert cache.get("key", SITES) == ENTRY
     (file,) = tmp_path.iterdir()
     file.write_bytes(damage(file.read_bytes()))
     assert cache.get("key", SITES) is None
 
 
 def test_line_that_was_split_in_two_is_a_miss(tmp_path):
-    Cache(tmp_path).put("key", SITES, FINDINGS)
+    Cache(tmp_path).put("key", SITES, ENTRY)
     assert Cache(tmp_path).get("key", [("m.py:1", "a"), ("m.py:2", "b")]) is None
 
 
 def test_least_recently_used_entries_go_first(tmp_path):
     for age, key in enumerate("abc"):
-        Cache(tmp_path).put(key, SITES, FINDINGS)
+        Cache(tmp_path).put(key, SITES, ENTRY)
         os.utime(tmp_path / f"{key}.json", (age, age))
     cache = Cache(tmp_path, size_limit=2 * (tmp_path / "a.json").stat().st_size)
     cache.get("a", SITES)

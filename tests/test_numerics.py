@@ -17,7 +17,7 @@ ZEROS = torch.zeros(1, 4, 3)
 
 
 def compared(expected, actual, tolerance=None):
-    return compare_output(expected, actual, 0, "sample", tolerance)
+    return compare_output(expected, actual, 0, "sample").held_to(tolerance)
 
 
 @pytest.mark.parametrize(

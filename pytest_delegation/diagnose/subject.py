@@ -79,6 +79,7 @@ class Subject:
             reuse.key_for_all_layouts() or (self.resources.run_id, self.scope),
             repr(failure_identity(replace(self.failure, layout_is_cause=None))),
             self.policy,
+            self.case.tolerance,
             # The answers quote and edit the user's source.
             frames,
             map(linecache.getlines, files),

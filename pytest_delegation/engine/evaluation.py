@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..numerics.measurement import Measurement
 from ..records.errors import StageFailure
 from ..records.result import Findings
 
@@ -19,6 +20,16 @@ class Evaluation:
     reused: bool = False
     # It ended in a crash, a time-out or the like, so a second try might end otherwise.
     transient: bool = False
+    # What the findings' `numerics` are made from, once the cache has been passed.
+    measurement: Measurement | None = None
+
+    def held_to(self, tolerance: float | None) -> Evaluation:
+        if self.measurement is None:
+            return self
+        numerics = self.measurement.held_to(tolerance)
+        return self.with_findings(numerics=numerics).with_warnings(
+            self.measurement.warnings(tolerance)
+        )
 
     def with_findings(self, **found: Any) -> Evaluation:
         return replace(self, findings=replace(self.findings, **found))

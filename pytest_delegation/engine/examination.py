@@ -144,14 +144,13 @@ class Examination:
                     program,
                     partial(run, serialized),
                     runner="fvp" if self.simulator else self.case.target.host_runner,
-                    tolerance=self.case.tolerance,
                     boundary=boundary,
                     root=self.resources.root,
                 )
         except StageFailure as failure:
             return so_far.ended_by(failure)
-        so_far = so_far.with_findings(numerics=compared.numerics).with_warnings(compared.warnings)
-        return so_far.with_files(expected_layer(compared.expected_layer))
+        so_far = replace(so_far, measurement=compared.measurement).with_warnings(reference.warnings)
+        return so_far.with_files(expected_layer(compared.expected_layer(self.case.tolerance)))
 
     def _reference(self, float_program: Program | None, program: Program) -> Reference | None:
         if self.case.numerics == "off":

@@ -46,7 +46,7 @@ def evaluate(
     exam = Examination(model, case, resources, simulator, keep_files)
     stages = _by_own_function if model.recipe.lower else _by_recipe
     with shortcuts.fewer_collections(), shortcuts.guards_not_optimized():
-        evaluation = with_room_on_the_stack(partial(stages, exam))
+        evaluation = with_room_on_the_stack(partial(stages, exam)).held_to(case.tolerance)
     evaluation = evaluation.with_warnings([_MADE_STATIC.format(case.target.id)] * is_made_static)
     return evaluation.with_files({"fvp.log": simulator.log.encode()} if simulator else {})
 

@@ -12,6 +12,7 @@ from ..numerics.reference import Reference
 from .accuracy import measures_accuracy
 from .cache.ambient import ambient_settings
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
+from .cache.store import Entry
 from .case import Case
 from .evaluation import Evaluation
 from .model import ModelUnderTest
@@ -47,7 +48,7 @@ class Reuse:
                 target,
                 (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
                 ambient_settings(),
-                (case.numerics, case.tolerance, measures_accuracy(model, case)),
+                (case.numerics, measures_accuracy(model, case)),
                 code_and_weights(exported),
                 # The program's own ranges do not tell a least size of 1 from one of 2.
                 [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
@@ -103,11 +104,13 @@ class Reuse:
         if self._cache is None or key is None:
             return run()
         with self._cache.claim(key, patience=self._resources.settings.timeout):
-            if findings := self._cache.get(key, self._sites):
-                return Evaluation(findings, reused=True)
+            if stored := self._cache.get(key, self._sites):
+                return Evaluation(stored.findings, measurement=stored.measurement, reused=True)
             evaluation = run()
             if not evaluation.transient and not self._resources.had_timeout:
-                self._cache.put(key, self._sites, evaluation.findings)
+                self._cache.put(
+                    key, self._sites, Entry(evaluation.findings, evaluation.measurement)
+                )
             return evaluation
 
     def _data(self, describe: Callable[[Inputs], object]) -> list[object]:

@@ -1,5 +1,6 @@
 """Compare what the lowered program computes with the reference."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ..records.errors import ToolError
-from ..records.result import Comparison, Numerics
+from ..records.result import Comparison
 from .boundary import Boundary
 from .calls import Array, Call, MakeCalls
+from .distances import Distances
 from .layers.compare import compare_layers
-from .limits import Expectation, channels_of
+from .limits import Expectation
+from .measurement import LayerFault, MeasuredOutput, Measurement
 from .programs import Program
 from .reference import Reference, Sample
 
@@ -23,10 +26,13 @@ _STEP_DECIMALS = 2
 
 @dataclass(frozen=True)
 class Compared:
-    numerics: Numerics
-    warnings: tuple[str, ...]
-    # What the first wrong layer should hold.
-    expected_layer: Array | None
+    measurement: Measurement
+    expected_at: Mapping[LayerFault, Array]
+
+    def expected_layer(self, tolerance: float | None) -> Array | None:
+        """What the first wrong layer should hold."""
+        fault = self.measurement.layers.first_fault(tolerance)
+        return self.expected_at[fault] if fault else None
 
 
 def compare(
@@ -35,44 +41,17 @@ def compare(
     make_calls: MakeCalls,
     *,
     runner: str,
-    tolerance: float | None,
     boundary: Boundary,
     root: Path,
 ) -> Compared:
     calls = _calls(reference, make_calls, boundary)
-    comparisons = [
-        compare_output(expected, call.outputs[index], index, sample.name, tolerance)
+    outputs = tuple(
+        compare_output(expected, call.outputs[index], index, sample.name)
         for sample, call in calls
         for index, expected in sample.expected.items()
-    ]
-    layers = compare_layers(program, calls, tolerance, root)
-    # A tolerance is the user's own limit for the outputs, and holds whatever the layers show.
-    covered = layers.covered if tolerance is None else ()
-    comparisons = [replace(c, covered_by_layers=c.sample in covered) for c in comparisons]
-    worst = max(comparisons, key=lambda c: (c.is_fault, c.max_steps / (c.limit_steps or 1)))
-    numerics = Numerics(
-        runner=runner,
-        matches=not worst.is_fault and layers.divergence is None,
-        max_steps=worst.max_steps,
-        limit_steps=worst.limit_steps,
-        sqnr_db=reference.sqnr_db,
-        comparisons=tuple(comparisons),
-        layers_compared=layers.compared,
-        layers_total=layers.total,
-        first_divergence=layers.divergence,
     )
-    capped = {
-        index
-        for sample, _ in calls
-        for index, expected in sample.expected.items()
-        if expected.capped and tolerance is None and not layers.compared
-    }
-    cap_warnings = [
-        f"Output {index}: quantization's own error is so large that the limit was capped at a "
-        "quarter of the output's range, so the comparison proves little."
-        for index in sorted(capped)
-    ]
-    return Compared(numerics, (*reference.warnings, *cap_warnings), layers.expected)
+    layers, expected_at = compare_layers(program, calls, root)
+    return Compared(Measurement(runner, reference.sqnr_db, outputs, layers), expected_at)
 
 
 def _calls(
@@ -94,8 +73,8 @@ def _calls(
 
 
 def compare_output(
-    expected: Expectation, actual: Tensor, output: int, sample: str, tolerance: float | None
-) -> Comparison:
+    expected: Expectation, actual: Tensor, output: int, sample: str
+) -> MeasuredOutput:
     if actual.shape != expected.values.shape:
         raise ToolError(
             f"The lowered program's output {output} has shape {tuple(actual.shape)}, "
@@ -105,24 +84,25 @@ def compare_output(
     steps = _distance(expected, actual) / expected.step
     steps = steps.nan_to_num(_BEYOND_MEASURE).clamp(max=_BEYOND_MEASURE)
     steps = steps.round(decimals=_STEP_DECIMALS)
-    limit = round(expected.limit_steps, _STEP_DECIMALS) if tolerance is None else tolerance
-    off = steps > limit
-    may_differ = expected.elements_may_differ if tolerance is None else 0
+    limit = round(expected.limit_steps, _STEP_DECIMALS)
+    distances = Distances.of(steps)
+    off = distances.elements_beyond(limit)
     worst = tuple(int(i) for i in torch.unravel_index(steps.argmax(), steps.shape))
-    return Comparison(
+    comparison = Comparison(
         output=output,
         sample=sample,
-        matches=int(off.sum()) <= may_differ,
+        matches=off <= expected.elements_may_differ,
         max_steps=float(steps.max()),
         limit_steps=float(limit),
         step_size=expected.step,
         elements=steps.numel(),
-        elements_off=int(off.sum()),
+        elements_off=off,
         worst_index=worst,
         expected=f"{expected.values[worst].item():.6g}",
         actual=f"{actual[worst].item():.6g}",
-        channels_off=channels_of(off),
+        channels_off=distances.channels_beyond(limit),
     )
+    return MeasuredOutput(comparison, distances, expected.capped)
 
 
 def _distance(expected: Expectation, actual: Tensor) -> Tensor:

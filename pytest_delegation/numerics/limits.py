@@ -60,10 +60,3 @@ def _in_steps(values: Tensor, float_values: Tensor | None, step: float, steps: i
     error = float((values.double() - float_values.double()).abs().nan_to_num(0.0).max()) / step
     limit, cap = 1 + 2 * error, steps * _CAP_SHARE
     return Expectation(values, step, min(limit, cap), capped=limit > cap)
-
-
-def channels_of(marked: Tensor) -> tuple[int, ...]:
-    """The positions along dim 1 at which any element is marked."""
-    if marked.ndim < 2:
-        return ()
-    return tuple(marked.movedim(1, 0).flatten(1).any(1).nonzero().flatten().tolist())

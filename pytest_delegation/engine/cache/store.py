@@ -6,13 +6,14 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import cattrs
 from filelock import FileLock
 
+from ...numerics.measurement import Measurement
 from ...records.result import Findings
 
 SIZE_LIMIT = 64 * 2**20
@@ -21,19 +22,25 @@ SIZE_LIMIT = 64 * 2**20
 Sites = Sequence[tuple[str | None, str | None]]
 
 
+@dataclass(frozen=True)
+class Entry:
+    findings: Findings
+    measurement: Measurement | None = None
+
+
 class Cache:
-    """An entry is a checksum line and JSON. A disk error counts as a miss."""
+    """A file is a checksum line and JSON. A disk error counts as a miss."""
 
     def __init__(self, folder: Path, size_limit: int = SIZE_LIMIT) -> None:
         self._folder = folder
         self._size_limit = size_limit
 
-    def get(self, key: str, sites: Sites) -> Findings | None:
-        entry = self.read(key)
-        return _relocated(entry["findings"], entry["sites"], sites) if entry else None
+    def get(self, key: str, sites: Sites) -> Entry | None:
+        stored = self.read(key)
+        return _relocated(stored["entry"], stored["sites"], sites) if stored else None
 
-    def put(self, key: str, sites: Sites, findings: Findings) -> None:
-        self.write(key, {"findings": asdict(findings), "sites": sites})
+    def put(self, key: str, sites: Sites, entry: Entry) -> None:
+        self.write(key, {"entry": asdict(entry), "sites": sites})
 
     def read(self, key: str) -> Any:
         file = self._folder / f"{key}.json"
@@ -85,7 +92,7 @@ def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).hexdigest().encode()
 
 
-def _relocated(findings: dict[str, Any], then: Sites, now: Sites) -> Findings | None:
+def _relocated(entry: dict[str, Any], then: Sites, now: Sites) -> Entry | None:
     """Move source lines to where they are today, or return None if that is in doubt."""
     moved: dict[str | None, set[tuple[str | None, str | None]]] = {}
     for (source, _), site in zip(then, now, strict=False):
@@ -102,6 +109,6 @@ def _relocated(findings: dict[str, Any], then: Sites, now: Sites) -> Findings | 
         return record
 
     try:
-        return cattrs.structure(relocate(findings), Findings)
+        return cattrs.structure(relocate(entry), Entry)
     except ValueError:
         return None

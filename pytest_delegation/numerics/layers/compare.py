@@ -1,7 +1,5 @@
 """What the comparison of layers found over all samples."""
 
-from dataclasses import dataclass, replace
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +10,43 @@ from torch.fx import Node
 from ...graphs.sources import place_of
 from ...records.result import Divergence
 from ..calls import Array, Call
+from ..distances import Distances
 from ..layer import layers_of, quantize_behind
-from ..limits import channels_of
+from ..measurement import LayerFault, MeasuredLayers
 from ..programs import Program
 from ..quantization import Quantization
 from ..reference import Sample
 from .activations import Activation, steps_between
-from .faults import first_fault
-from .walk import Seen, Visit, Walk
-
-
-@dataclass(frozen=True)
-class LayerFindings:
-    total: int
-    # The fewest on any sample.
-    compared: int = 0
-    divergence: Divergence | None = None
-    # What the layer at fault should hold.
-    expected: Array | None = None
-    # The samples on which the layers account for all that the program returns.
-    covered: frozenset[str] = frozenset()
+from .faults import Fault, find_faults
+from .walk import Seen, Visit
 
 
 def compare_layers(
-    program: Program, calls: list[tuple[Sample, Call]], tolerance: float | None, root: Path
-) -> LayerFindings:
-    """The calls' outputs are as the model has them, so dequantized where it dequantizes."""
+    program: Program, calls: list[tuple[Sample, Call]], root: Path
+) -> tuple[MeasuredLayers, dict[LayerFault, Array]]:
+    """With what each layer at fault should hold.
+
+    The calls' outputs are as the model has them, so dequantized where it dequantizes.
+    """
     total = sum(not layer.is_input for layer in layers_of(program).values())
     if not total or any(call.activations is None for _, call in calls):
-        return LayerFindings(total)
-    counts, covered, faults = [], set(), []
+        return MeasuredLayers(total), {}
+    counts, covered, faults = [], [], []
+    expected_at: dict[LayerFault, Array] = {}
     for sequence in [calls] if program.state else [[call] for call in calls]:
-        seen = [_seen(program, sample, call) for sample, call in sequence]
-        walk, fault = first_fault(program, seen, tolerance or 0)
-        if fault:
-            position = [visit.key for visit in walk.visits].index(fault.key)
-            name = sequence[fault.call][0].name
-            found = _divergence(fault, walk, name, tolerance or 0, root)
-            findings = LayerFindings(total, found.layers_before + 1, found, fault.expected)
-            faults.append(((position, -found.max_steps), findings))
-            continue
-        is_tight = all(visit.is_tight for visit in walk.visits)
+        found, walk = find_faults(program, [_seen(program, *call) for call in sequence])
+        described = {
+            _described(fault, sequence[fault.visit.call][0].name, root): fault.visit.expected
+            for fault in found
+        }
+        faults.append(tuple(described))
+        expected_at |= described
+        is_tight = not found and all(visit.is_tight for visit in walk.visits)
         for number, (sample, call) in enumerate(sequence):
             counts.append(sum(_was_compared(v) for v in walk.visits if v.call == number))
             if is_tight and all(map(_same, walk.outputs[number], call.outputs)):
-                covered.add(sample.name)
-    if faults:
-        # The earliest layer, on the sample on which it is worst.
-        return replace(min(faults, key=itemgetter(0))[1], covered=frozenset(covered))
-    return LayerFindings(total, min(counts), covered=frozenset(covered))
+                covered.append(sample.name)
+    return MeasuredLayers(total, min(counts), tuple(faults), tuple(covered)), expected_at
 
 
 def _seen(program: Program, sample: Sample, call: Call) -> Seen:
@@ -82,21 +68,21 @@ def _same(expected: Any, actual: Any) -> bool:
     return torch.allclose(expected.double(), actual.double(), equal_nan=True)
 
 
-def _divergence(fault: Visit, walk: Walk, sample: str, tolerance: float, root: Path) -> Divergence:
-    limit = max(fault.limit or 0, tolerance)
-    off = torch.tensor(fault.steps > limit)
-    in_call = [visit for visit in walk.visits if visit.call == fault.call]
-    before = in_call[: [visit.key for visit in in_call].index(fault.key)]
-    return Divergence(
-        **vars(place_of(_op_at_fault(fault), root)),
+def _described(fault: Fault, sample: str, root: Path) -> LayerFault:
+    visit, visits = fault.visit, fault.walk.visits
+    position = [each.key for each in visits].index(visit.key)
+    limit, distances = float(visit.limit or 0), Distances.of(torch.tensor(visit.steps))
+    divergence = Divergence(
+        **vars(place_of(_op_at_fault(visit), root)),
         sample=sample,
-        max_steps=float(fault.steps.max()),
-        limit_steps=float(limit),
-        elements=off.numel(),
-        elements_off=int(off.sum()),
-        channels_off=channels_of(off),
-        layers_before=sum(map(_was_compared, before)),
+        max_steps=float(visit.steps.max()),
+        limit_steps=limit,
+        elements=visit.steps.size,
+        elements_off=distances.elements_beyond(limit),
+        channels_off=distances.channels_beyond(limit),
+        layers_before=sum(_was_compared(v) for v in visits[:position] if v.call == visit.call),
     )
+    return LayerFault(fault.tolerated_from, position, divergence, distances)
 
 
 def _op_at_fault(fault: Visit) -> Node:

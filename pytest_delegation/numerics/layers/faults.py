@@ -6,6 +6,7 @@ and the layers after it were computed from that tensor.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,24 @@ from .walk import Key, Seen, Visit, Walk
 _ENOUGH_ELEMENTS = 16
 
 
-def first_fault(program: Program, calls: list[Seen], tolerance: float) -> tuple[Walk, Visit | None]:
-    walk = Walk(program, calls, {})
+class Fault(NamedTuple):
+    visit: Visit
+    walk: Walk
+    tolerated_from: float
+
+
+def find_faults(program: Program, calls: list[Seen]) -> tuple[list[Fault], Walk]:
+    """The first fault under ever wider tolerances, and the walk once all are tolerated."""
+    walk, tolerance, faults = Walk(program, calls, {}), 0.0, list[Fault]()
     while True:
-        fault, match = _first_fault(walk, tolerance)
-        if fault is None:
-            return walk, None
-        if match is None or fault.is_beyond(tolerance):
-            return walk, _skipped_layer_before(fault, walk) or fault
-        walk = walk.again_with(fault.key, match)
+        visit, match = _first_fault(walk, tolerance)
+        if visit is None:
+            return faults, walk
+        if visit.is_beyond(tolerance):
+            tolerance = float(visit.steps.max())
+            faults.append(Fault(_skipped_layer_before(visit, walk) or visit, walk, tolerance))
+        if match is not None:
+            walk = walk.again_with(visit.key, match)
 
 
 def _first_fault(walk: Walk, tolerance: float) -> tuple[Visit | None, Match | None]:

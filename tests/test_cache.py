@@ -85,6 +85,14 @@ def test_unchanged_case_is_reused_and_policy_applies_at_once(known):
     assert (wide.reused, wide.numerics.limit_steps) == (True, 7)
 
 
+def test_a_first_limit_on_accuracy_lowers_nothing(check, make_resources):
+    unchecked = partial(check, Conv(), image(), numerics="off", resources=make_resources())
+    assert unchecked().accuracy is None
+    limited = unchecked(min_sqnr=99)
+    assert (limited.reused, limited.status) == (True, "degraded")
+    assert unchecked().accuracy is None
+
+
 def test_a_wider_tolerance_finds_the_next_fault_without_lowering(check, make_resources):
     injected_fault.inject()
     layers = {"nicked": nn.Conv2d(3, 8, 3, padding=1), "miscompiled": nn.Conv2d(8, 8, 1)}

@@ -30,8 +30,8 @@ from .resources import Resources
 from .snapshots import expected_layer, snapshot
 from .stage_errors import errors_blamed_on
 
-# Given what the lowered program should compute: findings from the cache, or else from the call.
-FindOrRun = Callable[[Reference | None, Callable[[], Evaluation]], Evaluation]
+# Given what is to be measured: findings from the cache, or else from the call.
+FindOrRun = Callable[[object, Callable[[], Evaluation]], Evaluation]
 
 _NOT_COMPARED = (
     "No numbers were compared: {}. So a pass says nothing about what the lowered program "
@@ -54,7 +54,7 @@ class Examination:
         exported: ExportedProgram,
         quantized: Quantized | None,
         lower: Callable[[], Lowered],
-        find_or_run: FindOrRun = lambda reference, run: run(),
+        find_or_run: FindOrRun = lambda measured, run: run(),
     ) -> Evaluation:
         runnable = quantized.program if quantized else Program(exported)
         from_lower = partial(self._from_lower, lower, runnable, updated_buffers(exported))
@@ -62,19 +62,22 @@ class Examination:
             reference = self._reference(quantized.float_program if quantized else None, runnable)
         except StageFailure as failure:
             return _lowered_despite(failure, from_lower(None))
-        rest = partial(self._from_accuracy, quantized, partial(from_lower, reference))
-        evaluation = find_or_run(reference, rest)
+        rest: Callable[[], Evaluation] = partial(from_lower, reference)
+        if quantized is None or not measures_accuracy(self.model, self.case):
+            return find_or_run(reference, rest)
+        if reference is None:
+            # Without a limit, no accuracy was measured. Setting one must not lower again.
+            rest = partial(find_or_run, None, rest)
+        evaluation = find_or_run(
+            (reference, "accuracy"), partial(self._from_accuracy, quantized, rest)
+        )
         accuracy = evaluation.findings.accuracy
-        if quantized and self.model.metric is not None and accuracy:
+        if self.model.metric is not None and accuracy:
             scored = with_metric(accuracy, self.model, quantized, self.resources.root)
             return evaluation.with_findings(accuracy=scored)
         return evaluation
 
-    def _from_accuracy(
-        self, quantized: Quantized | None, lower: Callable[[], Evaluation]
-    ) -> Evaluation:
-        if quantized is None or not measures_accuracy(self.model, self.case):
-            return lower()
+    def _from_accuracy(self, quantized: Quantized, lower: Callable[[], Evaluation]) -> Evaluation:
         try:
             with self._comparing(quantized.program):
                 accuracy, warnings = measure_accuracy(self.model, quantized, self.resources.root)

@@ -9,7 +9,6 @@ from torch.export import ExportedProgram
 from ..graphs.exported import is_quantized
 from ..graphs.mode_blocks import blamed_on_its_block, mode_blocks
 from ..numerics.programs import Program
-from ..numerics.reference import Reference
 from ..records.errors import StageFailure
 from . import shortcuts
 from .accuracy import require_float_model
@@ -102,8 +101,8 @@ def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -
         return Evaluation().ended_by(failure)
     files = exam.snapshot("quantized", program) if quantized else {}
 
-    def find_or_run(reference: Reference | None, run: Callable[[], Evaluation]) -> Evaluation:
-        return reuse.find_or_run(reuse.key_after_quantize(program, spec, reference), run)
+    def find_or_run(measured: object, run: Callable[[], Evaluation]) -> Evaluation:
+        return reuse.find_or_run(reuse.key_after_quantize(program, spec, measured), run)
 
     lower = partial(lower_program, program, model.recipe, target, spec, resources.child)
     return exam.run(exported, quantized, lower, find_or_run).with_files(files)

@@ -8,7 +8,6 @@ from torch.export import ExportedProgram
 from ..graphs.exported import all_nodes
 from ..graphs.sources import site_of
 from ..inputs.example import Inputs
-from ..numerics.reference import Reference
 from .accuracy import measures_accuracy
 from .cache.ambient import ambient_settings
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
@@ -32,6 +31,7 @@ class Reuse:
         enabled: bool,
     ) -> None:
         self._model = model
+        self._measures_accuracy = measures_accuracy(model, case)
         self._resources = resources
         self._cache = resources.cache() if enabled else None
         self._common: str | None = None
@@ -48,7 +48,7 @@ class Reuse:
                 target,
                 (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
                 ambient_settings(),
-                (case.numerics, measures_accuracy(model, case)),
+                case.numerics,
                 code_and_weights(exported),
                 # The program's own ranges do not tell a least size of 1 from one of 2.
                 [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
@@ -67,7 +67,9 @@ class Reuse:
         if self._common is None or self._has_users_code:
             return None
         with suppress(Opaque):
-            return digest(self._common, self._data(lambda inputs: inputs.leaves))
+            return digest(
+                self._common, self._measures_accuracy, self._data(lambda inputs: inputs.leaves)
+            )
         return None
 
     def key_after_export(self, exported: ExportedProgram) -> str | None:
@@ -76,13 +78,14 @@ class Reuse:
         with suppress(Opaque):
             return digest(
                 self._common,
+                self._measures_accuracy,
                 traced_strides(exported),
                 self._data(_values_and_strides),
             )
         return None
 
     def key_after_quantize(
-        self, program: ExportedProgram, compile_spec: object, reference: Reference | None
+        self, program: ExportedProgram, compile_spec: object, measured: object
     ) -> str | None:
         """Many layouts share this key, since the input's quantize op makes its output dense."""
         if self._common is None:
@@ -95,7 +98,7 @@ class Reuse:
                 code_and_weights(program),
                 traced_strides(program, past_input_quantize=True),
                 spec,
-                reference,
+                measured,
                 self._data(lambda inputs: inputs.leaves),
             )
         return None

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -262,21 +263,26 @@ def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
     assert passes_anew(known())
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"quantizer": resolve_target("ethos-u55-128").default_quantizer},
-        {
-            "transform_passes": [
-                lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)
-            ]
-        },
-    ],
-    ids=["quantizer", "transform_passes"],
-)
-def test_users_functions_are_not_reused_across_runs(known, options):
-    results = [known(**options), known(**options)]
-    assert [(result.status, result.reused) for result in results] == [("delegated", False)] * 2
+def test_users_passes_are_never_reused(known):
+    passes = [lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)]
+    assert passes_anew(known(transform_passes=passes))
+    assert passes_anew(known(transform_passes=passes))
+
+
+def test_a_quantizer_is_reused_by_what_it_did(known, tmp_path):
+    """What it reads from a file shows in no key before quantizing."""
+    wishes = tmp_path / "wishes.txt"
+
+    def quantizer(spec):
+        if "timing" in wishes.read_text():
+            spec.compiler_flags.append("--timing")
+        config = get_symmetric_quantization_config(is_per_channel="channel" in wishes.read_text())
+        return EthosUQuantizer(spec).set_global(config)
+
+    for wish in ("tensor", "tensor timing"):
+        wishes.write_text(wish)
+        assert passes_anew(known(quantizer=quantizer))
+        assert known(quantizer=quantizer).reused
 
 
 @pytest.mark.real

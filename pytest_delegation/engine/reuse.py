@@ -44,7 +44,7 @@ class Reuse:
         versions = tool_versions(case.target.tools)
         with suppress(Opaque):
             self._common = digest(
-                versions if versions and not recipe.quantizer else resources.run_id,
+                versions or resources.run_id,
                 target,
                 (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
                 ambient_settings(),
@@ -90,14 +90,13 @@ class Reuse:
         """Many layouts share this key, since the input's quantize op makes its output dense."""
         if self._common is None:
             return None
-        # The user's quantizer function may have changed the compile spec.
-        spec = repr(getattr(compile_spec, "__dict__", None)) if self._model.recipe.quantizer else ""
         with suppress(Opaque):
             return digest(
                 self._common,
                 code_and_weights(program),
                 traced_strides(program, past_input_quantize=True),
-                spec,
+                # A quantizer function may have changed these. The graph shows all else that it did.
+                (repr(getattr(compile_spec, "__dict__", None)), ambient_settings()),
                 measured,
                 self._data(lambda inputs: inputs.leaves),
             )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -21,6 +21,7 @@ import injected_fault
 import pytest_delegation
 from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
+from pytest_delegation.engine import pipeline
 from pytest_delegation.engine.cache import fingerprint
 from pytest_delegation.engine.cache.ambient import ambient_settings
 from pytest_delegation.engine.cache.store import Cache, Entry
@@ -44,6 +45,11 @@ class Scales(nn.Module):
 
     def forward(self, x):
         return self.linear(x) * self.factor
+
+
+class Packs(nn.Module):
+    def forward(self, x):
+        return x.contiguous()
 
 
 def passes_anew(result):
@@ -212,6 +218,25 @@ def test_random_state_and_numpys_errors_are_pinned(make_resources, check):
     torch.manual_seed(1)
     warm = check(model, x, metric=metric, resources=resources)
     assert warm == replace(cold, reused=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "quantized_in"),
+    [
+        (nn.Identity, ["contiguous"]),
+        # Its copy of a slice is an op of the graph.
+        (Packs, ["contiguous", "crop_slice"]),
+    ],
+)
+def test_a_slice_is_quantized_only_if_something_sees_its_gaps(
+    check, make_resources, monkeypatch, first, quantized_in
+):
+    model, x, resources = nn.Sequential(first(), Conv()).eval(), image(), make_resources()
+    monkeypatch.setattr(pipeline, "quantize_model", spy := Mock(wraps=pipeline.quantize_model))
+    for layout in ("contiguous", "crop_slice"):
+        check(model, x, layout=layout, resources=resources)
+        assert spy.called == (layout in quantized_in)
+        spy.reset_mock()
 
 
 def test_miss_after_a_change_of_strides(known):

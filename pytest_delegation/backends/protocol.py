@@ -96,6 +96,8 @@ class Target(ABC):
     # Without them, `role_of` says which ops are the optimized ones.
     has_delegates = True
     has_quantizer = True
+    # Its default quantizer treats a slice like a dense input, and no float layer is delegated.
+    quantizer_ignores_gaps = False
     takes_dynamic_shapes = False
     # The argument of `convert_pt2e`.
     fold_quantize = True

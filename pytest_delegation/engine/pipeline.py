@@ -10,6 +10,7 @@ from ..graphs.exported import is_quantized
 from ..graphs.mode_blocks import blamed_on_its_block, mode_blocks
 from ..numerics.programs import Program
 from ..records.errors import StageFailure
+from ..records.result import Findings
 from . import shortcuts
 from .accuracy import require_float_model
 from .case import Case
@@ -86,7 +87,16 @@ def _by_recipe(exam: Examination) -> Evaluation:
 def _from_cache(exam: Examination, exported: ExportedProgram) -> Evaluation:
     reuse = Reuse(exam.model, exam.case, exported, exam.resources, enabled=not exam.keep_files)
     from_quantize = partial(_from_quantize, exam, exported, reuse)
-    return reuse.find_or_run(reuse.key_after_export(exported), from_quantize)
+
+    def as_if_dense() -> Evaluation:
+        return reuse.find_or_run(reuse.key_without_gaps(exported), from_quantize, _is_all_delegated)
+
+    return reuse.find_or_run(reuse.key_after_export(exported), as_if_dense)
+
+
+def _is_all_delegated(findings: Findings) -> bool:
+    """Then the first layers were quantized, so nothing but a quantize op reads the inputs."""
+    return not findings.cpu_ops and findings.error is None
 
 
 def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -> Evaluation:

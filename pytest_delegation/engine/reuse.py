@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from torch.export import ExportedProgram
 
-from ..graphs.exported import all_nodes
+from ..graphs.exported import all_nodes, is_quantize, user_inputs
 from ..graphs.sources import site_of
 from ..inputs.example import Inputs
+from ..records.result import Findings
 from .accuracy import measures_accuracy
 from .cache.ambient import ambient_settings
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
+from .cache.gaps import FirstLayers
 from .cache.store import Entry
 from .case import Case
 from .evaluation import Evaluation
@@ -31,6 +33,7 @@ class Reuse:
         enabled: bool,
     ) -> None:
         self._model = model
+        self._quantizer_ignores_gaps = case.target.quantizer_ignores_gaps
         self._measures_accuracy = measures_accuracy(model, case)
         self._resources = resources
         self._cache = resources.cache() if enabled else None
@@ -84,17 +87,34 @@ class Reuse:
             )
         return None
 
+    def key_without_gaps(self, exported: ExportedProgram) -> str | None:
+        """A slice shares it with its dense copy. It holds only for what is wholly delegated."""
+        if self._common is None or self._has_users_code or not self._quantizer_ignores_gaps:
+            return None
+        # The model may refuse a sample. Calibration will then say so.
+        with suppress(Exception):
+            return digest(
+                self._common,
+                self._measures_accuracy,
+                traced_strides(exported, by_dim_order=user_inputs(exported)),
+                self._data(FirstLayers(exported).describe),
+            )
+        return None
+
     def key_after_quantize(
         self, program: ExportedProgram, compile_spec: object, measured: object
     ) -> str | None:
         """Many layouts share this key, since the input's quantize op makes its output dense."""
         if self._common is None:
             return None
+        only_quantized = [
+            n for n in user_inputs(program) if n.users and all(map(is_quantize, n.users))
+        ]
         with suppress(Opaque):
             return digest(
                 self._common,
                 code_and_weights(program),
-                traced_strides(program, past_input_quantize=True),
+                traced_strides(program, by_dim_order=only_quantized),
                 # A quantizer function may have changed these. The graph shows all else that it did.
                 (repr(getattr(compile_spec, "__dict__", None)), ambient_settings()),
                 measured,
@@ -102,14 +122,23 @@ class Reuse:
             )
         return None
 
-    def find_or_run(self, key: str | None, run: Callable[[], Evaluation]) -> Evaluation:
+    def find_or_run(
+        self,
+        key: str | None,
+        run: Callable[[], Evaluation],
+        keep_if: Callable[[Findings], bool] = lambda findings: True,
+    ) -> Evaluation:
         if self._cache is None or key is None:
             return run()
         with self._cache.claim(key, patience=self._resources.settings.timeout):
             if stored := self._cache.get(key, self._sites):
                 return Evaluation(stored.findings, measurement=stored.measurement, reused=True)
             evaluation = run()
-            if not evaluation.transient and not self._resources.had_timeout:
+            if (
+                not evaluation.transient
+                and not self._resources.had_timeout
+                and keep_if(evaluation.findings)
+            ):
                 self._cache.put(
                     key, self._sites, Entry(evaluation.findings, evaluation.measurement)
                 )

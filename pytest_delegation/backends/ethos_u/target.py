@@ -37,6 +37,7 @@ class EthosUTarget(Target):
     tools: ClassVar = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
     device = "NPU"
     host_runner = "tosa"
+    quantizer_ignores_gaps = True
     has_estimates = True
     has_simulator = True
     most_input_elements = 30_000_000

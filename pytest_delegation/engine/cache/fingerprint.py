@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ...graphs.exported import all_nodes, called_op, is_quantize, user_inputs
+from ...graphs.exported import all_nodes, called_op
 from ...graphs.sizes import traced_size
 from ...inputs.dim_order import dim_order_of
 
@@ -84,18 +84,15 @@ def code_and_weights(program: ExportedProgram) -> str:
     return digest(interface, map(_describe, all_nodes(program)), weights)
 
 
-def traced_strides(program: ExportedProgram, *, past_input_quantize: bool = False) -> str:
+def traced_strides(program: ExportedProgram, by_dim_order: Collection[Node] = ()) -> str:
     """Strides and offset of every value in the graph.
 
-    With `past_input_quantize`, an input that is only quantized counts by its dim order alone.
-    That is all the `.pte` keeps of it, and the quantize op's own strides are still covered.
+    Of the inputs in `by_dim_order`, only the dim order counts. That is all the `.pte` keeps.
     """
-    inputs = user_inputs(program) if past_input_quantize else []
-    only_quantized = {node for node in inputs if node.users and all(map(is_quantize, node.users))}
 
     def strides(node: Node) -> list[object]:
         tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, Tensor)]
-        if node in only_quantized and all(traced := [*map(traced_size, tensors[0].stride())]):
+        if node in by_dim_order and all(traced := [*map(traced_size, tensors[0].stride())]):
             return [dim_order_of(traced)]
         return [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
 

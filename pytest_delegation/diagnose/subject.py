@@ -15,7 +15,7 @@ from ..engine.case import Case
 from ..engine.export import export_model
 from ..engine.model import ModelUnderTest
 from ..engine.resources import Resources
-from ..engine.reuse import Reuse
+from ..engine.reuse import GraphKeys, Reuse
 from ..engine.training_mode import in_eval_mode
 from ..graphs.exported import all_nodes, as_module
 from ..graphs.sizes import size_ranges
@@ -72,11 +72,11 @@ class Subject:
 
     @cached_property
     def _key(self) -> str:
-        reuse = Reuse(self.model, self.case, self.exported, self.resources, enabled=True)
+        keys = GraphKeys(Reuse(self.model, self.case, self.resources), self.exported)
         frames = [frame_of(node) for node in all_nodes(self.exported)]
         files = sorted({frame.file for frame in frames if frame})
         return digest(
-            reuse.key_for_all_layouts() or (self.resources.run_id, self.scope),
+            keys.for_all_layouts() or (self.resources.run_id, self.scope),
             repr(failure_identity(replace(self.failure, layout_is_cause=None))),
             self.policy,
             self.case.tolerance,

@@ -1,4 +1,4 @@
-"""The order of the stages, and the two points at which the cache can cut them short."""
+"""The order of the stages, and the points at which the cache can cut them short."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +23,7 @@ from .lower import lower_program
 from .model import ModelUnderTest
 from .quantize import Quantized, quantize_model
 from .resources import Resources
-from .reuse import Reuse
+from .reuse import GraphKeys, Reuse
 from .stack import with_room_on_the_stack
 from .stage_errors import errors_blamed_on
 
@@ -81,17 +81,23 @@ def _ends_up_quantized(model: ModelUnderTest, exported: ExportedProgram) -> bool
 
 
 def _by_recipe(exam: Examination) -> Evaluation:
-    return _from_export(exam, _from_cache)
+    reuse = Reuse(exam.model, exam.case, exam.resources, enabled=not exam.keep_files)
+    from_export = partial(_from_export, exam, partial(_from_graph, reuse))
+    return reuse.find_or_quantize(reuse.key_before_export(), from_export, keep_if=_was_exported)
 
 
-def _from_cache(exam: Examination, exported: ExportedProgram) -> Evaluation:
-    reuse = Reuse(exam.model, exam.case, exported, exam.resources, enabled=not exam.keep_files)
-    from_quantize = partial(_from_quantize, exam, exported, reuse)
+def _was_exported(findings: Findings) -> bool:
+    return findings.error is None or findings.error.stage not in ("eager", "export")
+
+
+def _from_graph(reuse: Reuse, exam: Examination, exported: ExportedProgram) -> Evaluation:
+    keys = GraphKeys(reuse, exported)
+    from_quantize = partial(_from_quantize, exam, exported, reuse, keys)
 
     def as_if_dense() -> Evaluation:
-        return reuse.find_or_run(reuse.key_without_gaps(exported), from_quantize, _is_all_delegated)
+        return reuse.find_or_run(keys.without_gaps(), from_quantize, keys.sites, _is_all_delegated)
 
-    return reuse.find_or_run(reuse.key_after_export(exported), as_if_dense)
+    return reuse.find_or_quantize(keys.after_export(), as_if_dense, keys.sites)
 
 
 def _is_all_delegated(findings: Findings) -> bool:
@@ -99,7 +105,9 @@ def _is_all_delegated(findings: Findings) -> bool:
     return not findings.cpu_ops and findings.error is None
 
 
-def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -> Evaluation:
+def _from_quantize(
+    exam: Examination, exported: ExportedProgram, reuse: Reuse, keys: GraphKeys
+) -> Evaluation:
     model, target, resources = exam.model, exam.case.target, exam.resources
     program, quantized = exported, None
     try:
@@ -112,7 +120,7 @@ def _from_quantize(exam: Examination, exported: ExportedProgram, reuse: Reuse) -
     files = exam.snapshot("quantized", program) if quantized else {}
 
     def find_or_run(measured: object, run: Callable[[], Evaluation]) -> Evaluation:
-        return reuse.find_or_run(reuse.key_after_quantize(program, spec, measured), run)
+        return reuse.find_or_run(keys.after_quantize(program, spec, measured), run, keys.sites)
 
     lower = partial(lower_program, program, model.recipe, target, spec, resources.child)
     return exam.run(exported, quantized, lower, find_or_run).with_files(files)

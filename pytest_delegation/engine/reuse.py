@@ -1,7 +1,8 @@
-"""Decide when two lowerings are the same, at two points of the pipeline."""
+"""Decide when two checks are the same: before export, after it, and after quantizing."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from functools import cached_property, wraps
+from typing import ParamSpec
 
 from torch.export import ExportedProgram
 
@@ -11,144 +12,189 @@ from ..inputs.example import Inputs
 from ..records.result import Findings
 from .accuracy import measures_accuracy
 from .cache.ambient import ambient_settings
+from .cache.before_export import describe_model
 from .cache.fingerprint import Opaque, code_and_weights, digest, tool_versions, traced_strides
 from .cache.gaps import FirstLayers
-from .cache.store import Entry
+from .cache.reach import Reach
+from .cache.store import Entry, Sites
 from .case import Case
+from .eager import private_copy
 from .evaluation import Evaluation
 from .model import ModelUnderTest
 from .resources import Resources
 
+P = ParamSpec("P")
+KeepIf = Callable[[Findings], bool]
+
+
+def _key(parts: Callable[P, object]) -> Callable[P, str | None]:
+    """A key is None where nothing may be reused."""
+
+    @wraps(parts)
+    def key(*args: P.args, **kwargs: P.kwargs) -> str | None:
+        try:
+            return digest(parts.__name__, parts(*args, **kwargs))
+        except Exception:
+            # Not only `Opaque`: if the model fails here, its own stage will say so better.
+            return None
+
+    return key
+
 
 class Reuse:
-    """The cache as one case sees it. A key is None where nothing may be reused."""
+    """The cache as one case sees it."""
 
     def __init__(
-        self,
-        model: ModelUnderTest,
-        case: Case,
-        exported: ExportedProgram,
-        resources: Resources,
-        *,
-        enabled: bool,
+        self, model: ModelUnderTest, case: Case, resources: Resources, *, enabled: bool = True
     ) -> None:
-        self._model = model
-        self._quantizer_ignores_gaps = case.target.quantizer_ignores_gaps
-        self._measures_accuracy = measures_accuracy(model, case)
-        self._resources = resources
+        self.model, self.case, self.resources = model, case, resources
         self._cache = resources.cache() if enabled else None
-        self._common: str | None = None
-        recipe = model.recipe
-        # No key covers the code of the user's passes, or the FVP and its runner ELF.
-        if self._cache is None or recipe.transform_passes or case.numerics == "fvp":
-            return
-        if (target := case.target.fingerprint()) is None:
-            return
-        versions = tool_versions(case.target.tools)
-        with suppress(Opaque):
-            self._common = digest(
-                versions or resources.run_id,
-                target,
-                (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
-                ambient_settings(),
-                case.numerics,
-                code_and_weights(exported),
-                # The program's own ranges do not tell a least size of 1 from one of 2.
-                [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
-            )
-            self._sites = [site_of(node, resources.root) for node in all_nodes(exported)]
 
-    @property
-    def _has_users_code(self) -> bool:
-        # No key covers it. A metric needs the quantized model in every run.
-        recipe = self._model.recipe
-        return any(
-            code is not None for code in (recipe.quantizer, recipe.lower, self._model.metric)
+    @cached_property
+    def settings(self) -> str:
+        model, case, recipe = self.model, self.case, self.model.recipe
+        # No key covers the code of the user's passes, or the FVP and its runner ELF.
+        if self._cache is None or recipe.transform_passes or recipe.lower or case.numerics == "fvp":
+            raise Opaque
+        return digest(
+            tool_versions(case.target.tools) or self.resources.run_id,
+            _known(case.target.fingerprint()),
+            (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
+            ambient_settings(),
+            case.numerics,
+            # The program's own ranges do not tell a least size of 1 from one of 2.
+            [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
         )
 
-    def key_for_all_layouts(self) -> str | None:
-        if self._common is None or self._has_users_code:
-            return None
-        with suppress(Opaque):
-            return digest(
-                self._common, self._measures_accuracy, self._data(lambda inputs: inputs.leaves)
-            )
-        return None
+    @cached_property
+    def quantizing(self) -> str:
+        """What a key must cover besides, if a hit on it skips quantizing."""
+        # A metric needs the quantized model in every run.
+        if self.model.metric is not None:
+            raise Opaque
+        quantizer = _known(self._quantizer)
+        return digest(self.settings, quantizer, measures_accuracy(self.model, self.case))
 
-    def key_after_export(self, exported: ExportedProgram) -> str | None:
-        if self._common is None or self._has_users_code:
-            return None
-        with suppress(Opaque):
-            return digest(
-                self._common,
-                self._measures_accuracy,
-                traced_strides(exported),
-                self._data(_values_and_strides),
-            )
-        return None
+    @cached_property
+    def values(self) -> str:
+        return self.data(lambda inputs: inputs.leaves)
 
-    def key_without_gaps(self, exported: ExportedProgram) -> str | None:
-        """A slice shares it with its dense copy. It holds only for what is wholly delegated."""
-        if self._common is None or self._has_users_code or not self._quantizer_ignores_gaps:
-            return None
-        # The model may refuse a sample. Calibration will then say so.
-        with suppress(Exception):
-            return digest(
-                self._common,
-                self._measures_accuracy,
-                traced_strides(exported, by_dim_order=user_inputs(exported)),
-                self._data(FirstLayers(exported).describe),
-            )
-        return None
+    @cached_property
+    def strides(self) -> str:
+        return self.data(lambda inputs: [(t.stride(), t.storage_offset()) for t in inputs.tensors])
 
-    def key_after_quantize(
-        self, program: ExportedProgram, compile_spec: object, measured: object
-    ) -> str | None:
-        """Many layouts share this key, since the input's quantize op makes its output dense."""
-        if self._common is None:
-            return None
-        only_quantized = [
-            n for n in user_inputs(program) if n.users and all(map(is_quantize, n.users))
-        ]
-        with suppress(Opaque):
-            return digest(
-                self._common,
-                code_and_weights(program),
-                traced_strides(program, by_dim_order=only_quantized),
-                # A quantizer function may have changed these. The graph shows all else that it did.
-                (repr(getattr(compile_spec, "__dict__", None)), ambient_settings()),
-                measured,
-                self._data(lambda inputs: inputs.leaves),
-            )
-        return None
+    def data(self, describe: Callable[[Inputs], object]) -> str:
+        model = self.model
+        sets = ([model.example], model.calibration, model.evaluation)
+        return digest(model.filler_rows, *(s if s is None else map(describe, s) for s in sets))
+
+    @_key
+    def key_before_export(self) -> object:
+        """Layouts with equal strides share it."""
+        model, root = self.model, self.resources.root
+        if model.dynamic_dims:
+            raise Opaque
+        return (
+            self.quantizing,
+            describe_model(private_copy(model.module), model.example, model.gradients, root),
+            (str(model.example.structure), self.values, self.strides),
+            # These are refused for a model that turns out to be quantized already.
+            bool(self.case.accuracy_limits),
+        )
 
     def find_or_run(
         self,
         key: str | None,
         run: Callable[[], Evaluation],
-        keep_if: Callable[[Findings], bool] = lambda findings: True,
+        sites: Sites | None = None,
+        keep_if: KeepIf = lambda findings: True,
     ) -> Evaluation:
         if self._cache is None or key is None:
             return run()
-        with self._cache.claim(key, patience=self._resources.settings.timeout):
-            if stored := self._cache.get(key, self._sites):
+        with self._cache.claim(key, patience=self.resources.settings.timeout):
+            if stored := self._cache.get(key, sites):
                 return Evaluation(stored.findings, measurement=stored.measurement, reused=True)
             evaluation = run()
-            if (
-                not evaluation.transient
-                and not self._resources.had_timeout
-                and keep_if(evaluation.findings)
-            ):
-                self._cache.put(
-                    key, self._sites, Entry(evaluation.findings, evaluation.measurement)
-                )
+            is_lasting = not evaluation.transient and not self.resources.had_timeout
+            if is_lasting and keep_if(evaluation.findings):
+                self._cache.put(key, sites, Entry(evaluation.findings, evaluation.measurement))
             return evaluation
 
-    def _data(self, describe: Callable[[Inputs], object]) -> list[object]:
-        model = self._model
-        sets = ([model.example], model.calibration, model.evaluation)
-        return [model.filler_rows, *(s if s is None else map(describe, s) for s in sets)]
+    def find_or_quantize(
+        self,
+        key: str | None,
+        run: Callable[[], Evaluation],
+        sites: Sites | None = None,
+        keep_if: KeepIf = lambda findings: True,
+    ) -> Evaluation:
+        """A hit skips the quantizer function, so none is stored for one that has side effects."""
+
+        def is_kept(findings: Findings) -> bool:
+            return keep_if(findings) and self._describe_quantizer() == self._quantizer
+
+        return self.find_or_run(key, run, sites, is_kept)
+
+    @cached_property
+    def _quantizer(self) -> str | None:
+        return self._describe_quantizer()
+
+    @_key
+    def _describe_quantizer(self) -> object:
+        return Reach(self.model.recipe.quantizer).digest
 
 
-def _values_and_strides(inputs: Inputs) -> tuple[object, ...]:
-    return inputs.leaves, inputs.describe()
+class GraphKeys:
+    """The keys that need the exported graph."""
+
+    def __init__(self, reuse: Reuse, exported: ExportedProgram) -> None:
+        self._reuse = reuse
+        self._exported = exported
+        # Taken now, because quantizing changes the graph and the weights.
+        self._graph = self._describe_graph()
+        root = reuse.resources.root
+        self.sites = [site_of(node, root) for node in all_nodes(exported)] if self._graph else []
+
+    @_key
+    def _describe_graph(self) -> object:
+        return self._reuse.settings, code_and_weights(self._exported)
+
+    @_key
+    def for_all_layouts(self) -> object:
+        return _known(self._graph), self._reuse.quantizing, self._reuse.values
+
+    @_key
+    def after_export(self) -> object:
+        return _known(self.for_all_layouts()), traced_strides(self._exported), self._reuse.strides
+
+    @_key
+    def without_gaps(self) -> object:
+        """A slice shares it with its dense copy. It holds only for what is wholly delegated."""
+        reuse, exported = self._reuse, self._exported
+        if reuse.model.recipe.quantizer or not reuse.case.target.quantizer_ignores_gaps:
+            raise Opaque
+        return (
+            _known(self.for_all_layouts()),
+            traced_strides(exported, by_dim_order=user_inputs(exported)),
+            reuse.data(FirstLayers(exported).describe),
+        )
+
+    @_key
+    def after_quantize(self, program: ExportedProgram, spec: object, measured: object) -> object:
+        """Many layouts share this key, since the input's quantize op makes its output dense."""
+        inputs = user_inputs(program)
+        only_quantized = [n for n in inputs if n.users and all(map(is_quantize, n.users))]
+        return (
+            _known(self._graph),
+            code_and_weights(program),
+            traced_strides(program, by_dim_order=only_quantized),
+            # A quantizer function may have changed these. The graph shows all else that it did.
+            (repr(getattr(spec, "__dict__", None)), ambient_settings()),
+            measured,
+            self._reuse.values,
+        )
+
+
+def _known(part: str | None) -> str:
+    if part is None:
+        raise Opaque
+    return part

@@ -34,6 +34,7 @@ def ambient_settings() -> list[object]:
         torch.are_deterministic_algorithms_enabled(),
         # Despite their home, these choose the CPU's attention kernel too.
         (attention.flash_sdp_enabled(), attention.math_sdp_enabled()),
+        torch.backends.mha.get_fastpath_enabled(),
         torch.backends.quantized.engine,
         # These change how floats are rounded, and so the ranges that calibration finds.
         (mkldnn.enabled, [op.fp32_precision for op in (mkldnn.matmul, mkldnn.conv, mkldnn.rnn)]),

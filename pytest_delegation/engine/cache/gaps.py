@@ -26,7 +26,7 @@ class FirstLayers:
         self._layers = {user for node in self._program.inputs for user in node.users}
 
     def describe(self, inputs: Inputs) -> list[object]:
-        """The sample without its gaps, and what the layers make of it, bit for bit.
+        """The strides of the sample without its gaps, and what the layers make of it, bit for bit.
 
         A kernel may round otherwise for other strides, and calibration would see that.
         """
@@ -36,7 +36,7 @@ class FirstLayers:
                 results.append((run.env[node].clone(), run.env[node].stride()))
             if len(results) == len(self._layers):
                 break
-        return [inputs.leaves, map(_without_gaps, inputs.tensors), results]
+        return [map(_without_gaps, inputs.tensors), results]
 
 
 def _without_gaps(tensor: Tensor) -> tuple[object, ...]:

@@ -35,11 +35,14 @@ class Cache:
         self._folder = folder
         self._size_limit = size_limit
 
-    def get(self, key: str, sites: Sites) -> Entry | None:
+    def get(self, key: str, sites: Sites | None) -> Entry | None:
+        """Without `sites`, the key itself must cover where the source lines are."""
         stored = self.read(key)
-        return _relocated(stored["entry"], stored["sites"], sites) if stored else None
+        if stored and sites is not None:
+            return _relocated(stored["entry"], stored["sites"], sites)
+        return cattrs.structure(stored["entry"], Entry) if stored else None
 
-    def put(self, key: str, sites: Sites, entry: Entry) -> None:
+    def put(self, key: str, sites: Sites | None, entry: Entry) -> None:
         self.write(key, {"entry": asdict(entry), "sites": sites})
 
     def read(self, key: str) -> Any:

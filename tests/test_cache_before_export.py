@@ -168,9 +168,9 @@ def calling(function, **attributes):
     return model
 
 
-def key(model, x=None, *, gradients=True):
+def key(model, x=None):
     x = torch.ones(2, 4) if x is None else x
-    return describe_model(private_copy(model), Inputs.of(x), gradients, ROOT)
+    return describe_model(private_copy(model), Inputs.of(x), ROOT)
 
 
 @dataclass(frozen=True)
@@ -291,6 +291,9 @@ COULD_DIFFER = {
     "type": lambda x: x if type(x) is torch.Tensor else sort(x),
     "__class__": lambda x: x if x.__class__ is torch.Tensor else sort(x),
     "hasattr": lambda x: sort(x) if hasattr(x, "fake_mode") else x,
+    "the gradient mode": lambda x: sort(x) if torch.is_grad_enabled() else x,
+    "requires_grad": lambda x: sort(x) if x.requires_grad else x,
+    "a constructor that only the run shows": lambda x: x * Config(2).scale,
     "except": catches,
     "an import": imports,
     "a module as a value": passes_a_module_on,
@@ -310,10 +313,20 @@ def test_the_key_steps_aside_for_a_global_hook():
         key(nn.ReLU())
 
 
-def test_the_key_steps_aside_for_fused_attention():
+def test_the_key_sees_into_attention_that_an_eager_run_would_fuse(monkeypatch):
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: x)
     with pytest.raises(Opaque):
-        key(layer, torch.ones(1, 3, 4), gradients=False)
+        key(layer, torch.ones(1, 3, 4))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_what_a_hook_keeps_from_the_eager_run_can_be_copied():
+    model = nn.Linear(4, 4)
+    model.kept = []
+    model.register_forward_hook(lambda module, args, output: model.kept.append(output))
+    key(model)
+    assert len(private_copy(model).kept) == 1
 
 
 def test_the_key_leaves_a_profiler_alone():

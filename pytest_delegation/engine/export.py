@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from ..graphs.exported import FUSED_ATTENTION_OPS, all_nodes, is_quantized, short_name
+from ..graphs.exported import all_nodes, is_quantized, short_name
 from ..inputs.dynamic import for_export
 from ..isolation.blame import call_out
 from ..isolation.random_state import seed_all
@@ -18,6 +18,8 @@ from .model import ModelUnderTest
 from .stage_errors import errors_blamed_on
 from .training_mode import Outcome, require_no_training_ops, require_same_in_eval_mode
 
+# What PyTorch's attention layers turn into without gradients. No backend takes them.
+_FUSED_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _NEEDS_GRADIENTS = (
     "Under torch.no_grad(), this model's attention is exported as one fused op that no backend "
     "takes. It was exported with gradients on instead. Do the same in your export script."
@@ -72,7 +74,7 @@ def _attempt(model: ModelUnderTest, root: Path) -> Outcome:
 
 def _is_fused(outcome: Outcome) -> bool:
     nodes = all_nodes(outcome) if isinstance(outcome, ExportedProgram) else ()
-    return any(short_name(node) in FUSED_ATTENTION_OPS for node in nodes)
+    return any(short_name(node) in _FUSED_OPS for node in nodes)
 
 
 def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:

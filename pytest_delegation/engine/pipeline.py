@@ -83,11 +83,12 @@ def _ends_up_quantized(model: ModelUnderTest, exported: ExportedProgram) -> bool
 def _by_recipe(exam: Examination) -> Evaluation:
     reuse = Reuse(exam.model, exam.case, exam.resources, enabled=not exam.keep_files)
     from_export = partial(_from_export, exam, partial(_from_graph, reuse))
-    return reuse.find_or_quantize(reuse.key_before_export(), from_export, keep_if=_was_exported)
+    return reuse.find_or_quantize(reuse.key_before_export(), from_export, keep_if=_got_to_lowering)
 
 
-def _was_exported(findings: Findings) -> bool:
-    return findings.error is None or findings.error.stage not in ("eager", "export")
+def _got_to_lowering(findings: Findings) -> bool:
+    """An earlier error may quote a line that the key does not cover, such as a quantizer's."""
+    return findings.error is None or findings.error.stage not in ("eager", "export", "quantize")
 
 
 def _from_graph(reuse: Reuse, exam: Examination, exported: ExportedProgram) -> Evaluation:

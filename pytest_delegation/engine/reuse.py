@@ -96,7 +96,7 @@ class Reuse:
             raise Opaque
         return (
             self.quantizing,
-            describe_model(private_copy(model.module), model.example, model.gradients, root),
+            describe_model(private_copy(model.module), model.example, root),
             (str(model.example.structure), self.values, self.strides),
             # These are refused for a model that turns out to be quantized already.
             bool(self.case.accuracy_limits),

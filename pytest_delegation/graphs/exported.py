@@ -11,9 +11,6 @@ from torch.fx import GraphModule, Node
 from ..isolation.blame import call_out
 from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 
-# What PyTorch's attention layers turn into without gradients. No backend takes them.
-FUSED_ATTENTION_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-
 
 def as_module(program: ExportedProgram) -> GraphModule:
     # The guards are a `call_module` node, which the Arm passes cannot handle.

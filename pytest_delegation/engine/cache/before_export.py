@@ -17,22 +17,24 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from ...graphs.exported import FUSED_ATTENTION_OPS
-from ...graphs.sources import Frame, users_frame, users_site
+from ...graphs.sources import Frame, users_site
 from ...inputs.example import Inputs
 from ...isolation.random_state import seed_all
 from .fingerprint import Opaque, digest
 from .reach import Reach
 
+# Their versions are in the key.
+_KNOWN_PACKAGES = {"torch", "pytest_delegation", *sys.stdlib_module_names}
 
-def describe_model(model: nn.Module, example: Inputs, gradients: bool, root: Path) -> str:
+
+def describe_model(model: nn.Module, example: Inputs, root: Path) -> str:
     """Runs `model`, which may change it. Raises if the description would not pin down its graph."""
     reach = Reach(model, only_named_methods=True)
     seed_all()
-    with torch.set_grad_enabled(gradients), _OpsNoted() as noted, _code_noted() as ran:
+    with torch.no_grad(), _attention_unfused(), _OpsNoted() as noted, _code_noted() as ran:
         outputs, structure = tree_flatten(example.pass_to(model))
     # Such as a global hook, or a patched method of torch's.
-    if any(users_frame([Frame(code.co_filename, 0)]) for code in ran.difference(reach.codes)):
+    if not ran.issubset(reach.codes):
         raise Opaque
     # Findings quote the source. Once a line has moved, the key after export finds it again.
     sources = [_source_of(code, root) for code in reach.codes]
@@ -45,8 +47,7 @@ class _OpsNoted(TorchDispatchMode):
         self.ops: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Export takes another way through attention than the fused one.
-        if func.namespace != "aten" or func.overloadpacket.__name__ in FUSED_ATTENTION_OPS:
+        if func.namespace != "aten":
             raise Opaque
         result = func(*args, **kwargs or {})
         self.ops.append(f"{func}{tree_map_only(Tensor, _without_values, (args, kwargs, result))}")
@@ -58,7 +59,19 @@ def _without_values(tensor: Tensor) -> str:
 
 
 @contextmanager
+def _attention_unfused() -> Iterator[None]:
+    """The fused op skips the layer's submodules, and export does not."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@contextmanager
 def _code_noted() -> Iterator[set[CodeType]]:
+    """That of the user and of other packages."""
     # Python has room for one profiler, and the user's cannot always be put back.
     if sys.getprofile() is not None:
         raise Opaque
@@ -66,7 +79,9 @@ def _code_noted() -> Iterator[set[CodeType]]:
 
     def note(frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
-            ran.add(frame.f_code)
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _KNOWN_PACKAGES:
+                ran.add(frame.f_code)
 
     sys.setprofile(note)
     try:
@@ -76,9 +91,7 @@ def _code_noted() -> Iterator[set[CodeType]]:
 
 
 def _source_of(code: CodeType, root: Path) -> list[object]:
-    file, numbers = code.co_filename, [number for _, _, number in code.co_lines()]
+    file, numbers = code.co_filename, [number or 0 for _, _, number in code.co_lines()]
     linecache.checkcache(file)
-    return [
-        numbers,
-        *(users_site([Frame(file, n)], root) for n in sorted({*filter(None, numbers)})),
-    ]
+    lines = range(code.co_firstlineno, max(numbers) + 1)
+    return [numbers, *(users_site([Frame(file, number)], root) for number in lines)]

@@ -12,6 +12,8 @@ from .fingerprint import Opaque
 from .trusted import is_for_quantizing, is_trusted, is_upstreams
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+# The eager run has gradients off, and export may have them on.
+_GRADIENT_STATE = ("requires_grad", "grad_fn", "is_leaf")
 
 
 @dataclass
@@ -71,7 +73,8 @@ def reads_of(function: FunctionType) -> Reads:
 def _is_unsafe(step: dis.Instruction, following: list[dis.Instruction]) -> bool:
     if step.opname in _LOADS_ATTRIBUTE:
         # Such as `__dict__` and `__class__`.
-        return bool(step.argval.endswith("__") and step.argval != "__init__")
+        is_special = step.argval.endswith("__") and step.argval != "__init__"
+        return is_special or step.argval in _GRADIENT_STATE
     if step.opname == "PUSH_EXC_INFO":
         # What raises under export need not raise in an eager run. A `with` block catches nothing.
         return following[0].opname != "WITH_EXCEPT_START"

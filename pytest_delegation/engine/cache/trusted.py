@@ -13,7 +13,7 @@ _BUILTINS = (
     "next object pow range reversed round set slice sorted str sum super tuple zip"
 )
 _TRUSTED = (
-    r"torch\.(?!compile$|from_file$)\w+",
+    r"torch\.(?!compile$|from_file$|is_grad_enabled$)\w+",
     r"torch\.(nn|functional|_tensor|_C\._(nn|fft|linalg|special))\..+",
     r"torch\.ops\.aten\..+",
     # These give the same answer in export.

@@ -163,6 +163,14 @@ def test_an_update_keeps_what_did_not_run(run, cycles, narrowing):
     assert GONE not in done.output
 
 
+def test_entries_of_layouts_that_were_left_out_are_not_gone(run):
+    run(ONE.replace("once", "marked('ethos-u55-128')"), *UPDATE)
+    content = FILE.read_bytes()
+    done = run(None, *UPDATE, "--delegation-layouts=permute")
+    assert (done.result.ret, done.report["unused_baseline"]) == (pytest.ExitCode.OK, [])
+    assert FILE.read_bytes() == content
+
+
 def test_an_interrupted_update_keeps_both_what_ran_and_the_rest(run, cycles):
     stop = "def test_stop():\n    if 'CYCLES' in os.environ: pytest.exit('stopped')\n"
     run(ONE + stop + ONE.replace("test_a", "test_b"), *UPDATE)

@@ -42,6 +42,11 @@ def diff(pytester, capsys):
     return diff
 
 
+def test_a_narrowed_run_is_named(diff):
+    done = diff(entry(), run_of(entry(), narrowed_to=("given",)))
+    assert (done.status, "narrowed by --delegation-layouts=given" in done.words) == (0, True)
+
+
 def test_what_an_upgrade_changed(diff):
     upgrade, downgrade = diff(ON_1_1, ON_1_6), diff(ON_1_6, ON_1_1)
     assert (upgrade.status, downgrade.status) == (0, 1)

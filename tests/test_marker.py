@@ -24,6 +24,49 @@ def test_one_case_per_target_and_layout(run):
     ]
 
 
+def test_the_layouts_flag_adds_no_case_and_leaves_no_target_unchecked(run):
+    code = """
+        @marked(["ethos-u55-128", "xnnpack"])
+        def test_all(): pass
+        @marked("ethos-u55-128", layouts=["permute", "contiguous"])
+        def test_own(): pass
+    """
+    assert collected(run, code, "--delegation-layouts=transpose") == [
+        "test_all[ethos-u55-128-transpose]",
+        "test_all[xnnpack-given]",
+        "test_own[ethos-u55-128-permute]",
+    ]
+    assert collected(run, None, "--delegation-layouts=contiguous, given", "-kethos") == [
+        "test_all[ethos-u55-128-given]",
+        "test_all[ethos-u55-128-contiguous]",
+        "test_own[ethos-u55-128-contiguous]",
+    ]
+
+
+def test_every_report_says_that_a_run_was_narrowed(run, pytester):
+    code = """
+        @marked("ethos-u55-128", allow={"aten.sort": 1})
+        def test_a(delegation): delegation.check(Conv(), image())
+    """
+    files = ("--delegation-markdown=report.md", "--delegation-html=report.html")
+    done = run(code, "--delegation-layouts=permute", *files)
+    done.result.assert_outcomes(passed=1)
+    # A layout that did not run may need the allowed op.
+    assert (done.report["narrowed_to"], done.report["unused_allow"]) == (["permute"], [])
+    written = [(pytester.path / name).read_text() for name in ("report.md", "report.html")]
+    for text in (done.output, *written):
+        assert "narrowed by --delegation-layouts=permute" in text
+    whole = run(None)
+    assert (whole.report["narrowed_to"], "narrowed" in str(whole.report["summary"])) == ([], False)
+
+
+@pytest.mark.parametrize(("names", "message"), [("contigous", "contiguous"), ("", "layouts")])
+def test_a_bad_layouts_flag_stops_the_run(run, names, message):
+    done = run("def test_a(): pass", f"--delegation-layouts={names}")
+    assert done.result.ret == pytest.ExitCode.USAGE_ERROR
+    done.result.stderr.fnmatch_lines([f"*In --delegation-layouts: *{message}*"])
+
+
 def test_nearest_marker_wins_key_by_key_and_ini_comes_last(run, pytester):
     pytester.makeini("[pytest]\ndelegation_target=ethos-u65-256\ndelegation_layouts=given, permute")
     code = """

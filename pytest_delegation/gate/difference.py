@@ -33,6 +33,7 @@ def difference(old: StoredRun, new: StoredRun, max_regression: float) -> Differe
         changed_versions=tuple(dict.fromkeys(versions)),
         uncompared=tuple(name for name in UNITS if name in one_sided),
         complete=new.complete,
+        narrowed_to=new.narrowed_to,
     )
 
 

@@ -131,6 +131,7 @@ class Collector:
             tuple(entries),
             complete=finished and not self._collection_failed,
             versions=installed_versions() if self._options.report_files else {},
+            narrowed_to=self._options.only_layouts,
         )
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -1,12 +1,15 @@
 """Merge a test's markers with the ini keys and the flags."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import pytest
 
 from ..api.keys import parse_keys
 from ..api.plan import Plan, build_plan
+from ..engine.case import Case
 from ..records.errors import DelegationSetupError
 from .options import Options
 
@@ -33,8 +36,19 @@ def read_markers(marks: Sequence[pytest.Mark], options: Options) -> Plan | None:
     # The flag and the ini key speak for the whole run, so they must suit every target.
     if options.numerics_override or "numerics" not in marked:
         run_wide = keys.pop("numerics", "host")
-        return build_plan(keys, default_numerics=options.numerics_override or run_wide)
-    return build_plan(keys)
+        plan = build_plan(keys, default_numerics=options.numerics_override or run_wide)
+    else:
+        plan = build_plan(keys)
+    return _narrowed(plan, options.only_layouts) if options.only_layouts else plan
+
+
+def _narrowed(plan: Plan, layouts: Sequence[str]) -> Plan:
+    """A target with none of these keeps its first layout, so that no model goes unchecked."""
+    kept: list[Case] = []
+    for _, group in groupby(plan.cases, key=lambda case: case.target):
+        cases = list(group)
+        kept += [case for case in cases if case.layout in layouts] or cases[:1]
+    return replace(plan, cases=tuple(kept))
 
 
 def _keys_of(mark: pytest.Mark) -> Mapping[str, Any]:

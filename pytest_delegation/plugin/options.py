@@ -44,6 +44,8 @@ class Options:
     # Marker keys with their values from the ini file, parsed.
     marker_defaults: Mapping[str, Any]
     numerics_override: str | None
+    # Empty unless the run is narrowed.
+    only_layouts: tuple[str, ...]
     artifacts: Path | None
     strict: bool
     inquiry: Inquiry
@@ -59,6 +61,7 @@ def add_options(parser: pytest.Parser) -> None:
         add(f"--delegation-{name}", metavar="PATH", help=f"write the {name} report")
     add("--delegation-baseline", metavar="PATH", help=_INI_KEYS["delegation_baseline"][1])
     add("--delegation-update-baseline", action="store_true", help="record this run's passes in it")
+    add("--delegation-layouts", metavar="A,B", help="run only these of each test's layouts")
     add("--delegation-numerics", choices=NUMERICS, help="override the marker's numerics")
     add("--delegation-strict", action="store_true", help=_INI_KEYS["delegation_strict"][1])
     add("--delegation-fixes", choices=_ON_OFF, help=_INI_KEYS["delegation_fixes"][1])
@@ -104,6 +107,7 @@ def read_options(config: pytest.Config) -> Options:
         settings=settings,
         marker_defaults=_marker_defaults(ini),
         numerics_override=config.getoption("--delegation-numerics"),
+        only_layouts=_only_layouts(config.getoption("--delegation-layouts")),
         artifacts=flag_path("artifacts"),
         strict=bool(config.getoption("--delegation-strict") or ini["strict"]),
         inquiry=inquiry,
@@ -111,6 +115,19 @@ def read_options(config: pytest.Config) -> Options:
         report_files=report_files,
         baseline=_baseline(config, baseline, report_files),
     )
+
+
+def _only_layouts(names: str | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    try:
+        return tuple(parse_keys({"layouts": _split(names)})["layouts"])
+    except DelegationSetupError as error:
+        raise DelegationSetupError(f"In --delegation-layouts: {error}") from None
+
+
+def _split(names: str) -> list[str]:
+    return names.replace(",", " ").split()
 
 
 def _baseline(
@@ -169,7 +186,7 @@ def _marker_defaults(ini: dict[str, Any]) -> dict[str, Any]:
     for key in ("target", "layouts", "numerics", "tolerance", "min_sqnr", "max_regression"):
         value = ini[key]
         if isinstance(value, list):
-            value = " ".join(value).replace(",", " ").split()
+            value = _split(" ".join(value))
         if value not in (None, "", []):
             try:
                 defaults |= parse_keys({key: value})

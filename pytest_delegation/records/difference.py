@@ -19,6 +19,7 @@ class StoredRun:
     # A line on why a case failed. Only a report has them.
     reasons: Mapping[CaseKey, str] = field(default_factory=dict)
     complete: bool = True
+    narrowed_to: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Difference:
     uncompared: tuple[str, ...]
     # Of the newer run.
     complete: bool
+    narrowed_to: tuple[str, ...]
 
     def having(self, outcome: Outcome) -> list[CaseKey]:
         return [key for key, case in self.cases.items() if case.outcome == outcome]

@@ -61,6 +61,8 @@ def _summary(difference: Difference) -> list[str]:
     ]
     if not difference.complete:
         lines.append("The new report is partial: its run was interrupted or stopped early.")
+    if layouts := ",".join(difference.narrowed_to):
+        lines.append(f"The new report's run was narrowed by --delegation-layouts={layouts}.")
     if difference.uncompared:
         labels = ", ".join(LABELS[name] for name in difference.uncompared)
         lines.append(f"Not compared where only one file has it: {labels}")

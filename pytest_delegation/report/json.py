@@ -10,6 +10,7 @@ def render(run: Run) -> str:
     report = {
         "schema": 1,
         "complete": run.complete,
+        "narrowed_to": run.narrowed_to,
         "verdict": run.verdict,
         "versions": run.versions,
         "summary": {"statuses": run.statuses, "outcomes": run.outcomes, "text": run.summary},

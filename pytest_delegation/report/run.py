@@ -133,6 +133,8 @@ class Run:
     entries: tuple[Entry, ...]
     complete: bool
     versions: Mapping[str, str]
+    # What `--delegation-layouts` asked for.
+    narrowed_to: tuple[str, ...] = ()
     # What `--delegation-update-baseline` did.
     baseline_update: str | None = None
     # Entries of the baseline whose tests are gone.
@@ -157,8 +159,13 @@ class Run:
         return "passed" if len(self.entries) > self.statuses["not_checked"] else "nothing checked"
 
     @property
+    def narrowing(self) -> list[str]:
+        text = f"This run was narrowed by --delegation-layouts={','.join(self.narrowed_to)}."
+        return [text] if self.narrowed_to else []
+
+    @property
     def summary(self) -> list[str]:
-        lines = []
+        lines = self.narrowing
         if not self.complete:
             lines.append("This report is partial: the run was interrupted or stopped early.")
         if total := len(self.entries):
@@ -210,6 +217,8 @@ class Run:
     @cached_property
     def unused_allow(self) -> dict[str, list[str]]:
         """By test, the allowed ops that no case needed, if all of its cases were lowered."""
+        if self.narrowed_to:
+            return {}
         tests: dict[str, list[Entry]] = {}
         for entry in self.entries:
             tests.setdefault(entry.test, []).append(entry)

@@ -51,7 +51,9 @@ def failures_and_verdict(run: Run) -> list[str]:
 def notices(run: Run) -> list[str]:
     """Shown even without `--delegation-report`, since a bare pass would hide them."""
     update = [run.baseline_update] if run.baseline_update else []
-    return _wrapped([*_caught(run), *_warnings(run), *_against_baseline(run), *update])
+    return _wrapped(
+        [*_caught(run), *_warnings(run), *_against_baseline(run), *update, *run.narrowing]
+    )
 
 
 def _note(text: str, entries: list[Entry]) -> list[str]:

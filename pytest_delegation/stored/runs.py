@@ -31,6 +31,7 @@ class _Report:
     complete: bool
     versions: dict[str, str]
     cases: list[_Case]
+    narrowed_to: tuple[str, ...] = ()
 
 
 def read_runs(*paths: Path) -> list[StoredRun]:
@@ -74,6 +75,7 @@ def _run(document: Mapping[str, Any], path: Path, *, as_first_release: bool) -> 
         {key: Recorded(figures(case), report.versions) for key, case in cases.items()},
         {key: reason for key, case in cases.items() if (reason := _reason(case))},
         report.complete,
+        report.narrowed_to,
     )
 
 

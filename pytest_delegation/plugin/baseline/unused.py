@@ -9,7 +9,7 @@ from ...records.case_key import CaseKey
 from ...report.run import Entry
 from .comparison import Baseline
 
-_NARROWING_OPTIONS = ("keyword", "lf")
+_NARROWING_OPTIONS = ("keyword", "lf", "delegation_layouts")
 _NARROWING_KEYS = ("delegation_target", "delegation_layouts")
 _WORKER_OUTPUT = "delegation_collected"
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensor
+from torch.utils.checkpoint import checkpoint
 
 from mlperf_tiny import ARCHITECTURES
 from pytest_delegation.engine import pipeline
@@ -250,6 +251,7 @@ SOUND = {
     "LSTM": (lambda: nn.LSTM(4, 4), (3, 1, 4)),
     "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (1, 3, 4)),
     "a method that is never called": (lambda: Frozen(4, 4), (1, 4)),
+    "checkpointing": (lambda: calling(lambda x: x if x.ndim else checkpoint(sort, x)), (1, 4)),
     "math": (lambda: calling(lambda x: sum(x / math.sqrt(n) for n in range(1, 3))), (1, 4)),
 }
 

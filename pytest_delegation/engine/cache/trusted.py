@@ -20,9 +20,11 @@ _TRUSTED = (
     r"torch\.(_jit_internal\..+|jit\._trace\.is_tracing)",
     # What `@torch.no_grad()` is made of.
     r"torch\.(autograd\.grad_mode|utils\._contextlib)\..+",
+    # Every timm model has a branch for checkpointing. The second is that function's decorator.
+    r"torch\.(utils\.checkpoint\.checkpoint|_compile\._disable_dynamo\..+)",
     _QUANTIZERS,
     rf"builtins\.({'|'.join(_BUILTINS.split())}|\w*(Error|Exception))",
-    r"(math|_operator)\.\w+",
+    r"(math|itertools|_operator)\.\w+",
     r"abc\.ABC|typing\.Generic|collections\.OrderedDict|functools\.partial",
     r"types\.SimpleNamespace|argparse\.Namespace",
 )

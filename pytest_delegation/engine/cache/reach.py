@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._dynamo.trace_rules import is_callable_allowed, is_callable_disallowed
 
 from .bytecode import closure_of, codes_in, reads_of, without_lines
 from .fingerprint import Opaque, digest
@@ -152,4 +151,7 @@ def _trusted(name: str) -> str:
 
 def _how_dynamo_traces(callee: Any) -> tuple[bool, bool]:
     """`allow_in_graph` and its opposite leave no mark on what they are given."""
+    # Importing it changes the warning filters, which are only restored during a check.
+    from torch._dynamo.trace_rules import is_callable_allowed, is_callable_disallowed
+
     return is_callable_allowed(callee), is_callable_disallowed(callee)

@@ -83,12 +83,13 @@ def _ends_up_quantized(model: ModelUnderTest, exported: ExportedProgram) -> bool
 def _by_recipe(exam: Examination) -> Evaluation:
     reuse = Reuse(exam.model, exam.case, exam.resources, enabled=not exam.keep_files)
     from_export = partial(_from_export, exam, partial(_from_graph, reuse))
-    return reuse.find_or_quantize(reuse.key_before_export(), from_export, keep_if=_got_to_lowering)
 
+    def is_kept(findings: Findings) -> bool:
+        # Such an error may quote a line that the key does not cover, such as a quantizer's.
+        failed_early = findings.error and findings.error.stage in ("eager", "export", "quantize")
+        return not failed_early and reuse.can_skip_quantizer()
 
-def _got_to_lowering(findings: Findings) -> bool:
-    """An earlier error may quote a line that the key does not cover, such as a quantizer's."""
-    return findings.error is None or findings.error.stage not in ("eager", "export", "quantize")
+    return reuse.find_or_run(reuse.key_before_export(), from_export, keep_if=is_kept)
 
 
 def _from_graph(reuse: Reuse, exam: Examination, exported: ExportedProgram) -> Evaluation:
@@ -98,7 +99,9 @@ def _from_graph(reuse: Reuse, exam: Examination, exported: ExportedProgram) -> E
     def as_if_dense() -> Evaluation:
         return reuse.find_or_run(keys.without_gaps(), from_quantize, keys.sites, _is_all_delegated)
 
-    return reuse.find_or_quantize(keys.after_export(), as_if_dense, keys.sites)
+    return reuse.find_or_run(
+        keys.after_export(), as_if_dense, keys.sites, lambda _: reuse.can_skip_quantizer()
+    )
 
 
 def _is_all_delegated(findings: Findings) -> bool:

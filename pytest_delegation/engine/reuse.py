@@ -24,7 +24,6 @@ from .model import ModelUnderTest
 from .resources import Resources
 
 P = ParamSpec("P")
-KeepIf = Callable[[Findings], bool]
 
 
 def _key(parts: Callable[P, object]) -> Callable[P, str | None]:
@@ -107,7 +106,7 @@ class Reuse:
         key: str | None,
         run: Callable[[], Evaluation],
         sites: Sites | None = None,
-        keep_if: KeepIf = lambda findings: True,
+        keep_if: Callable[[Findings], bool] = lambda findings: True,
     ) -> Evaluation:
         if self._cache is None or key is None:
             return run()
@@ -120,19 +119,9 @@ class Reuse:
                 self._cache.put(key, sites, Entry(evaluation.findings, evaluation.measurement))
             return evaluation
 
-    def find_or_quantize(
-        self,
-        key: str | None,
-        run: Callable[[], Evaluation],
-        sites: Sites | None = None,
-        keep_if: KeepIf = lambda findings: True,
-    ) -> Evaluation:
-        """A hit skips the quantizer function, so none is stored for one that has side effects."""
-
-        def is_kept(findings: Findings) -> bool:
-            return keep_if(findings) and self._describe_quantizer() == self._quantizer
-
-        return self.find_or_run(key, run, sites, is_kept)
+    def can_skip_quantizer(self) -> bool:
+        """Ask once it has run: not if it has changed something that it can reach."""
+        return self._describe_quantizer() == self._quantizer
 
     @cached_property
     def _quantizer(self) -> str | None:

@@ -20,4 +20,4 @@ with tempfile.TemporaryDirectory() as name:
     pytest("hundred_cases.py", folder / "cache", MEMORY_LOG=str(folder / "plugin"))
     plain, plugin = growth_per_case(folder / "plain"), growth_per_case(folder / "plugin")
 print(f"Upstream's own leak: {plain / 1e6:.2f} MB per lowering")
-print(f"With the plugin and its child process: {plugin / plain:.2f} times that (goal: at most 1)")
+print(f"With the plugin and its child process: {plugin / plain:.2f} times that")

@@ -5,16 +5,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 HERE = Path(__file__).resolve().parent
+SECONDS_BETWEEN_SAMPLES = 0.1
 
 
 @dataclass(frozen=True)
 class Measured:
     seconds: float
-    # Of the largest single process, in the unit of ru_maxrss; only ratios are shown.
+    # Resident bytes of the process and all its children together.
     peak_memory: int
 
 
@@ -22,16 +26,30 @@ def python(*arguments: str, **variables: str) -> Measured:
     paths = os.pathsep.join([str(HERE), str(HERE.parent / "example_models")])
     commands = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | variables | {"PYTHONPATH": paths, "PATH": commands}
+    # With it, every process would compile torch again.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, cwd=HERE, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, resident_memory(psutil.Process(process.pid)))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_BETWEEN_SAMPLES)
         seconds = time.perf_counter() - start
-        if status:
+        if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-4000:]}")
-    return Measured(seconds, usage.ru_maxrss)
+    return Measured(seconds, peak)
+
+
+def resident_memory(parent: psutil.Process) -> int:
+    total = 0
+    for process in (parent, *parent.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
 
 
 def pytest(file: str, cache: Path, *options: str, **variables: str) -> Measured:

@@ -133,6 +133,15 @@ def test_a_quantizer_function_is_in_the_key(check, exports, monkeypatch):
     assert with_quantizer().accuracy != per_tensor.accuracy
 
 
+def test_a_quantizer_function_may_name_a_scheme():
+    def quantizer_with(scheme):
+        return lambda spec: (production_quantizer(spec), scheme)
+
+    schemes = (torch.per_tensor_affine, torch.per_tensor_symmetric, torch.per_tensor_affine)
+    affine, symmetric, again = (Reach(quantizer_with(scheme)).digest for scheme in schemes)
+    assert affine == again != symmetric
+
+
 def test_a_quantizer_function_with_side_effects_is_always_called(check):
     model, x, notes = Conv().eval(), image(), []
 

@@ -30,11 +30,12 @@ _UPSTREAM_NAMESPACES = {
     "operator",
     "torch",
 }
-_PLAIN = (
-    type(None) | type(...) | bool | int | float | complex | str | bytes | slice | torch.dtype
-    | torch.device | torch.layout | torch.memory_format | torch.SymInt | torch.SymFloat
-    | torch.SymBool
+# Their `repr` says all there is to them.
+PLAIN_TYPES = (
+    type(None), type(...), bool, int, float, complex, str, bytes, torch.dtype, torch.device,
+    torch.layout, torch.memory_format, torch.qscheme,
 )  # fmt: skip
+_WRITTEN_OUT = (*PLAIN_TYPES, slice, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Opaque(Exception):
@@ -46,7 +47,7 @@ def digest(*parts: object) -> str:
     hasher = hashlib.sha256()
 
     def feed(value: Any) -> None:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _WRITTEN_OUT):
             hasher.update(f"{value!r};".encode(errors="backslashreplace"))
         elif isinstance(value, Tensor):
             if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:

@@ -12,13 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .bytecode import closure_of, codes_in, reads_of, without_lines
-from .fingerprint import Opaque, digest
+from .fingerprint import PLAIN_TYPES, Opaque, digest
 from .trusted import is_trusted, is_upstreams
 
-_PLAIN = (
-    type(None), type(...), bool, int, float, complex, str, bytes, torch.dtype, torch.device,
-    torch.layout, torch.memory_format, torch.qscheme,
-)  # fmt: skip
 # The parts of objects that keep them outside their `__dict__`.
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -68,11 +64,11 @@ class Reach:
     def _refer(self, value: Any) -> object:
         """A plain value as it is, and any other by its number, so that sharing shows."""
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN_TYPES:
             return value
         if kind is tuple:
             return "tuple", [self._refer(item) for item in value]
-        if kind in (set, frozenset) and all(type(item) in _PLAIN for item in value):
+        if kind in (set, frozenset) and all(type(item) in PLAIN_TYPES for item in value):
             return kind.__name__, sorted(map(repr, value))
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self._objects)
@@ -136,7 +132,7 @@ class Reach:
     def _instance(self, value: Any) -> object:
         is_container = isinstance(value, list | tuple | dict)
         has_dict = hasattr(value, "__dict__")
-        if isinstance(value, (*_PLAIN, set, ModuleType)) or not (is_container or has_dict):
+        if isinstance(value, (*PLAIN_TYPES, set, ModuleType)) or not (is_container or has_dict):
             raise Opaque
         items = (value.items() if isinstance(value, dict) else value) if is_container else ()
         attributes = vars(value).items() if has_dict else ()

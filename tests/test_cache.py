@@ -301,10 +301,10 @@ def test_a_quantizer_is_reused_by_what_it_did(known, tmp_path):
     def quantizer(spec):
         if "timing" in wishes.read_text():
             spec.compiler_flags.append("--timing")
-        config = get_symmetric_quantization_config(is_per_channel="channel" in wishes.read_text())
+        config = get_symmetric_quantization_config(is_per_channel=False)
         return EthosUQuantizer(spec).set_global(config)
 
-    for wish in ("tensor", "tensor timing"):
+    for wish in ("", "timing"):
         wishes.write_text(wish)
         assert passes_anew(known(quantizer=quantizer))
         assert known(quantizer=quantizer).reused

@@ -71,8 +71,8 @@ class Reuse:
         # A metric needs the quantized model in every run.
         if self.model.metric is not None:
             raise Opaque
-        quantizer = _known(self._quantizer)
-        return digest(self.settings, quantizer, measures_accuracy(self.model, self.case))
+        measures = measures_accuracy(self.model, self.case)
+        return digest(self.settings, _known(self._quantizer), measures)
 
     @cached_property
     def values(self) -> str:

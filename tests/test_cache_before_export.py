@@ -1,5 +1,6 @@
 """The key that needs no export misses, or steps aside, whenever export could find otherwise."""
 
+import gc
 import importlib
 import math
 import os
@@ -338,6 +339,19 @@ def test_what_a_hook_keeps_from_the_eager_run_can_be_copied():
     model.register_forward_hook(lambda module, args, output: model.kept.append(output))
     key(model)
     assert len(private_copy(model).kept) == 1
+
+
+def test_the_garbage_collector_has_no_say_in_the_key():
+    """It runs finalizers and callbacks, such as that of Hypothesis, at any moment."""
+    expected, thresholds = key(nn.ReLU()), gc.get_threshold()
+    gc.callbacks.append(callback := lambda phase, info: None)
+    gc.set_threshold(1)
+    try:
+        assert key(nn.ReLU()) == expected
+        assert gc.get_threshold()[0] == 1
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
 
 
 def test_the_key_leaves_a_profiler_alone():

@@ -4,6 +4,7 @@ Two descriptions back each other up. One is all that the model can reach, which 
 of its code. The other is one eager run, which shows whatever else took part.
 """
 
+import gc
 import linecache
 import sys
 from collections.abc import Iterator
@@ -83,11 +84,15 @@ def _code_noted() -> Iterator[set[CodeType]]:
             if package not in _KNOWN_PACKAGES:
                 ran.add(frame.f_code)
 
+    # A collection would run finalizers and callbacks that have nothing to do with the model.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
     sys.setprofile(note)
     try:
         yield ran
     finally:
         sys.setprofile(None)
+        gc.set_threshold(*thresholds)
 
 
 def _source_of(code: CodeType, root: Path) -> list[object]:

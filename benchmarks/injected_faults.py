@@ -120,7 +120,7 @@ def inject_faults(architecture, resources, counts):
     for _ in range(FAULTS_PER_MODEL):
         graphs[payload], fault, tensor = with_a_fault(graph, draw)
         steps = steps_moved(sound, *make_calls(inputs))
-        numerics = examination.compare(*arguments, **options).numerics
+        numerics = examination.compare(*arguments, **options).measurement.held_to(None)
         found, place = numerics.first_divergence, places[tensor]
         is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
         tally = counts[steps > SMALL_STEPS]

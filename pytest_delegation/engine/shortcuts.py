@@ -4,7 +4,6 @@ None changes a graph, and each is undone on exit. One whose target has moved doe
 a new torch makes a check slower and never breaks it.
 """
 
-import gc
 import hashlib
 import inspect
 import pkgutil
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..isolation.blame import call_out
+from ..isolation.garbage import collecting_after
 
 # The quantization range that was chosen for each state of an observer.
 KnownRanges = dict[tuple[object, ...], tuple[Tensor, ...]]
@@ -27,14 +27,8 @@ KnownRanges = dict[tuple[object, ...], tuple[Tensor, ...]]
 _ALLOCATIONS_PER_COLLECTION = 700_000
 
 
-@contextmanager
-def fewer_collections() -> Iterator[None]:
-    before = gc.get_threshold()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
+def fewer_collections() -> AbstractContextManager[None]:
+    return collecting_after(_ALLOCATIONS_PER_COLLECTION)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ Two descriptions back each other up. One is all that the model can reach, which 
 of its code. The other is one eager run, which shows whatever else took part.
 """
 
-import gc
 import linecache
 import sys
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...graphs.sources import Frame, users_site
 from ...inputs.example import Inputs
+from ...isolation.garbage import collecting_after
 from ...isolation.random_state import seed_all
 from .fingerprint import Opaque, digest
 from .reach import Reach
@@ -85,14 +85,12 @@ def _code_noted() -> Iterator[set[CodeType]]:
                 ran.add(frame.f_code)
 
     # A collection would run finalizers and callbacks that have nothing to do with the model.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)
-    sys.setprofile(note)
-    try:
-        yield ran
-    finally:
-        sys.setprofile(None)
-        gc.set_threshold(*thresholds)
+    with collecting_after(0):
+        sys.setprofile(note)
+        try:
+            yield ran
+        finally:
+            sys.setprofile(None)
 
 
 def _source_of(code: CodeType, root: Path) -> list[object]:

@@ -398,6 +398,25 @@ def test_least_recently_used_entries_go_first(tmp_path):
     assert sorted(file.stem for file in tmp_path.iterdir()) == ["a", "c"]
 
 
+def test_trimming_neither_counts_nor_removes_the_users_files(tmp_path):
+    Cache(tmp_path).put("key", SITES, ENTRY)
+    entry = (tmp_path / "key.json").read_bytes()
+    large = b"{}" * len(entry)
+    names = ("weights.pt", "train.py", f"{'a' * 64}.json", f"{'a' * 32}.tmp", "uv.lock")
+    for name in names:
+        (tmp_path / name).write_bytes(large)
+    (tmp_path / "folder.json").mkdir()
+    os.mkfifo(tmp_path / "pipe.json")
+    Cache(tmp_path, size_limit=len(entry)).trim()
+    assert (tmp_path / "key.json").exists()
+
+    (tmp_path / "my copy.json").write_bytes(entry)
+    (tmp_path / f"delegation-draft-{'a' * 32}.tmp").write_bytes(entry[:9])
+    Cache(tmp_path, size_limit=0).trim()
+    left = {file.name for file in tmp_path.iterdir()}
+    assert left == {*names, "folder.json", "pipe.json", "my copy.json"}
+
+
 @pytest.mark.real
 def test_workers_share_one_lowering(run, pytester):
     """Whichever worker comes first stops before quantizing, until the other waits for its lock."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +18,9 @@ from ...numerics.measurement import Measurement
 from ...records.result import Findings
 
 SIZE_LIMIT = 64 * 2**20
+
+_DRAFT_NAME = re.compile(r"delegation-draft-[0-9a-f]{32}\.tmp")
+_CHECKSUM_LINE = re.compile(rb"[0-9a-f]{64}\n")
 
 # For each node of the exported graph, its source location and the text of that line.
 Sites = Sequence[tuple[str | None, str | None]]
@@ -47,11 +51,7 @@ class Cache:
 
     def read(self, key: str) -> Any:
         file = self._folder / f"{key}.json"
-        try:
-            checksum, _, body = file.read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        if checksum != _checksum(key, body):
+        if (body := _verified_body(file)) is None:
             return None
         with suppress(OSError):
             os.utime(file)
@@ -59,7 +59,7 @@ class Cache:
 
     def write(self, key: str, entry: object) -> None:
         body = json.dumps(entry)
-        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
+        draft = self._folder / f"delegation-draft-{uuid.uuid4().hex}.tmp"
         with suppress(OSError):
             try:
                 draft.write_bytes(_checksum(key, body.encode()) + b"\n" + body.encode())
@@ -78,17 +78,37 @@ class Cache:
             yield
 
     def trim(self) -> None:
-        """Remove the least recently used files until the rest fit the size limit."""
+        """Remove the least recently used entries until the rest fit the size limit.
+
+        The folder may be one of the user's, so other files neither count nor go.
+        """
         files = []
         for file in self._folder.glob("*"):
             with suppress(OSError):
-                files.append((file.stat(), file))
+                if _DRAFT_NAME.fullmatch(file.name) or _begins_like_an_entry(file):
+                    files.append((file.stat(), file))
         room = self._size_limit
         for stat, file in sorted(files, key=lambda pair: -pair[0].st_mtime):
             room -= stat.st_size
-            if room < 0:
+            # The checksum covers the name, so it proves that the cache wrote this very file.
+            if room < 0 and (_DRAFT_NAME.fullmatch(file.name) or _verified_body(file)):
                 with suppress(OSError):
                     file.unlink()
+
+
+def _begins_like_an_entry(file: Path) -> bool:
+    if file.suffix != ".json" or not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return bool(_CHECKSUM_LINE.fullmatch(content.readline(100)))
+
+
+def _verified_body(file: Path) -> bytes | None:
+    try:
+        checksum, _, body = file.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return body if checksum == _checksum(file.stem, body) else None
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_delegation.artifacts.folder import _OUR_FILES
 from records import HOSTILE
 from support import replay
 from tiny_models import Sorts, image, miscompiled, nicked
@@ -23,6 +24,20 @@ def test_files_of_a_pass_and_of_a_failure(run, pytester):
     assert passed == {"model.pte", "delegate_0.tosa", "vela.log", *graphs}
     assert failed - passed == {"failure.txt", "program.pt2", "inputs.pt", "repro.py"}
     assert "Network summary" in (folders[0] / "vela.log").read_text()
+    assert all(map(_OUR_FILES.fullmatch, failed))
+
+
+def test_a_rerun_removes_its_own_files_and_no_others(run, pytester):
+    code = "@once\ndef test_a(delegation): delegation.check({}(), image())"
+    (case,) = run(code.format("Sorts"), "--delegation-artifacts=kept").cases
+    folder = pytester.path / "kept" / case["artifacts"]
+    assert (folder / "failure.txt").exists()
+    (folder / "runs").mkdir()
+    for name in ("notes.txt", "repro_edited.py", "runs/model.pte", "delegate_7.tosa"):
+        (folder / name).write_text(name)
+    run(code.format("Conv"), "--delegation-artifacts=kept").result.assert_outcomes(passed=1)
+    left = {str(file.relative_to(folder)) for file in folder.rglob("*.*")}
+    assert left == {"notes.txt", "repro_edited.py", "runs/model.pte"}
 
 
 @pytest.mark.parametrize(

@@ -288,3 +288,11 @@ def test_only_a_cache_dir_outlasts_the_run(command):
     assert first_word() == "delegated"
     assert {path.name for path in Path().iterdir()} <= {"models.py", "__pycache__"}
     assert [first_word("--cache-dir=cache") for _ in range(2)] == ["delegated", "delegated*"]
+
+
+@pytest.mark.parametrize("flag", ["--json", "--markdown", "--html"])
+def test_a_report_replaces_no_file_of_the_users(command, flag):
+    Path("index.html").write_text("<!DOCTYPE html><p>Ours")
+    for misspelt in ((), ("--no-such-flag",)):
+        assert command("models.py:good", *ONCE, flag, "index.html", *misspelt).status == 2
+        assert Path("index.html").read_text() == "<!DOCTYPE html><p>Ours"

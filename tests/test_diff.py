@@ -180,3 +180,13 @@ def test_it_needs_no_torch():
         [sys.executable, "-c", script, "diff", ON_1_1, ON_1_6], capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_markdown_replaces_only_an_earlier_diff(diff):
+    for new in (costing(cycles=9000), costing(), costing()):
+        assert diff(costing(), new, "--markdown=out/diff.md").err == ""
+    assert Path("out/diff.md").read_text().startswith("## Delegation diff: no regression")
+    Path("README.md").write_text("# Ours")
+    done = diff(costing(), costing(), "--markdown", "README.md")
+    assert (done.status, Path("README.md").read_text()) == (2, "# Ours")
+    assert "which is no diff report" in done.err

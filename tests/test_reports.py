@@ -1,11 +1,13 @@
 """Reports of whole pytest runs."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from records import HOSTILE
+from support import ROOT
 
 pytestmark = pytest.mark.plumbing
 
@@ -131,6 +133,65 @@ def test_a_run_that_does_not_start_spares_other_files_and_help_spares_all(run, p
     assert run(None, "--help").report["verdict"] == "passed"
     run(None, "--delegation-markdown", "test_user.py", "--no-such-flag")
     assert "def test_a" in (pytester.path / "test_user.py").read_text()
+
+
+USERS_FILES = {
+    "test_models.py": b"def test_b(): pass",
+    "model.pte": b"\x1c\x00\x00\x00ET12\xff",
+    "baseline.json": (ROOT / "tests/stored/baseline-format-1.json").read_bytes(),
+    "index.html": b'<!DOCTYPE html>\n<html lang="en">\n<head>\n<title>Delegation: a guide</title>',
+    "notes.md": b"## Delegation: what we learned\n",
+    "settings.json": b'{\n "schema": 1,\n "complete": true,\n "name": "ours"}',
+    "spaced.txt": b" " * 5000 + b"text",
+}
+
+
+@pytest.mark.parametrize("flag", ["markdown", "html", "json"])
+def test_a_report_replaces_no_file_of_the_users(run, flag):
+    for name, content in USERS_FILES.items():
+        Path(name).write_bytes(content)
+        done = run(PASSING, f"--delegation-{flag}", name, "--co")
+        assert done.result.ret == pytest.ExitCode.USAGE_ERROR
+        assert f"{name}, which is no {flag} report" in done.output
+        assert Path(name).read_bytes() == content
+
+
+def test_a_report_replaces_an_empty_file_or_an_earlier_one_of_its_format(run):
+    Path("report.json").write_bytes(
+        (ROOT / "tests/stored/report-executorch-1.1.0.json").read_bytes()
+    )
+    Path("new").mkdir()
+    Path("new/r.md").touch()
+    assert len(run(PASSING, *FILES).cases) == 1
+    for file in map(Path, ("report.json", "new/r.md", "new/r.html")):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert run(PASSING.replace("Conv", "Sorts"), *FILES).report["verdict"] == "failed"
+    assert "Delegation: failed" in Path("new/r.md").read_text()
+    assert "Delegation: failed" in Path("new/r.html").read_text()
+    assert "which is no html report" in run(None, "--delegation-html=new/r.md").output
+
+
+def test_a_file_that_the_run_itself_made_is_not_replaced(run):
+    done = run(f"{PASSING}; open('r.md', 'w').write('results')", "--delegation-markdown=r.md")
+    assert (done.result.ret, Path("r.md").read_text()) == (pytest.ExitCode.TESTS_FAILED, "results")
+    assert "it holds something else than our markdown report" in done.output
+
+
+def test_the_step_summary_keeps_what_others_wrote(run, monkeypatch):
+    summary = Path("step_summary_1").absolute()
+    summary.write_text("# Nightly")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    run(PASSING, f"--delegation-markdown={summary}")
+    run(PASSING.replace("Conv", "Sorts"), f"--delegation-markdown={summary.name}")
+    headings = re.findall("^##? .*", summary.read_text(), re.MULTILINE)
+    assert headings == ["# Nightly", "## Delegation: passed", "## Delegation: failed"]
+
+
+def test_a_stream_that_leads_to_a_file_is_appended_to(run):
+    with Path("log").open("a") as log:
+        print("before", file=log, flush=True)
+        run(PASSING, f"--delegation-markdown=/dev/fd/{log.fileno()}")
+    assert Path("log").read_text().startswith("before\n\n## Delegation: passed")
 
 
 @pytest.mark.parametrize("model", ["Conv", "Sorts"])

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +13,12 @@ from ..report.failure import describe_failure
 from .repro import write_repro
 
 _MAX_NAME_BYTES = 150
+# Every file that a check can leave in its folder. Any other there is the user's.
+_OUR_FILES = re.compile(
+    r"model\.pte|graph_(exported|quantized|lowered|serialized)\.txt|failure\.txt"
+    r"|(delegate_\d+|last_given_to_vela)\.tosa|vela\.(log|ini)|fvp\.log|expected_layer\.npy"
+    r"|repro\.py|program\.pt2|inputs\.pt|(partitioner_\d+|quantizer)\.pickle"
+)
 
 
 def folder_name(nodeid: str, index: int) -> str:
@@ -38,8 +43,10 @@ def write_artifacts(
 def _write_files(
     folder: Path, files: Mapping[str, bytes], model: ModelUnderTest, case: Case, result: Result
 ) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for earlier in folder.iterdir():
+        if _OUR_FILES.fullmatch(earlier.name):
+            earlier.unlink()
     for name, content in files.items():
         # Only a repro needs a saved program, and it picks one.
         if not name.endswith(".pt2"):

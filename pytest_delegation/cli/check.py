@@ -8,11 +8,12 @@ from ..records.errors import DelegationSetupError
 from ..records.result import Result
 from ..report import target_table, terminal
 from ..report.files import (
-    NOT_BEGUN,
     REPORT_FORMATS,
+    begin_reports,
     describe_written,
     require_apart,
-    require_writable,
+    require_reports_writable,
+    require_writable_folder,
     withdraw_reports,
     write_reports,
 )
@@ -28,10 +29,10 @@ def run_check(options: Namespace) -> bool:
     withdraw_reports(files)
     inputs = [source.file, options.calibration, options.evaluation, options.config_ini]
     require_apart(files, inputs, "--")
-    folders = {"artifacts": options.artifacts, "cache-dir": options.cache_dir}
-    require_writable(files, folders, "--")
-    # If this run is killed, an earlier run's "passed" must not stand in for it.
-    write_reports(NOT_BEGUN, files)
+    require_reports_writable(files, "--")
+    require_writable_folder(options.artifacts, "--artifacts")
+    require_writable_folder(options.cache_dir, "--cache-dir")
+    begin_reports(files)
     entries: list[Entry] = []
     complete = False
     try:

@@ -8,7 +8,7 @@ from ..api.plan import build_policy
 from ..gate.difference import difference
 from ..records.errors import DelegationSetupError
 from ..report.difference import render_markdown, render_text
-from ..report.files import require_apart, require_writable
+from ..report.files import require_apart, require_replaceable, write_report
 from ..stored.runs import read_runs
 
 _STANDARD_OUTPUT = Path("-")
@@ -27,7 +27,6 @@ def run_diff(options: Namespace) -> bool:
         )
     found = difference(old, new, policy.max_regression)
     if files:
-        require_writable(files, {}, "--")
         _write(options.markdown, render_markdown(found))
     render = render_markdown if options.markdown == _STANDARD_OUTPUT else render_text
     print(render(found), end="")
@@ -38,7 +37,8 @@ def run_diff(options: Namespace) -> bool:
 
 
 def _write(path: Path, text: str) -> None:
+    require_replaceable("diff", path, "--markdown")
     try:
-        path.write_bytes(text.encode(errors="backslashreplace"))
+        write_report("diff", path, text)
     except OSError as error:
         raise DelegationSetupError(f"--markdown: cannot write {path} ({error.strerror}).") from None

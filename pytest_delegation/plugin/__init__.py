@@ -14,7 +14,7 @@ from ..api.plan import build_policy
 from ..api.running_test import RunningTest, running, running_test
 from ..engine.resources import Resources
 from ..records.errors import DelegationSetupError
-from ..report.files import require_writable, withdraw_reports
+from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
 from .baseline.comparison import note_shared_fixture
 from .baseline.unused import ExistingTests
 from .collector import Collector
@@ -60,9 +60,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if existing:
             config.pluginmanager.register(existing, "delegation-existing-tests")
         if worker is None:
-            require_writable(
-                options.report_files, {"artifacts": options.artifacts}, "--delegation-"
-            )
+            require_reports_writable(options.report_files, "--delegation-")
+            require_writable_folder(options.artifacts, "--delegation-artifacts")
             config.pluginmanager.register(Collector(options, existing), "delegation-collector")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None

@@ -14,7 +14,7 @@ from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError
 from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
-from ..report.files import NOT_BEGUN, describe_written, write_reports
+from ..report.files import begin_reports, describe_written, write_reports
 from ..report.run import Entry, PytestOutcome, Run
 from .baseline.unused import ExistingTests
 from .baseline.update import update_baseline
@@ -77,8 +77,7 @@ class Collector:
             seen.outcome, seen.message = outcome, _message(report)
 
     def pytest_sessionstart(self) -> None:
-        # If this run is killed, an earlier run's "passed" must not stand in for it.
-        write_reports(NOT_BEGUN, self._options.report_files)
+        begin_reports(self._options.report_files)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(

@@ -13,7 +13,7 @@ from ..api.keys import NUMERICS, parse_keys
 from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError, require_known
 from ..records.settings import DEFAULT_TIMEOUT, Inquiry, Settings, valid_timeout
-from ..report.files import REPORT_FORMATS, require_apart, require_writable
+from ..report.files import REPORT_FORMATS, require_apart, require_writable_folder
 from .baseline.comparison import Baseline, open_baseline
 
 # pytest has had the type "float" since 8.4.
@@ -145,7 +145,7 @@ def _baseline(
     baseline = open_baseline(config, path, updating=updating)
     if updating:
         # The folder, because the new file is written beside the old one.
-        require_writable({}, {"baseline": path.resolve().parent}, "--delegation-")
+        require_writable_folder(path.resolve().parent, "--delegation-baseline")
     return baseline
 
 

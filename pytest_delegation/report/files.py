@@ -1,9 +1,11 @@
-"""Write the report files that a run asks for."""
+"""Write the report files that a run asks for, and replace nothing but an earlier report."""
 
+import errno
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -12,25 +14,66 @@ from .run import Run
 
 # Each is a module beside this one, with a `render(run)`.
 REPORT_FORMATS = ("json", "markdown", "html")
-NOT_BEGUN = Run((), complete=False, versions={})
-# All reports of one format begin with this many equal bytes.
-_SIGNATURE_BYTES = 15
+_NOT_BEGUN = Run((), complete=False, versions={})
+
+# How the reports of every release begin. Git or an editor may have changed their white space.
+_VERDICT = "(passed|failed|partial|nothing checked)"
+_BEGINNINGS = {
+    "json": r'\{\s*"schema":\s*\d+,\s*"complete":\s*(true|false),\s*"(narrowed_to|verdict)":',
+    "markdown": rf"## Delegation: {_VERDICT}\n",
+    "html": rf"<!DOCTYPE html>\s*(<[^>]*>\s*)*<title>Delegation: {_VERDICT}</title>",
+    "diff": r"## Delegation diff: (no regression|partial|[\d,]+ cases? got worse)\n",
+}
+_BEGINNING_LENGTH = 1000
+_STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
 def write_reports(run: Run, files: Mapping[str, Path]) -> dict[str, str]:
     """Write all that can be written. Returns, by format, why one could not."""
     problems = {}
     for name, path in files.items():
-        content = _rendered(name, run)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            write_report(name, path, import_module(f".{name}", __package__).render(run))
         except OSError as error:
             problems[name] = f"could not be written to {path}: {error.strerror}"
-            # The half of a report that was written may say "passed".
-            with suppress(OSError):
-                os.truncate(path, 0)
     return problems
+
+
+def write_report(kind: str, path: Path, text: str) -> None:
+    content = text.encode(errors="backslashreplace")
+    if _is_shared(path):
+        with path.open("ab") as file:
+            # A blank line keeps the heading apart from what stands before it.
+            file.write(b"\n" + content if path.stat().st_size else content)
+        return
+    # This was refused at the start, but the run itself may have made such a file since.
+    if _holds_something_else(kind, path):
+        raise FileExistsError(errno.EEXIST, f"it holds something else than our {kind} report")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.write_bytes(content)
+    except OSError:
+        # The half of a report that was written may say "passed".
+        with suppress(OSError):
+            os.truncate(path, 0)
+        raise
+
+
+def _is_shared(path: Path) -> bool:
+    """Whether others write to it too: GitHub's step summary, standard output or a pipe."""
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    if summary and path.resolve() == Path(summary).resolve():
+        return True
+    return path.exists() and (path.parent in _STREAM_FOLDERS or path.is_fifo())
+
+
+def _holds_something_else(kind: str, path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        beginning = file.read(_BEGINNING_LENGTH)
+    is_empty = len(beginning) < _BEGINNING_LENGTH and not beginning.strip()
+    return not is_empty and not re.match(_BEGINNINGS[kind], beginning.lstrip())
 
 
 def describe_written(files: Mapping[str, Path], problems: Mapping[str, str]) -> list[str]:
@@ -40,20 +83,28 @@ def describe_written(files: Mapping[str, Path], problems: Mapping[str, str]) -> 
     ]
 
 
+def begin_reports(files: Mapping[str, Path]) -> None:
+    """If this run is killed, an earlier run's "passed" must not stand in for it."""
+    own = {name: path for name, path in files.items() if not _is_shared(path)}
+    write_reports(_NOT_BEGUN, own)
+
+
 def withdraw_reports(files: Mapping[str, Path]) -> None:
-    """Make earlier reports say "partial". The paths are not validated yet, so spare other files."""
+    """The same before the paths are validated, so it touches only reports that are there."""
     for name, path in files.items():
         with suppress(OSError):
-            if path.is_file():
-                with path.open("rb") as file:
-                    signature = file.read(_SIGNATURE_BYTES)
-                if signature == _rendered(name, NOT_BEGUN)[:_SIGNATURE_BYTES]:
-                    write_reports(NOT_BEGUN, {name: path})
+            if path.is_file() and path.stat().st_size:
+                begin_reports({name: path})
 
 
-def _rendered(name: str, run: Run) -> bytes:
-    text: str = import_module(f".{name}", __package__).render(run)
-    return text.encode(errors="backslashreplace")
+def require_replaceable(kind: str, path: Path, flag: str) -> None:
+    with suppress(OSError):
+        if not _is_shared(path) and _holds_something_else(kind, path):
+            raise DelegationSetupError(
+                f"{flag} would overwrite {path}, which is no {kind} report of pytest-delegation. "
+                f"The flag takes the path of the file to write, as in {flag}=PATH. "
+                "Choose another path, or delete that file."
+            )
 
 
 def require_apart(
@@ -67,23 +118,37 @@ def require_apart(
             )
 
 
-def require_writable(
-    files: Mapping[str, Path], folders: Mapping[str, Path | None], flag_prefix: str
-) -> None:
+def require_reports_writable(files: Mapping[str, Path], flag_prefix: str) -> None:
     """Create the parent folders now, so that no run is wasted on a path that cannot be written."""
     if len({file.resolve() for file in files.values()}) < len(files):
         raise DelegationSetupError("Two reports have the same path. Give each its own file.")
-    places = {name: file.parent for name, file in files.items()}
-    places |= {name: folder for name, folder in folders.items() if folder}
-    for name, folder in places.items():
-        try:
-            if name in files and files[name].exists():
-                files[name].open("a").close()
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise DelegationSetupError(
-                f"{flag_prefix}{name}: cannot write {files.get(name, folder)} ({error.strerror}). "
-                "Choose another path."
-            ) from None
+    for name, path in files.items():
+        require_replaceable(name, path, f"{flag_prefix}{name}")
+    for name, path in files.items():
+        with _refused_if_unwritable(path, f"{flag_prefix}{name}"):
+            if not path.exists():
+                _try_writing_in(path.parent)
+            # Whoever reads a pipe would take its closing for the end.
+            elif not path.is_fifo():
+                path.open("ab").close()
+
+
+def require_writable_folder(folder: Path | None, flag: str) -> None:
+    if folder:
+        with _refused_if_unwritable(folder, flag):
+            _try_writing_in(folder)
+
+
+def _try_writing_in(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def _refused_if_unwritable(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DelegationSetupError(
+            f"{flag}: cannot write {path} ({error.strerror}). Choose another path."
+        ) from None

@@ -1,14 +1,16 @@
 """The baseline in whole pytest runs."""
 
 import errno
+import fcntl
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from pytest_delegation import DelegationSetupError, check
 from pytest_delegation.records.result import Findings, Memory
-from pytest_delegation.stored.baseline import read_baseline
+from pytest_delegation.stored.baseline import locked, read_baseline, write_baseline
 from records import HOSTILE
 from tiny_models import Conv, image
 
@@ -274,6 +276,39 @@ def test_refused_at_start_up(run, content, options, message):
     assert done.result.ret == pytest.ExitCode.USAGE_ERROR
     assert message in done.output
     assert (FILE.read_text() if FILE.exists() else None) == content
+
+
+def test_an_update_waits_for_another_and_keeps_its_entries(run, monkeypatch):
+    """The other run holds the lock, and writes only once this one has asked for it."""
+    run(TWO, *UPDATE, "-k", "test_a")
+    theirs = read_baseline(FILE)
+    FILE.unlink()
+    lock, other_run = fcntl.flock, ExitStack()
+    other_run.enter_context(locked(FILE))
+
+    def lock_once_the_other_is_done(descriptor, kind):
+        with pytest.raises(BlockingIOError):
+            lock(descriptor, kind | fcntl.LOCK_NB)
+        write_baseline(FILE, theirs)
+        other_run.close()
+        lock(descriptor, kind)
+
+    monkeypatch.setattr(fcntl, "flock", lock_once_the_other_is_done)
+    assert "1 added" in run(None, *UPDATE, "-k", "test_b").output
+    assert recorded().keys() == {"test_a", "test_b"}
+
+
+def test_a_read_only_baseline_is_read_and_not_replaced(run, cycles):
+    run(ONE, *UPDATE)
+    content = FILE.read_bytes()
+    cycles(1000)
+    late = run(f"{ONE}def test_b(): os.chmod({str(FILE)!r}, 0o444)", *UPDATE)
+    early = run(ONE, *UPDATE)
+    assert late.result.ret == pytest.ExitCode.TESTS_FAILED
+    assert early.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert all("is read-only" in done.output for done in (late, early))
+    assert FILE.read_bytes() == content
+    run(None, *GATE).result.assert_outcomes(passed=1)
 
 
 def test_help_needs_no_baseline_and_the_function_has_none(run):

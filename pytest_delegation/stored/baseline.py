@@ -1,11 +1,13 @@
 """The baseline file. docs/baseline.md describes its format."""
 
+import fcntl
 import json
 import os
 import shutil
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -87,8 +89,32 @@ def _as_it_is(value: Any, kind: type) -> Any:
     return value
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for other runs that are updating it, and keep them waiting.
+
+    The lock is on the folder. The file itself gets replaced, and a lock file would litter.
+    """
+    folder = os.open(path.resolve().parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def require_not_read_only(path: Path) -> None:
+    """Replacing a file takes no permission on it, so nothing else would refuse."""
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise DelegationSetupError(
+            f"The baseline {path} is read-only, so it is not updated. Make it writable, "
+            "or drop --delegation-update-baseline."
+        )
+
+
 def write_baseline(path: Path, entries: Entries) -> None:
     """A reader finds the old file or the new one, and never a part of either."""
+    require_not_read_only(path)
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

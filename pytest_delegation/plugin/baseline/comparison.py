@@ -14,7 +14,7 @@ from ...records.case_key import CaseKey, key_of
 from ...records.errors import DelegationSetupError
 from ...records.policy import Policy
 from ...records.result import Result
-from ...stored.baseline import Entries, read_baseline
+from ...stored.baseline import Entries, read_baseline, require_not_read_only
 from ..payload import function_id
 
 _IN_SHARED_FIXTURE = (
@@ -75,6 +75,8 @@ def open_baseline(config: pytest.Config, path: Path, *, updating: bool) -> Basel
             f"The baseline {path} does not exist. To record it, run the same command with "
             "--delegation-update-baseline, and commit the file."
         )
+    if exists and updating:
+        require_not_read_only(path)
     return Baseline(
         path=path,
         updating=updating,

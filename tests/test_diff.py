@@ -190,3 +190,26 @@ def test_markdown_replaces_only_an_earlier_diff(diff):
     done = diff(costing(), costing(), "--markdown", "README.md")
     assert (done.status, Path("README.md").read_text()) == (2, "# Ours")
     assert "which is no diff report" in done.err
+
+
+@pytest.mark.parametrize("has_names", [True, False], ids=["today", "earlier release"])
+def test_a_test_whose_id_holds_an_absolute_path(run, diff, monkeypatch, has_names):
+    code = """
+        @once
+        @pytest.mark.parametrize("size, file", [(2, os.path.abspath("models/a.pt"))])
+        def test_a(delegation, size, file): delegation.check(Costly(), image())
+        @once
+        def test_b(delegation): delegation.check(Conv(), image())
+    """
+    run(code, "--delegation-baseline=baseline.json", "--delegation-update-baseline")
+    Path("report.json").rename("before.json")
+    monkeypatch.setenv("CYCLES", "9000")
+    report = run(None).report
+    assert report["cases"][0]["name"] == "test_user.py::test_a[2-models/a.pt]"
+    if not has_names:
+        for case in report["cases"]:
+            del case["name"]
+        Path("report.json").write_text(json.dumps(report))
+    for old in ("baseline.json", "before.json"):
+        done = diff(old, "report.json")
+        assert (done.status, "2 cases: 1 worse, 1 unchanged" in done.out) == (1, True)

@@ -62,7 +62,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if worker is None:
             require_reports_writable(options.report_files, "--delegation-")
             require_writable_folder(options.artifacts, "--delegation-artifacts")
-            config.pluginmanager.register(Collector(options, existing), "delegation-collector")
+            collector = Collector(options, existing, config.rootpath)
+            config.pluginmanager.register(collector, "delegation-collector")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,8 @@ class _Seen:
 
 
 class Collector:
-    def __init__(self, options: Options, existing: ExistingTests | None) -> None:
+    def __init__(self, options: Options, existing: ExistingTests | None, root: Path) -> None:
+        self._root = root
         self._options = options
         self._existing = existing
         self._collected: Sequence[str] = ()
@@ -120,6 +122,7 @@ class Collector:
                 index=index,
                 outcome=seen.outcome,
                 message=seen.message,
+                root=self._root,
             )
             for nodeid, seen in sorted(self._seen.items(), key=lambda pair: order.get(pair[0], 0))
             if seen.outcome

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from .layout_names import LAYOUT_NAMES
@@ -29,8 +30,11 @@ class CaseKey(NamedTuple):
         return self.test, self.target, LAYOUT_KEYS.index(self.layout)
 
 
-def key_of(nodeid: str, target: str, index: int = 0) -> CaseKey:
+def key_of(nodeid: str, target: str, index: int = 0, root: Path | None = None) -> CaseKey:
+    """`root` is pytest's root folder. It is cut from the paths that a test has as parameters."""
     test, layout = _XDIST_GROUP.sub(r"\1", nodeid), NO_LAYOUT
+    if root:
+        test = test.replace(f"{root}/", "")
     if case := re.search(rf"([\[-]){re.escape(target)}(?:-({'|'.join(LAYOUT_NAMES)}))?\]$", test):
         test = test[: case.start()] + "]" * (case[1] == "-")
         layout = case[2] or NO_LAYOUT

@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import asdict
+from typing import Any
 
-from .run import Run
+from .run import Entry, Run
 
 
 def render(run: Run) -> str:
@@ -18,9 +19,12 @@ def render(run: Run) -> str:
             {"test": test, "op": op} for test, ops in run.unused_allow.items() for op in ops
         ],
         "unused_baseline": [key._asdict() for key in run.unused_entries],
-        "cases": [
-            {"nodeid": entry.nodeid, **asdict(entry), "diagnosis": entry.diagnosis}
-            for entry in run.entries
-        ],
+        "cases": [_case(entry) for entry in run.entries],
     }
     return json.dumps(report, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _case(entry: Entry) -> dict[str, Any]:
+    fields = asdict(entry)
+    del fields["root"]
+    return {"nodeid": entry.nodeid, "name": entry.key.test, **fields, "diagnosis": entry.diagnosis}

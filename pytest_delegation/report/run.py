@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, get_args
 
-from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys
+from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys, key_of
 from ..records.figures import lacks_entry
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import op_family
@@ -48,6 +49,12 @@ class Entry(Result):
     index: int
     outcome: PytestOutcome
     message: str | None
+    # pytest's root folder. No report shows it.
+    root: Path | None = None
+
+    @property
+    def key(self) -> CaseKey:
+        return key_of(self.nodeid, self.target or "no target", self.index, self.root)
 
     @property
     def check_failed(self) -> bool:
@@ -87,10 +94,10 @@ class Entry(Result):
 
     @property
     def row_name(self) -> str:
-        """The node id without target and layout."""
-        case = f"{self.target}-{self.layout}" if self.layout else self.target
-        name = self.nodeid.replace(f"[{case}]", "").replace(f"-{case}]", "]")
-        return f"{name} (check {self.index + 1})" if self.index else name
+        if self.layout is None and self.key.layout != NO_LAYOUT:
+            # A finished program has no layout, so those of its marked test need a row each.
+            return f"{self.key.test} ({self.key.layout})"
+        return self.key.test
 
 
 @dataclass(frozen=True)

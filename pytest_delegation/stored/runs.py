@@ -1,18 +1,19 @@
 """Read baselines and JSON reports of any release into one form, so that they can be compared."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from ..records.case_key import key_of
+from ..records.case_key import CaseKey, key_of
 from ..records.difference import StoredRun
 from ..records.errors import DelegationSetupError
 from ..records.faults import wrong_layer
 from ..records.figures import Figures, Recorded, figures_of, lacks_entry
 from ..records.result import Result, Stage, Status
-from .baseline import parse_baseline
+from .baseline import Entries, parse_baseline
 from .document import damaged, read_document, require_version
 
 _SCHEMA = 1
@@ -24,6 +25,12 @@ class _Case(Result):
     nodeid: str
     index: int
     outcome: str
+    # Reports of earlier releases lack it.
+    name: str | None = None
+
+    def key(self, root: Path | None) -> CaseKey:
+        key = key_of(self.nodeid, str(self.target), self.index, root)
+        return key._replace(test=self.name) if self.name else key
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,13 @@ class _Report:
 def read_runs(*paths: Path) -> list[StoredRun]:
     documents = [read_document(path) for path in paths]
     has_first_release = any(map(_is_of_first_release, documents))
+    files = [_parsed(document, path) for document, path in zip(documents, paths, strict=True)]
+    named = {key for file in files for key in _named_keys(file)}
     return [
-        _run(document, path, as_first_release=has_first_release)
-        for document, path in zip(documents, paths, strict=True)
+        _of_report(file, _likely_root(file, named), as_first_release=has_first_release)
+        if isinstance(file, _Report)
+        else _of_baseline(file, as_first_release=has_first_release)
+        for file in files
     ]
 
 
@@ -47,26 +58,53 @@ def _is_of_first_release(document: Mapping[str, Any]) -> bool:
     return "schema" in document and "unused_baseline" not in document
 
 
-def _run(document: Mapping[str, Any], path: Path, *, as_first_release: bool) -> StoredRun:
+def _parsed(document: Mapping[str, Any], path: Path) -> Entries | _Report:
     if "format" in document:
-        entries = parse_baseline(document, path)
-        if as_first_release:
-            # A baseline does not hold these two as that release measured them.
-            entries = {
-                key: replace(entry, figures=replace(entry.figures, sqnr_db=None, sram_bytes=None))
-                for key, entry in entries.items()
-            }
-        return StoredRun(entries)
+        return parse_baseline(document, path)
     if "schema" not in document:
         raise DelegationSetupError(
             f"{path} is neither a baseline nor a JSON report. Write one with "
             "--delegation-update-baseline or --delegation-json."
         )
     require_version(path, document["schema"], _SCHEMA)
-    report = _structured(document, path)
+    return _structured(document, path)
+
+
+def _named_keys(file: Entries | _Report) -> Collection[CaseKey]:
+    """The keys that the file itself states."""
+    if isinstance(file, _Report):
+        return [case.key(None) for case in file.cases if case.name]
+    return file.keys()
+
+
+def _likely_root(report: _Report, named: Collection[CaseKey]) -> Path | None:
+    """The folder to cut from the ids of a report without names, so that most have a counterpart."""
+    unnamed = [case for case in report.cases if not case.name]
+    folders = set()
+    for parameters in {case.nodeid.partition("[")[2] for case in unnamed}:
+        slashes = [position for position, letter in enumerate(parameters) if letter == "/"]
+        folders |= {Path(parameters[start:end]) for start, end in combinations(slashes, 2)}
+
+    def counterparts(root: Path | None) -> int:
+        return sum(case.key(root) in named for case in unnamed)
+
+    return max([None, *sorted(folders)], key=counterparts) if named else None
+
+
+def _of_baseline(entries: Entries, *, as_first_release: bool) -> StoredRun:
+    if as_first_release:
+        # A baseline does not hold these two as that release measured them.
+        entries = {
+            key: replace(entry, figures=replace(entry.figures, sqnr_db=None, sram_bytes=None))
+            for key, entry in entries.items()
+        }
+    return StoredRun(entries)
+
+
+def _of_report(report: _Report, root: Path | None, *, as_first_release: bool) -> StoredRun:
     figures = _first_release_figures if as_first_release else figures_of
     cases = {
-        key_of(case.nodeid, case.target, case.index): case
+        case.key(root): case
         for case in report.cases
         # A skipped case says nothing, but one that failed before its check does.
         if case.target and (case.status != "not_checked" or case.outcome == "failed")

@@ -39,8 +39,7 @@ class Baseline:
         return os.path.relpath(path, self.config.invocation_params.dir)
 
     def key(self, nodeid: str, target: str, index: int = 0) -> CaseKey:
-        # A test may have the paths of the project's files as parameters.
-        return key_of(nodeid.replace(f"{self.config.rootpath}/", ""), target, index)
+        return key_of(nodeid, target, index, self.config.rootpath)
 
     def comparison(
         self, item: pytest.Item, policy: Policy, earlier: Sequence[Result]

@@ -45,7 +45,7 @@ class ExistingTests:
         baseline = self._baseline
         if _is_narrowed(baseline.config):
             return []
-        used = {baseline.key(entry.nodeid, str(entry.target), entry.index) for entry in entries}
+        used = {entry.key for entry in entries}
         unseen = [key for key in baseline.entries if key not in used and self._would_see(key)]
         undecided = {
             baseline.key(nodeid, target)

@@ -33,7 +33,7 @@ def _merge(baseline: Baseline, entries: Sequence[Entry]) -> Counter[str]:
         if entry.check_failed or entry.outcome == "failed":
             counts["failed and not recorded"] += 1
         elif entry.baseline:
-            key = baseline.key(entry.nodeid, str(entry.target), entry.index)
+            key = entry.key
             new = after[key] = Recorded(figures_of(entry), versions)
             if key not in before:
                 counts["added"] += 1

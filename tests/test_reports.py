@@ -69,17 +69,36 @@ def test_every_format_agrees_with_and_without_xdist(run, pytester):
 def test_cases_whose_worker_died(run, pytester):
     pytester.makepyfile("""
         import os, pytest
-        pytestmark = pytest.mark.fully_delegated("ethos-u55-128", layouts="step_slice")
+        from pytest_delegation import Backend
+        marked = pytest.mark.fully_delegated("ethos-u55-128", layouts="step_slice")
         @pytest.fixture
         def deadly(): os._exit(1)
+        @marked
         def test_in_body(delegation): os._exit(1)
+        @marked
         def test_in_fixture(delegation, deadly): pass
+        @pytest.mark.fully_delegated(Backend("core-ml.7", partitioner=list), layouts="given")
+        @pytest.mark.parametrize("size", ["extra-large"])
+        def test_of_a_backend(delegation, deadly, size): pass
     """)
-    cases = run(None, "-n", "2").cases
-    assert [(c["target"], c["layout"], c["status"], c["outcome"]) for c in cases] == [
-        ("ethos-u55-128", "step_slice", "not_checked", "failed")
-    ] * 2
-    assert "crashed" in cases[0]["message"]
+    done = run(None, "-n", "2")
+    assert [(c["target"], c["layout"], c["status"], c["outcome"]) for c in done.cases] == [
+        ("ethos-u55-128", "step_slice", "not_checked", "failed"),
+        ("ethos-u55-128", "step_slice", "not_checked", "failed"),
+        ("core-ml.7", "given", "not_checked", "failed"),
+    ]
+    assert "crashed" in done.cases[0]["message"]
+    assert (done.report["verdict"], done.report["complete"]) == ("failed", True)
+
+
+def test_a_worker_that_died_in_an_unmarked_test_leaves_the_run_partial(run, pytester):
+    pytester.makepyfile("""
+        import os, pytest
+        @pytest.mark.parametrize("name", ["xnnpack-given"])
+        def test_shipped_file(name): os._exit(1)
+    """)
+    report = run(None, "-n", "1").report
+    assert (report["verdict"], report["complete"], report["cases"]) == ("partial", False, [])
 
 
 def test_run_stopped_at_the_first_failure_is_partial(run):

@@ -15,6 +15,7 @@ from ..api.running_test import RunningTest, running, running_test
 from ..engine.resources import Resources
 from ..records.errors import DelegationSetupError
 from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
+from .announced import Announcer
 from .baseline.comparison import note_shared_fixture
 from .baseline.unused import ExistingTests
 from .collector import Collector
@@ -24,7 +25,7 @@ from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
 from .marker import MARKER, read_markers
 from .options import Options, add_options, early_report_files, read_options
 from .outcome import fail_without_verdict, show_diagnosis_alone
-from .payload import attach
+from .payload import attach, payload_of
 from .timeout_alarm import wrap_alarm
 
 _OPTIONS = pytest.StashKey[Options]()
@@ -64,6 +65,8 @@ def pytest_configure(config: pytest.Config) -> None:
             require_writable_folder(options.artifacts, "--delegation-artifacts")
             collector = Collector(options, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
+        else:
+            config.pluginmanager.register(Announcer(worker), "delegation-announcer")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)
@@ -201,7 +204,7 @@ def pytest_runtest_makereport(
     results = [*test.results, *test.shared_results] if test else []
     if marked_test or results:
         parameter = marked_test.parameter if marked_test else None
-        attach(report, item, parameter.case if parameter else None, results)
+        attach(report, payload_of(item, parameter.case if parameter else None, results))
     if report.when == "teardown":
         item.stash[_MARKED_TEST] = item.stash[_RUNNING_TEST] = None
     return report

@@ -7,24 +7,21 @@ import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from ..api.versions import installed_versions
-from ..backends import TARGET_NAMES
 from ..records.errors import DelegationSetupError
-from ..records.layout_names import LAYOUT_NAMES
 from ..report import terminal
 from ..report.files import begin_reports, describe_written, write_reports
 from ..report.run import Entry, PytestOutcome, Run
+from .announced import AnnouncedCases
 from .baseline.unused import ExistingTests
 from .baseline.update import update_baseline
 from .options import Options
 from .payload import Payload, detach
 
-_CASE_ID = re.compile(
-    rf"[\[-]((?:{'|'.join(TARGET_NAMES)})(?:-[\w-]+?)??)-({'|'.join(LAYOUT_NAMES)})\](@.*)?$"
-)
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _NOTHING_CHECKED = "Nothing was checked, which fails the run under --delegation-strict."
 
@@ -44,6 +41,7 @@ class Collector:
         self._collected: Sequence[str] = ()
         self._ended: dict[str, PytestOutcome] = {}
         self._seen: dict[str, _Seen] = {}
+        self._announced = AnnouncedCases()
         self._collection_failed = False
         self._run: Run | None = None
         self._unwritten: dict[str, str] = {}
@@ -60,6 +58,10 @@ class Collector:
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         self._collected = ids
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        self._announced.listen_to(node)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
             # With pytest-rerunfailures, only a test's last run counts.
@@ -68,7 +70,13 @@ class Collector:
         if outcome:
             self._ended[report.nodeid] = outcome
         seen = self._seen.get(report.nodeid)
-        payload = detach(report) or (seen.payload if seen else _from_dead_worker(report))
+        payload = detach(report) or (seen.payload if seen else None)
+        # xdist makes up such a report for the test in which a worker has died.
+        if payload is None and report.when not in ("setup", "call", "teardown"):
+            payload = self._announced.payload_for(report.nodeid)
+            if payload is None:
+                # An unmarked test may have been about to make a check, so the run is partial.
+                self._ended.pop(report.nodeid, None)
         if payload is None:
             return
         # An unmarked test's first check may come in its teardown, after its outcome.
@@ -176,11 +184,3 @@ def _message(report: pytest.TestReport) -> str | None:
     # Not `longreprtext`, to which xdist adds the worker's name.
     message = crash.message if crash else str(report.longrepr or "")
     return re.sub(r"^pytest_delegation\.(\w+\.)*|'gw\d+' ", "", message) or None
-
-
-def _from_dead_worker(report: pytest.TestReport) -> Payload | None:
-    """A worker that dies in a fixture has sent nothing, so the test's id is all there is."""
-    if report.when in ("setup", "call", "teardown") or not (case := _CASE_ID.search(report.nodeid)):
-        return None
-    path, _, name = report.nodeid.partition("::")
-    return Payload(f"{path}::{name.partition('[')[0]}", target=case[1], layout=case[2])

@@ -43,12 +43,16 @@ class CaseParameter:
     all_ids: frozenset[str]
 
 
+def case_parameter(item: pytest.Item) -> CaseParameter | None:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get(CASE_PARAMETER)
+
+
 class MarkedTest:
     def __init__(self, item: pytest.Item, options: Options, resources: Resources) -> None:
         self.results: list[Result] = []
         self.uses_fixture = False
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        self.parameter: CaseParameter | None = parameters.get(CASE_PARAMETER)
+        self.parameter = case_parameter(item)
         self._item = item
         self._artifacts = options.artifacts
         self._strict = options.strict

@@ -35,15 +35,16 @@ class Payload:
         )
 
 
-def attach(
-    report: pytest.TestReport, item: pytest.Item, case: Case | None, results: Sequence[Result]
-) -> None:
-    payload = Payload(
+def payload_of(item: pytest.Item, case: Case | None, results: Sequence[Result] = ()) -> Payload:
+    return Payload(
         test=function_id(item),
         target=case.target.id if case else None,
         layout=case.layout if case else None,
         results=tuple(results),
     )
+
+
+def attach(report: pytest.TestReport, payload: Payload) -> None:
     # One string, because xdist refuses even a subclass of `str` inside a report.
     setattr(report, _ATTRIBUTE, json.dumps(asdict(payload)))
     for result in payload.entries:

@@ -52,6 +52,28 @@ def test_a_setup_error_that_a_fixture_caught_fails(run, steps):
     assert "do not fit Conv.forward" in done.output
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("delegation.check(Conv(), image(), calibraton=[])", "Did you mean 'calibration'?"),
+        ("delegation.check(Conv(), image(), allow={})", "@pytest.mark.fully_delegated(allow=...)"),
+        ("delegation.check(Conv(), image(), max_rom=1)", "max_ram is a key of the marker"),
+        ("delegation.check(Conv(), image(), [image()])", "Give the others by name"),
+        ("delegation.check(inputs=image())", "missing a required argument: 'model'"),
+        ("check(Conv(), image(), 'xnnpack')", "The call of check does not fit"),
+        ("assert_fully_delegated('a.pte', 'xnnpack')", "Give the others by name"),
+        ("EthosU('ethos-u55-128', memory_mod='a')", "Did you mean 'memory_mode'?"),
+        ("Backend('a')", "The call of Backend does not fit"),
+    ],
+)
+def test_a_call_that_does_not_fit_is_no_expected_failure(run, call, message):
+    done = run(f"{XFAIL}(strict=True)\n@once\ndef test_a(delegation): {call}")
+    done.result.assert_outcomes(failed=1)
+    assert message in done.cases[0]["message"]
+    if call.startswith("delegation"):
+        assert done.cases[0]["error"]["stage"] == "setup"
+
+
 def test_data_that_cannot_be_read_is_no_expected_failure(run):
     done = run(f"""
         {XFAIL}

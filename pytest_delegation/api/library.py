@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..records.arguments import with_arguments_checked
 from ..records.errors import DelegationSetupError, require_bool, require_known
 from ..records.recipe import Recipe
 from ..records.result import Result
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
+@with_arguments_checked
 def check(
     model: nn.Module | ExportedProgram,
     inputs: Any = None,

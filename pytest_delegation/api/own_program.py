@@ -13,6 +13,7 @@ from ..gate.budgets import USE_LOWER, require_measured_budgets
 from ..gate.verdict import judge
 from ..isolation.blame import our_bugs_named
 from ..isolation.output import muted
+from ..records.arguments import with_arguments_checked
 from ..records.errors import DelegationSetupError, require_known, unchecked_result
 from ..records.figures import lacks_entry
 from ..records.policy import PROGRAM_BUDGETS, Policy
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ..backends.protocol import Target
 
 
+@with_arguments_checked
 def assert_fully_delegated(
     program: Any,
     *,

@@ -2,18 +2,56 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+from ..api.keys import MARKER_KEYS
 from ..api.request import Request
+from ..records.arguments import require_fitting_call
+from ..records.errors import DelegationSetupError, nearest_of
 from ..records.recipe import Recipe
 from ..records.result import Result
+from .marker import MARKER
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.export import ExportedProgram
 
     from .marked_test import MarkedTest
+
+P = ParamSpec("P")
+
+
+def _misuse_reported(
+    check: Callable[Concatenate[Delegation, P], Result],
+) -> Callable[Concatenate[Delegation, P], Result]:
+    """A call that does not fit then fails its test, even if that catches or expects an error."""
+
+    @wraps(check)
+    def checked(self: Delegation, /, *args: P.args, **kwargs: P.kwargs) -> Result:
+        __tracebackhide__ = True
+        try:
+            for keyword in kwargs:
+                _require_no_marker_key(keyword, list(inspect.signature(check).parameters))
+            require_fitting_call("delegation.check", check, (self, *args), kwargs)
+        except DelegationSetupError as error:
+            model = args[0] if args else kwargs.get("model")
+            self._marked_test.note_setup_error(error, model)
+            raise
+        return check(self, *args, **kwargs)
+
+    return checked
+
+
+def _require_no_marker_key(keyword: str, arguments: Sequence[str]) -> None:
+    meant = keyword if keyword in arguments else nearest_of(keyword, [*arguments, *MARKER_KEYS])
+    if meant in MARKER_KEYS:
+        raise DelegationSetupError(
+            f"delegation.check takes no argument {keyword!r}. {meant} is a key of the marker: "
+            f"write @pytest.mark.{MARKER}({meant}=...)."
+        )
 
 
 class Delegation:
@@ -31,6 +69,7 @@ class Delegation:
     def layout(self) -> str:
         return self._marked_test.case.layout
 
+    @_misuse_reported
     def check(
         self,
         model: nn.Module | ExportedProgram,

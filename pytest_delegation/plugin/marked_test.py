@@ -172,11 +172,7 @@ class MarkedTest:
                 inquiry = replace(self._inquiry, scope=self._scope())
                 result = run_case(model, case, policy, self._resources, inquiry, folder, compare)
         except DelegationSetupError as error:
-            self._undecided = error
-            name = type(request.model).__name__
-            self.results.append(
-                unchecked_result(error, target=case.target.id, layout=case.layout, model=name)
-            )
+            self.note_setup_error(error, request.model)
             raise
         except (Exception, SystemExit, pytest.fail.Exception) as error:
             # The user's data could not be read, or pytest-timeout struck.
@@ -189,6 +185,13 @@ class MarkedTest:
             raise self._undecided
         require_passed(result, strict=self._strict)
         return result
+
+    def note_setup_error(self, error: DelegationSetupError, model: object) -> None:
+        self._undecided = error
+        case, name = self.case, type(model).__name__
+        self.results.append(
+            unchecked_result(error, target=case.target.id, layout=case.layout, model=name)
+        )
 
     def _scope(self) -> str:
         return key_of(self._item.nodeid, self.case.target.id, len(self.results)).test

@@ -74,8 +74,13 @@ def require_bool(name: str, value: object) -> bool:
 
 def did_you_mean(value: str, choices: Collection[str]) -> str:
     """A sentence that begins with a space, or nothing if no choice is near."""
+    nearest = nearest_of(value, choices)
+    return f" Did you mean {nearest!r}?" if nearest else ""
+
+
+def nearest_of(value: str, choices: Collection[str]) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     typed = value.lower()
     completions = [choice for choice in by_lower_case if choice.startswith(typed)]
     nearest = completions or get_close_matches(typed, by_lower_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    return by_lower_case[nearest[0]] if nearest else None

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ...records.arguments import with_constructor_checked
 from ...records.errors import DelegationSetupError, require_bool
 
 
+@with_constructor_checked
 @dataclass(frozen=True)
 class Backend:
     """Any ExecuTorch backend. `name` stands for it in test ids and reports.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from ...records.arguments import with_constructor_checked
 from ...records.errors import DelegationSetupError, require_known
 
 ACCELERATORS = (
@@ -21,6 +22,7 @@ _FLAGS_WITH_AN_ARGUMENT = {
 }
 
 
+@with_constructor_checked
 @dataclass(frozen=True)
 class EthosU:
     """An NPU with a board's settings. They mean what they mean in `EthosUCompileSpec`."""

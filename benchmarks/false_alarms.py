@@ -18,6 +18,7 @@ from one_case import check_once, open_resources  # isort: split
 
 from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation.api.request import Request
+from pytest_delegation.records.faults import faults_to_mend
 from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.report.failure import describe_failure
 from random_networks import SINGLE_LAYERS, random_network
@@ -125,7 +126,8 @@ def main(prefixes):
             sqnr = f"{accuracy.sqnr_db} dB" if accuracy else ""
             print(f"{name:<48}{result.status:<11}{layers} layers  {sqnr}", flush=True)
             # A fallback takes the status, and would hide an alarm.
-            is_alarm = bool(result.shortfalls or (numerics and not numerics.matches))
+            is_wrong = faults_to_mend(result) or (numerics and not numerics.matches)
+            is_alarm = bool(result.shortfalls or is_wrong)
             if is_alarm or result.error:
                 print(indent(describe_failure(result), "    | "), flush=True)
             counts.update(models=1, alarms=int(is_alarm), errors=int(bool(result.error)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import injected_fault
@@ -14,7 +15,7 @@ from pytest_delegation import DelegationError, DelegationSetupError, assert_full
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.backends.cortex_m.roles import MOVES, role_of
 from pytest_delegation.graphs.dataflow import FlowNode, find_fallbacks, op_node
-from pytest_delegation.graphs.placement import Role, Step
+from pytest_delegation.graphs.placement import Role, Step, role_on
 from pytest_delegation.isolation.global_state import global_state_restored
 from pytest_delegation.records.result import CpuOp, ProgramTensor
 from pytest_delegation.report.failure import describe_failure
@@ -234,11 +235,121 @@ def test_a_move_hides_no_conversion(chain, expected):
     assert found.optimized_ops == chain.count("kernel")
 
 
+class Misread(Conv):
+    def __init__(self):
+        super().__init__()
+        self.other, self.head = nn.Conv2d(3, 4, 1), nn.Linear(8, 2)
+        self.second, self.third, self.fourth = (nn.Conv2d(3, 4, 1) for _ in range(3))
+
+    def forward(self, x):
+        scores = self.conv(x).softmax(-1)
+        rows = self.head(self.second(x))
+        turned = self.third(x).permute(0, 2, 3, 1)
+        larger = torch.maximum(self.fourth(x), self.other(x))
+        return scores, rows, turned, larger
+
+
 @supported
-def test_a_linear_layer_on_an_image_is_warned_of(on_m55):
-    result = on_m55(nn.Linear(8, 2), image())
+def test_kernels_that_misread_an_image_fail_and_a_copy_mends_them(on_m55, tmp_path):
+    allow = {"cortex_m.softmax": 1}
+    result = on_m55(Misread(), image(), allow=allow, fixes=True, artifacts=tmp_path)
+    assert (result.status, result.numerics.matches) == ("mismatch", True)
+    kernels = ["softmax", "quantized_linear", "transpose", "maximum"]
+    assert [fault.op.split(".")[1] for fault in result.device_faults] == kernels
+    assert result.device_faults[1].source_line == "rows = self.head(self.second(x))"
+    assert [(fix.summary, fix.status) for fix in result.fixes] == [
+        (f"{op} on a row-major copy", "delegated")
+        for op in ("softmax", "linear", "permute", "maximum")
+    ]
+    with pytest.raises(DelegationError) as caught:
+        assert_fully_delegated(tmp_path / "model.pte", target=M55)
+    problems = [[f.problem for f in each.device_faults] for each in (result, caught.value.result)]
+    assert problems[0] == problems[1]
+
+
+class Pooled(Conv):
+    def __init__(self, then):
+        super().__init__()
+        self.then = then
+
+    def forward(self, x):
+        return self.then(F.adaptive_avg_pool2d(F.pad(self.conv(x), (1, 2, 0, 1)), 1))
+
+
+@supported
+def test_a_softmax_over_channels_is_refused_and_mended(on_m55):
+    result = on_m55(Pooled(nn.Softmax(1)), image(), fixes=True)
+    assert result.status == "mismatch"
+    assert "The kernel refuses any dim but the last, and this is dim 1." in describe_failure(result)
+    assert [(fix.summary, fix.status) for fix in result.fixes] == [
+        ("softmax over the rows of a row-major copy", "delegated")
+    ]
+
+
+@supported
+def test_dims_of_size_one_padding_and_an_added_copy_are_sound(on_m55):
+    result = on_m55(Pooled(lambda y: (y.permute(0, 2, 3, 1), y.expand(1, 4, 2, 2))), image())
     assert result.status == "delegated"
-    assert result.warnings[0].startswith("cortex_m.quantized_linear.default in Linear: its input")
+    assert {"cortex_m::pad.out", "dim_order_ops::_to_dim_order_copy.out"} <= {*result.kernels}
+
+
+@supported
+def test_padding_of_a_transposed_input(on_m55):
+    result = on_m55(nn.ZeroPad2d((1, 2, 0, 1)), image(), layout="transpose")
+    assert (result.status, result.layout_is_cause) == ("mismatch", True)
+    assert "reads memory as row-major" in result.device_faults[0].problem
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tensors", "is_sound"),
+    [
+        ("softmax", [tensor((1, 0, 2, 3))] * 2, True),
+        ("softmax", [tensor((1, 0, 2, 3), (2, 4, 6, 8)), tensor(NCHW, (2, 4, 6, 8))], False),
+        ("softmax", [tensor(NHWC, (1, 1, 6, 8)), tensor(NCHW, (1, 1, 6, 8))], True),
+        ("quantized_linear", [FLAT, tensor((1, 0), (3, 4)), tensor((0, 1), (1, 3))], False),
+        ("quantized_batch_matmul", [tensor((0, 2, 1), (1, 4, 4))] * 3, False),
+        ("minimum", [tensor(NHWC), tensor((), ()), tensor(NHWC)], True),
+        ("minimum", [tensor(NHWC), POOLED, tensor(NHWC)], False),
+        ("maximum", [tensor(NCHW), POOLED, tensor(NCHW)], True),
+        ("quantized_mul", [tensor(NCHW), POOLED, tensor(NCHW)], False),
+        ("quantized_activation", [tensor(NHWC), tensor((0,), (256,)), tensor(NHWC)], True),
+        ("quantized_max_pool2d", [tensor(NHWC), tensor(NCHW)], False),
+        ("quantized_conv2d_nhwc", [tensor(NHWC)] * 2, False),
+        ("quantize_per_tensor", [tensor(NHWC), tensor(NCHW)], False),
+    ],
+)
+@pytest.mark.parametrize("target", [M55, "ethos-u55-128"])
+def test_the_dim_orders_that_a_kernel_takes(target, kernel, tensors, is_sound):
+    role = role_on(resolve_target(target), Step(f"cortex_m.{kernel}.out", tensors))
+    assert role.fault == (None if is_sound else "layout")
+
+
+def cores_that_run(file):
+    def problems_on(core):
+        try:
+            assert_fully_delegated(file, target=core)
+        except DelegationError as error:
+            return {(f.kind, f.op.split(".")[1]) for f in error.result.device_faults}
+        return set()
+
+    return [problems_on(f"cortex-m{core}") for core in (3, 7, 85)]
+
+
+@supported
+def test_a_program_runs_only_on_cores_with_its_version_of_the_kernels(check, tmp_path):
+    def made_for(core, *layers):
+        model, x = nn.Sequential(*layers).eval(), torch.randn(1, 4, 2, 2)
+        result = check(model, x, target=core, layout="channels_last", artifacts=tmp_path)
+        assert result.status == "delegated"
+        return cores_that_run(tmp_path / "model.pte")
+
+    linear, pool = ("core", "quantized_linear"), ("core", "quantized_avg_pool2d")
+    classifier = (nn.AvgPool2d(2), nn.Flatten(), nn.Linear(4, 2))
+    assert made_for(M55, *classifier) == [{linear}, {linear, pool}, set()]
+    with pytest.raises(DelegationError, match=r"can run on cortex-m55, cortex-m85\. Lower"):
+        assert_fully_delegated(tmp_path / "model.pte", target="cortex-m4")
+    assert made_for("cortex-m4", *classifier) == [set(), set(), {linear}]
+    assert made_for(M55, nn.Flatten(), nn.Linear(16, 2, bias=False)) == [set()] * 3
 
 
 @supported
@@ -248,6 +359,7 @@ def test_pooling_that_is_fed_row_major_memory_does_not_pass(on_m55):
         ["cortex_m.quantized_avg_pool2d.default"],
         True,
     )
+    assert [fault.kind for fault in result.device_faults] == ["layout"]
 
 
 @supported

@@ -1,6 +1,7 @@
 """`assert_fully_delegated`, on what a plain export script makes."""
 
 import copy
+import random
 import sys
 
 import pytest
@@ -174,3 +175,55 @@ def test_truncated_file(integer, tmp_path, length):
 def test_foreign_things(program, message):
     with pytest.raises(DelegationSetupError, match=message):
         assert_fully_delegated(program, target=U55)
+
+
+class Remembers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("state", torch.zeros(2, 4))
+
+    def forward(self, x):
+        self.state.copy_(x)
+        return x + x
+
+
+def test_a_program_that_updates_a_buffer(forms_of):
+    program = torch.export.export(Remembers(), (torch.randn(2, 4),))
+    forms = forms_of(
+        lambda: to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    )
+    for form in forms.values():
+        result = assert_fully_delegated(form, target="xnnpack", allow={"aten.copy": 1})
+        assert (result.delegates, "aten::copy_" in result.kernels) == (1, True)
+
+
+def test_a_program_that_cannot_be_serialized_does_not_pass(integer, monkeypatch):
+    def refuse(edge):
+        raise RuntimeError("Missing out variants")
+
+    monkeypatch.setattr(type(integer["edge"]), "to_executorch", refuse)
+    result = failure(integer["edge"])
+    assert (result.error.stage, result.delegates) == ("serialize", 1)
+    assert "pass what your own to_executorch() returns" in result.error.message
+
+
+def test_a_bug_of_ours_is_no_damaged_file(integer, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.graphs.pte_memory.planned_bytes", lambda program: [][0])
+    with pytest.raises(DelegationSetupError, match="This is a bug in pytest-delegation") as caught:
+        assert_fully_delegated(integer["pte"], target=U55)
+    assert "damaged" not in str(caught.value)
+
+
+@pytest.mark.plumbing
+def test_a_damaged_file_is_no_bug_of_ours(split, tmp_path):
+    sound, generator = split["pte"].read_bytes(), random.Random(0)
+    messages = []
+    for _ in range(60):
+        damaged = bytearray(sound)
+        damaged[generator.randrange(8, 2500)] ^= 1 << generator.randrange(8)
+        (tmp_path / "model.pte").write_bytes(damaged)
+        with pytest.raises((DelegationError, DelegationSetupError)) as caught:
+            assert_fully_delegated(tmp_path / "model.pte", target=U55)
+        messages.append(str(caught.value))
+    assert not [text for text in messages if "bug in pytest-delegation" in text]
+    assert any("truncated or damaged" in text for text in messages)

@@ -70,6 +70,15 @@ def test_warnings_and_unused_allowances(renderer):
     assert re.search(r'needed aten.topk|"op": "aten.topk"', as_text(renderer, run))
 
 
+@pytest.mark.parametrize("renderer", [terminal, markdown, html])
+def test_an_allowed_op_without_a_kernel_is_named(renderer):
+    cpu_ops = (CpuOp(op="aten.sort.default", allowed=True), CpuOp(op="aten.cumprod.default"))
+    sorts = entry(cpu_ops=cpu_ops, missing_kernels=("aten::sort.values", "aten::cumprod.out"))
+    assert "has no kernel for aten::sort.values" in as_text(renderer, run_of(sorts))
+    assert "aten::cumprod.out" not in as_text(renderer, run_of(sorts))
+    assert "firmware registers one" in " ".join(" ".join(terminal.notices(run_of(sorts))).split())
+
+
 def test_allowance_is_not_called_unused_when_a_case_was_not_lowered():
     skipped = entry(layout="permute", status="not_checked", outcome="skipped", delegates=None)
     assert run_of(entry(allow={"aten.topk": 1}), skipped).unused_allow == {}

@@ -104,12 +104,20 @@ def judge_program(
 
     require_measurable(target, policy.budgets)
     policy = policy.with_budgets(target.budgets)
-    with our_bugs_named(), global_state_restored(), muted():
-        # In here, because importing ExecuTorch prints and changes global state.
-        from ..engine.own_program import read_manager, read_pte_file
+    try:
+        with our_bugs_named(), global_state_restored(), muted():
+            # In here, because importing ExecuTorch prints and changes global state.
+            from ..engine.own_program import read_manager, read_pte_file
 
-        read = read_pte_file if _is_file(program) else read_manager
-        findings = read(program, target, quantized_io)
+            read = read_pte_file if _is_file(program) else read_manager
+            findings = read(program, target, quantized_io)
+    except DelegationSetupError:
+        raise
+    except Exception as error:
+        # A tool or the machine has failed, which says nothing about the program.
+        raise DelegationSetupError(
+            f"{_name(program)} could not be checked. {type(error).__name__}: {error}"
+        ) from error
     held_to = replace(policy, budgets={**(markers_budgets or {}), **policy.budgets})
     result = judge(findings, held_to, target=target.id, device=target.device)
     require_measured_budgets(result, policy.budgets)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from ..graphs.placement import Role, Step
+from ..graphs.placement import Delegate, Operand, Role, Step
 from ..records.errors import DelegationSetupError
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.result import DelegateMemory
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.fx import GraphModule, Node
 
-    from ..graphs.pte_memory import Delegate
     from ..inputs.example import Inputs
     from ..isolation.child import Child
     from ..numerics.calls import Call
     from ..records.recipe import Recipe
-    from ..records.result import CpuOp, Estimates, ProgramTensor
+    from ..records.result import CpuOp, DeviceFault, Estimates, ProgramTensor
     from ..records.settings import Settings
 
 
@@ -163,6 +162,12 @@ class Target(ABC):
     def role_of(self, step: Step) -> Role:
         """By default, whatever is outside the delegates falls back."""
         return Role()
+
+    def faults_of_call(
+        self, delegate: Delegate, inputs: Sequence[Operand], outputs: Sequence[Operand]
+    ) -> list[DeviceFault]:
+        """Where one of its own delegates does not fit the tensors that it is called with."""
+        return []
 
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool

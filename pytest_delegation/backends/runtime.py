@@ -39,19 +39,41 @@ def runtime_has(child: Child, backend_id: str) -> bool:
     return child.call("The ExecuTorch runtime", _is_available, backend_id)
 
 
+def try_on_runtime(child: Child, pte: bytes) -> list[Any] | str:
+    """Run a program without inputs. Gives its outputs, or the runtime's error."""
+    return child.call("The ExecuTorch runtime", _try_executing, pte)
+
+
+def kernels_of_runtime() -> frozenset[str]:
+    """In this process, where the user's code may have loaded more than the wheel's own."""
+    return frozenset(load_runtime().operator_registry.operator_names)
+
+
+def load_runtime() -> Any:
+    # The kernels' library links against the runtime's, and registers the quantized kernels with it.
+    import executorch.runtime
+    from executorch.kernels import quantized  # noqa: F401
+
+    return executorch.runtime.Runtime.get()
+
+
 def _is_available(backend_id: str) -> bool:
     """Runs in the child."""
-    from executorch.runtime import Runtime
-
-    return bool(call_out(Runtime.get().backend_registry.is_available, backend_id))
+    return bool(call_out(load_runtime().backend_registry.is_available, backend_id))
 
 
 def _execute(pte: bytes, calls: list[list[Any]]) -> list[list[Any]]:
     """Runs in the child."""
-    # The first import registers the quantized kernels with the runtime.
-    import executorch.runtime
-    from executorch.kernels import quantized  # noqa: F401
-
-    program = call_out(executorch.runtime.Runtime.get().load_program, pte)
+    program = call_out(load_runtime().load_program, pte)
     method = call_out(program.load_method, "forward")
     return [list(call_out(method.execute, inputs)) for inputs in calls]
+
+
+def _try_executing(pte: bytes) -> list[Any] | str:
+    """Runs in the child. It returns the error, because raising one costs a new child."""
+    program = call_out(load_runtime().load_program, pte)
+    method = call_out(program.load_method, "forward")
+    try:
+        return list(method.execute([]))
+    except RuntimeError as error:
+        return str(error)

@@ -2,7 +2,7 @@
 
 import re
 
-from ..records.faults import unwanted_ops
+from ..records.faults import faults_to_mend, unwanted_ops
 from ..records.result import Result
 
 
@@ -14,8 +14,11 @@ def fails_alike(whole: Result, part: Result) -> bool:
             [(op.title, op.reason) for op in unwanted_ops(result)] for result in (whole, part)
         )
         return wanted[0] in found if wanted else part.status == "fallback" and not found
+    if faults := faults_to_mend(whole):
+        return (faults[0].title, faults[0].kind) in [(f.title, f.kind) for f in part.device_faults]
     # Any wrong layer will do: in the whole, a fault may show only a few layers after its cause.
-    return part.status == "mismatch" and _lost_state(whole) == _lost_state(part)
+    is_wrong = part.status == "mismatch" and not part.device_faults
+    return is_wrong and _lost_state(whole) == _lost_state(part)
 
 
 def _error(result: Result) -> object:

@@ -106,7 +106,7 @@ class Examination:
                     raise lowered.error
             with errors_blamed_on("serialize", root):
                 manager = lowered.manager or serialize(lowered.edge)
-                findings = read_serialized(so_far.findings, manager, target)
+                findings = read_serialized(so_far.findings, manager, recipe, target, self.resources)
         except StageFailure as failure:
             return so_far.ended_by(failure)
         boundary = Boundary.of(runnable, findings.program_inputs, findings.program_outputs)

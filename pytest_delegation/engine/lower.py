@@ -7,6 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from ..backends.protocol import Lowered, Target
+from ..backends.runtime import load_runtime
 from ..graphs.dataflow import find_fallbacks
 from ..graphs.exported import updated_buffers
 from ..graphs.flatc import flatc_found
@@ -19,6 +20,7 @@ from ..records.recipe import Recipe, how_to_keep_values
 from ..records.result import Findings
 from . import shortcuts
 from .layer_costs import layer_costs
+from .resources import Resources
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
 
@@ -42,8 +44,7 @@ def read_lowered(
         {"forward": flow}, quantized_io=quantized_io, has_delegates=target.has_delegates
     )
     return replace(
-        findings,
-        cpu_ops=tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops),
+        _with_reasons(findings),
         estimates=lowered.estimates,
         layers=layer_costs(lowered.costs, root),
         lost_buffer_updates=tuple(sorted(updates - updated_buffers(program))),
@@ -52,15 +53,27 @@ def read_lowered(
 
 def serialize(edge: Any) -> Any:
     """The `ExecutorchProgramManager`. This changes the edge program in place."""
-    _register_quantized_kernels()
+    # A quantize op on the CPU needs its kernel. Arm's quantizer loads it, but may not have run.
+    load_runtime()
     with flatc_found():
         return call_out(edge.to_executorch)
 
 
-def read_serialized(findings: Findings, manager: Any, target: Target) -> Findings:
+def read_serialized(
+    lowered: Findings, manager: Any, recipe: Recipe, target: Target, resources: Resources
+) -> Findings:
+    """Serializing adds ops and drops others, so only the costs are kept of what lowering showed."""
     # It imports ExecuTorch, which a run that finds everything in the cache never needs.
-    from .serialized import with_serialized
+    from .serialized import pte_of, read_pte
 
+    findings = read_pte(
+        pte_of(manager),
+        target,
+        resources.child,
+        resources.root,
+        quantized_io=recipe.quantized_io,
+        estimates=lowered.estimates,
+    )
     buffers = buffers_without_values(manager.exported_program())
     warnings = (
         f"The buffer {name} starts at zero, and the .pte does not say so. Have the firmware "
@@ -68,16 +81,15 @@ def read_serialized(findings: Findings, manager: Any, target: Target) -> Finding
         for name, value in buffers.items()
         if not value.any()
     )
-    findings = replace(
-        findings,
+    return replace(
+        _with_reasons(findings),
+        layers=lowered.layers,
+        lost_buffer_updates=lowered.lost_buffer_updates,
         lost_initial_values=tuple(name for name, value in buffers.items() if value.any()),
-        warnings=(*findings.warnings, *warnings),
+        warnings=(*warnings, *findings.warnings),
     )
-    return with_serialized(findings, manager.executorch_program, len(manager.buffer), target)
 
 
-def _register_quantized_kernels() -> None:
-    """A quantize op on the CPU needs them. Arm's quantizer loads them, but it may not have run."""
-    # The kernels' library links against the runtime's, which must be loaded first.
-    import executorch.extension.pybindings.portable_lib
-    import executorch.kernels.quantized  # noqa: F401
+def _with_reasons(findings: Findings) -> Findings:
+    cpu_ops = tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops)
+    return replace(findings, cpu_ops=cpu_ops)

@@ -1,21 +1,68 @@
-"""The findings that only a serialized program shows, whoever made it."""
+"""What a serialized program shows, whoever made it.
 
+A check, a program manager and a file are all judged here, from the `.pte`, so they cannot disagree.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..backends.cpu_kernels import faults_on_real_kernels, missing_kernels
 from ..backends.protocol import Target
 from ..graphs import pte, pte_interface, pte_memory
-from ..records.result import DelegateMemory, Findings, Memory
+from ..graphs.dataflow import find_fallbacks
+from ..graphs.origins import Origins
+from ..graphs.pte_flow import read_method
+from ..isolation.child import Child
+from ..records.faults import uses_the_device
+from ..records.result import DelegateMemory, Estimates, Findings, Memory
 
 
-def with_serialized(findings: Findings, program: Any, size: int, target: Target) -> Findings:
-    """`program` is the content of a `.pte` of `size` bytes."""
-    needs, warnings = target.delegate_memory(pte_memory.delegates(program), findings.estimates)
+class Pte(NamedTuple):
+    program: Any
+    size: int
+    # By method, the graph that was serialized. A file has none.
+    graphs: Mapping[str, Any]
+
+
+def pte_of(manager: Any) -> Pte:
+    graphs = {name: manager.exported_program(name) for name in manager.methods}
+    return Pte(manager.executorch_program, len(manager.buffer), graphs)
+
+
+def read_pte(
+    file: Pte,
+    target: Target,
+    child: Child,
+    root: Path,
+    *,
+    quantized_io: bool,
+    estimates: Estimates | None = None,
+) -> Findings:
+    program = file.program
+    methods = {
+        plan.name: read_method(program, plan, target, Origins(file.graphs.get(plan.name), root))
+        for plan in pte.computing_plans(program)
+    }
+    findings = find_fallbacks(
+        {name: method.flow for name, method in methods.items()},
+        quantized_io=quantized_io,
+        has_delegates=target.has_delegates,
+    )
+    # No `allow` makes a program pass that is wholly on the CPU, and its kernels can be slow.
+    if uses_the_device(findings):
+        calls = [call for method in methods.values() for call in method.kernel_calls]
+        faults = (*findings.device_faults, *faults_on_real_kernels(program, calls, child))
+        findings = replace(findings, device_faults=faults)
+    needs, warnings = target.delegate_memory(pte_memory.delegates(program), estimates)
     findings = replace(
         findings,
         kernels=pte.kernels(program),
-        memory=_memory(program, size, needs),
-        warnings=(*findings.warnings, *warnings),
+        missing_kernels=missing_kernels(program),
+        estimates=estimates,
+        memory=_memory(program, file.size, needs),
+        warnings=tuple(warnings),
     )
     plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
     for plan in plans[:1]:

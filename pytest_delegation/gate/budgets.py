@@ -40,8 +40,7 @@ def require_measured_budgets(result: Result, limits: Mapping[str, int]) -> None:
 
 
 def _why_unknown(result: Result) -> str:
-    if result.memory is None:
-        return "to_executorch() fails with the default config. Pass what your own call returns."
+    assert result.memory is not None
     if result.memory.weight_bytes is None:
         return "the NPU's weights are stored outside the .pte. Drop this budget."
     if result.memory.sram_weight_bytes is None:

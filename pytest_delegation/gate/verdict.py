@@ -15,8 +15,9 @@ def judge(
     findings: Findings, policy: Policy, *, target: str, device: str, layout: str | None = None
 ) -> Result:
     findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, policy.allow))
-    if _falls_back(findings) and findings.error and findings.error.stage == "numerics":
-        # Runners often fail on a program with CPU ops. Report the ops, which are the real fault.
+    is_explained = _falls_back(findings) or bool(findings.device_faults)
+    if is_explained and findings.error and findings.error.stage == "numerics":
+        # Runners often fail on such a program. Report its ops, which are the real fault.
         warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
         findings = replace(findings, error=None, warnings=(*findings.warnings, warning))
     budgets = measured_budgets(findings, policy.budgets)
@@ -62,7 +63,11 @@ def _status(
     if _falls_back(findings):
         return "fallback"
     lost_state = findings.lost_buffer_updates or findings.lost_initial_values
-    if lost_state or (findings.numerics and not findings.numerics.matches):
+    if (
+        findings.device_faults
+        or lost_state
+        or (findings.numerics and not findings.numerics.matches)
+    ):
         return "mismatch"
     if missed:
         return "degraded"

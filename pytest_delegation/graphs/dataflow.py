@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ..records.result import CpuOp, Findings, GraphNode, StageError
+from ..records.result import CpuOp, DeviceFault, FaultKind, Findings, GraphNode, StageError
 from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 from .placement import Role
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
+# "view" is one that the partitioner has left, and for which the `.pte` needs no instruction.
 Kind = Literal[
-    "input", "output", "inner", "delegate", "kernel", "move", "quantize", "dequantize", "op"
+    "input", "output", "inner", "delegate", "kernel", "move", "view", "quantize", "dequantize", "op"
 ]
 
 VIEW = "aten.view_copy.default"
@@ -30,22 +31,26 @@ class FlowNode:
     detail: str = ""
     # Known for inputs and outputs.
     is_float: bool = False
-    warning: str | None = None
+    faults: list[DeviceFault] = field(default_factory=list)
 
 
 def op_node(op: CpuOp, inputs: list[FlowNode], role: Role) -> FlowNode:
     if role.kind == "sizes":
         # No data flows through it.
         return FlowNode("inner")
+    faults = [fault_of(op, role.fault, str(role.remark))] if role.fault else []
     if op.op.startswith(QUANTIZE_OPS):
-        return FlowNode("quantize", inputs, op)
+        return FlowNode("quantize", inputs, op, faults=faults)
     if op.op.startswith(DEQUANTIZE_OPS):
-        return FlowNode("dequantize", inputs, op)
+        return FlowNode("dequantize", inputs, op, faults=faults)
     if role.kind == "op":
-        return FlowNode("op", inputs, replace(op, reason=op.reason or role.remark))
-    # Without its line, which the cache could not move inside a sentence.
-    warning = role.remark and f"{replace(op, source=None).title}: {role.remark}"
-    return FlowNode(role.kind, inputs, op, warning=warning)
+        op = replace(op, reason=op.reason or role.remark)
+    return FlowNode(role.kind, inputs, op, faults=faults)
+
+
+def fault_of(op: CpuOp, kind: FaultKind, problem: str) -> DeviceFault:
+    fields = {name: value for name, value in vars(op).items() if name not in ("reason", "allowed")}
+    return DeviceFault(**fields, kind=kind, problem=problem)
 
 
 def find_fallbacks(
@@ -59,6 +64,7 @@ def find_fallbacks(
         for node in flow:
             for source in node.inputs:
                 users.setdefault(source, []).append(node)
+        _settle_views(flow, users)
         for node in flow:
             if op := _fallback(node, users, quantized_io):
                 fallbacks[node] = replace(op, method=method)
@@ -72,12 +78,25 @@ def find_fallbacks(
         optimized_ops=None if has_delegates else sum(counts.values()),
         methods_without_delegate=tuple(name for name, count in counts.items() if not count),
         cpu_ops=tuple(fallbacks.values()),
+        device_faults=tuple(
+            replace(fault, method=method)
+            for method, flow in methods.items()
+            for node in flow
+            for fault in node.faults
+        ),
         error=StageError(stage="lower", message=_STAYS_FLOAT.format(", ".join(floats)))
         if floats
         else None,
-        warnings=tuple(dict.fromkeys(node.warning for node in nodes if node.warning)),
         graph=_picture(nodes, fallbacks),
     )
+
+
+def _settle_views(flow: list[FlowNode], users: dict[FlowNode, list[FlowNode]]) -> None:
+    """Such a view costs nothing, unless the data is converted to float and back for its sake."""
+    for node in flow:
+        if node.kind == "view":
+            neighbours = {other.kind for other in (*node.inputs, *users[node])}
+            node.kind = "op" if {"dequantize", "quantize"} <= neighbours else "move"
 
 
 def _fallback(

@@ -48,10 +48,14 @@ def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
-def _op_name(node: Node) -> str:
+def op_name(schema: Any) -> str:
     """`aten.mean.dim`, in the ATen and the Edge dialect alike."""
+    return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+
+
+def _op_name(node: Node) -> str:
     if schema := schema_of(node):
-        return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+        return op_name(schema)
     namespace = getattr(node.target, "namespace", None) or node.target.__module__
     return f"{namespace.lstrip('_')}.{getattr(node.target, '__name__', node.target)}"
 

@@ -1,8 +1,11 @@
-"""Read the dataflow of a lowered graph, with where each op came from."""
+"""Read the dataflow of a lowered graph, with where each op came from.
+
+The verdict is on the serialized program. This shows the ops of one that does not get that far.
+"""
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +38,6 @@ from .state import state_conversions
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
-_PLANNED_VIEW = "executorch.exir.memory.view"
 _COPIES = ("_to_copy", "_to_dim_order_copy")
 
 
@@ -45,11 +47,16 @@ def delegate_of(call: Node) -> Any:
 
 
 def delegate_calls(module: GraphModule) -> Iterator[Node]:
+    return (node for node in calls_in_order(module) if called_op(node) == CALL_DELEGATE)
+
+
+def calls_in_order(module: GraphModule) -> Iterator[Node]:
+    """With those of each branch in the place of the branch."""
     for node in module.graph.nodes:
-        if called_op(node) == CALL_DELEGATE:
+        if node.op == "call_function":
             yield node
         elif branch := _submodule(node):
-            yield from delegate_calls(branch)
+            yield from calls_in_order(branch)
 
 
 def read_graph(program: ExportedProgram, target: Placement, root: Path) -> list[FlowNode]:
@@ -71,9 +78,7 @@ class _Reader:
         self.flow: list[FlowNode] = []
         self.flow_node_of: dict[Node, FlowNode] = {}
         self._target = target
-        self._state_reasons = {
-            n: f"the buffer {name} {FLOAT_STATE}" for n, name in converted.items()
-        }
+        self._converted = converted
         self._root = root
 
     def add(self, node: Node, flow_node: FlowNode) -> None:
@@ -105,19 +110,20 @@ class _Reader:
                 return FlowNode(
                     "op", inputs, CpuOp(op=f"delegate.{delegate.backend_id}", reason=reason)
                 )
-            return FlowNode("delegate", inputs, detail=_contents(delegate.original_module))
-        described = self._describe(node, op)
+            return FlowNode("delegate", inputs, detail=contents_of(delegate.original_module))
         # Serializing turns a view into an alias, unless the program returns it.
         is_alias = op == VIEW and all(user.op != "output" for user in node.users)
-        if op == _PLANNED_VIEW:
-            described, is_alias = replace(described, op=VIEW), True
-        step = Step(described.op, _tensors(node), is_alias)
-        return op_node(described, inputs, role_on(self._target, step))
+        role = role_on(self._target, Step(op, _tensors(node), is_alias))
+        return op_node(describe_op(node, op, self._converted, self._root), inputs, role)
 
-    def _describe(self, node: Node, op: str) -> CpuOp:
-        reason = self._state_reasons.get(node) or _cast(node) or rejection_of(node)
-        place = replace(place_of(node, self._root), op=op)
-        return CpuOp(**vars(place), decomposed_from=_origin(node, op), reason=reason or None)
+
+def describe_op(node: Node, op: str, converted: Mapping[Node, str], root: Path) -> CpuOp:
+    """`converted` has the ops that convert a buffer, with its name."""
+    reason = _cast(node) or rejection_of(node)
+    if node in converted:
+        reason = f"the buffer {converted[node]} {FLOAT_STATE}"
+    place = replace(place_of(node, root), op=op)
+    return CpuOp(**vars(place), decomposed_from=_origin(node, op), reason=reason or None)
 
 
 def _submodule(node: Node) -> GraphModule | None:
@@ -161,7 +167,7 @@ def _boundary(kind: Kind, node: Node, inputs: list[FlowNode]) -> FlowNode:
     return FlowNode(kind, inputs, detail=detail, is_float=is_float(node))
 
 
-def _contents(partition: ExportedProgram) -> str:
+def contents_of(partition: ExportedProgram) -> str:
     ops = Counter(
         called_op(node).split(".")[1]
         for node in partition.graph.nodes

@@ -1,134 +1,152 @@
-"""Read a serialized program: its dataflow and kernels."""
+"""Open a serialized program, and look up its parts."""
 
+import math
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
-from ..records.result import CpuOp
-from .dataflow import VIEW, FlowNode, op_node
+from ..isolation.blame import is_from_outside
+from ..records.errors import DamagedProgram
 from .flatc import flatc_found
-from .placement import Placement, Step, role_on
-from .pte_interface import tensor_of
+from .placement import Delegate
+
+# Their items are indices of other values. -1 stands for None.
+LISTS_OF_VALUES = (schema.IntList, schema.TensorList, schema.OptionalTensorList)
 
 
 def unbundled(data: bytes) -> bytes:
     """The `.pte` inside a `.bpte`, which wraps it together with test inputs."""
     from executorch.devtools.bundled_program import serialize
 
-    with flatc_found():
-        program = bytes(serialize.deserialize_from_flatbuffer_to_bundled_program(data).program)
+    program = bytes(_parsed(serialize.deserialize_from_flatbuffer_to_bundled_program, data).program)
     # flatc reads on past the end of a truncated file.
     if not program or program not in data:
-        raise ValueError("the bundle ends inside its program")
+        raise DamagedProgram("the bundle ends inside its program")
     return program
 
 
 def deserialize(data: bytes) -> Any:
+    """What this returns is whole, so an error while reading it is a bug of ours."""
+    program = _parsed(deserialize_pte_binary, data).program
+    _require_present(program.execution_plan)
+    for plan in program.execution_plan:
+        _require_whole(program, plan)
+    return program
+
+
+def _parsed(parse: Callable[[bytes], Any], data: bytes) -> Any:
     with flatc_found():
-        return deserialize_pte_binary(data).program
+        try:
+            return parse(data)
+        except Exception as error:
+            if is_from_outside(error):
+                raise
+            raise DamagedProgram(f"ExecuTorch cannot parse it: {type(error).__name__}") from error
+
+
+def _require_whole(program: Any, plan: Any) -> None:
+    _require_present(plan.values, plan.inputs, plan.outputs, plan.chains, plan.operators)
+    _require_present(plan.delegates, plan.non_const_buffer_sizes)
+    _require_present(*(chain.instructions for chain in plan.chains))
+    _require_present(*(delegate.compile_specs for delegate in plan.delegates))
+    _require_within(plan.values, [*plan.inputs, *plan.outputs])
+    _require_within(program.backend_delegate_data, [d.processed.index for d in plan.delegates])
+    for value in (each.val for each in plan.values):
+        if isinstance(value, LISTS_OF_VALUES):
+            _require_present(value.items)
+            _require_within(plan.values, [item for item in value.items if item != -1])
+        elif isinstance(value, schema.Tensor):
+            _require_present(value.sizes, value.dim_order)
+            is_sound = sorted(value.dim_order) == list(range(len(value.sizes)))
+            if not is_sound or min(value.sizes, default=0) < 0:
+                raise DamagedProgram("a tensor has impossible sizes or dims")
+            _parsed(get_scalar_type, value.scalar_type)
+            constant_bytes(program, value)
+    for call in instructions(plan):
+        if isinstance(call, schema.KernelCall | schema.DelegateCall):
+            _require_present(call.args or None)
+        if isinstance(call, schema.KernelCall):
+            _require_within(plan.operators, [call.op_index])
+        elif isinstance(call, schema.DelegateCall):
+            _require_within(plan.delegates, [call.delegate_index])
+        _require_within(plan.values, values_used_by(call))
+
+
+def _require_present(*parts: object) -> None:
+    """A list that a flatbuffer lacks is read as None."""
+    if any(part is None for part in parts):
+        raise DamagedProgram("a part of it is missing")
+
+
+def _require_within(table: Sized | None, indices: Iterable[int]) -> None:
+    if not all(0 <= index < len(table or ()) for index in indices):
+        raise DamagedProgram("it refers to a part that it does not have")
 
 
 def kernels(program: Any) -> tuple[str, ...]:
     """The CPU kernels that the firmware must link, named as its build wants them."""
-    names = {_kernel(op) for plan in program.execution_plan for op in plan.operators}
+    names = {kernel_name(op) for plan in program.execution_plan for op in plan.operators}
     return tuple(sorted(names))
+
+
+def kernel_name(operator: Any) -> str:
+    return f"{operator.name}.{operator.overload}".rstrip(".")
 
 
 def computing_plans(program: Any) -> list[Any]:
     """All methods but those that return a constant, such as an input's scale."""
-    return [
-        plan
-        for plan in program.execution_plan
-        if plan.inputs or any(chain.instructions for chain in plan.chains)
-    ]
+    return [plan for plan in program.execution_plan if plan.inputs or instructions(plan)]
 
 
-def read_plan(plan: Any, target: Placement) -> list[FlowNode]:
-    reader = _Reader(plan, target)
-    for index in plan.inputs:
-        reader.add(FlowNode("input", is_float=is_float(plan.values[index].val)), [index])
-    for chain in plan.chains:
-        for instruction in chain.instructions:
-            reader.read(instruction.instr_args)
-    outputs = (
-        FlowNode("output", reader.writers([index]), is_float=is_float(plan.values[index].val))
-        for index in plan.outputs
-    )
-    return [*reader.flow, *outputs]
+def instructions(plan: Any) -> list[Any]:
+    return [each.instr_args for chain in plan.chains for each in chain.instructions]
+
+
+def values_used_by(call: Any) -> list[int]:
+    """Those that an instruction reads or writes. A kernel's last one is its result."""
+    if isinstance(call, schema.KernelCall | schema.DelegateCall):
+        return list(call.args)
+    if isinstance(call, schema.MoveCall):
+        return [call.move_from, call.move_to]
+    return [call.cond_value_index] if isinstance(call, schema.JumpFalseCall) else []
+
+
+def expanded(plan: Any, indices: Sequence[int]) -> list[int]:
+    """With the tensors of each list in place of the list."""
+    found = []
+    for index in indices:
+        value = plan.values[index].val
+        is_list = isinstance(value, schema.TensorList | schema.OptionalTensorList)
+        found += [item for item in value.items if item >= 0] if is_list else [index]
+    return found
+
+
+def delegate_in(program: Any, delegate: Any) -> Delegate:
+    payload = bytes(program.backend_delegate_data[delegate.processed.index].data)
+    return Delegate(delegate.id, delegate.compile_specs, payload)
+
+
+def constant_bytes(program: Any, value: Any) -> bytes | None:
+    """None for anything but a constant tensor that the `.pte` itself holds."""
+    # With planned memory, the index is that of a buffer's initial value, in another table.
+    if not isinstance(value, schema.Tensor) or not value.data_buffer_idx or value.allocation_info:
+        return None
+    if value.extra_tensor_info and value.extra_tensor_info.location:
+        return None
+    _require_within(program.constant_buffer, [value.data_buffer_idx])
+    stored: bytes = program.constant_buffer[value.data_buffer_idx].storage
+    if len(stored) < size_of(value):
+        raise DamagedProgram("a constant is shorter than its shape")
+    return stored[: size_of(value)]
+
+
+def size_of(tensor: Any) -> int:
+    """In bytes."""
+    return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)
 
 
 def is_float(value: Any) -> bool:
     return isinstance(value, schema.Tensor) and get_scalar_type(value.scalar_type).is_floating_point
-
-
-def _kernel(operator: Any) -> str:
-    return f"{operator.name}.{operator.overload}".rstrip(".")
-
-
-class _Reader:
-    def __init__(self, plan: Any, target: Placement) -> None:
-        self.flow: list[FlowNode] = []
-        self._plan = plan
-        self._target = target
-        self._writer: dict[object, FlowNode] = {}
-
-    def add(self, node: FlowNode, written: list[int]) -> None:
-        self.flow.append(node)
-        for index in written:
-            self._writer[index] = self._writer[self._address(index)] = node
-
-    def writers(self, indices: list[int]) -> list[FlowNode]:
-        # A view has no instruction that writes it, so its writer is found by address.
-        return [
-            self._writer.get(index) or self._writer.get(self._address(index)) or FlowNode("inner")
-            for index in indices
-        ]
-
-    def read(self, call: Any) -> None:
-        if isinstance(call, schema.KernelCall):
-            self._read_kernel(call)
-        elif isinstance(call, schema.DelegateCall):
-            self._read_delegate(call)
-        elif isinstance(call, schema.MoveCall):
-            self.add(FlowNode("inner", self.writers([call.move_from])), [call.move_to])
-        elif isinstance(call, schema.JumpFalseCall) and self._is_a_test(call.cond_value_index):
-            branch = CpuOp(op="higher_order.cond")
-            self.add(FlowNode("op", self.writers([call.cond_value_index]), branch), [])
-
-    def _read_kernel(self, call: Any) -> None:
-        name = _kernel(self._plan.operators[call.op_index]).replace("::", ".")
-        if is_alias := name.startswith("executorch_prim.et_view"):
-            name = VIEW
-        written = self._expanded(call.args[-1:])
-        read = [index for index in self._expanded(call.args) if index not in written]
-        values = (self._plan.values[index].val for index in (*read, *written))
-        role = role_on(self._target, Step(name, [*filter(None, map(tensor_of, values))], is_alias))
-        self.add(op_node(CpuOp(op=name), self.writers(read), role), written)
-
-    def _read_delegate(self, call: Any) -> None:
-        delegate = self._plan.delegates[call.delegate_index]
-        # Inputs come first, and nothing marks where the outputs begin.
-        written = [index for index in call.args[1:] if index not in self._writer]
-        inputs = self.writers([index for index in call.args if index not in written])
-        node = FlowNode("delegate", inputs)
-        if reason := self._target.why_foreign(delegate.id, delegate.compile_specs):
-            node = FlowNode("op", inputs, CpuOp(op=f"delegate.{delegate.id}", reason=reason))
-        self.add(node, written)
-
-    def _is_a_test(self, index: int) -> bool:
-        """The jump over a `cond`'s other branch tests a constant, and is no op of its own."""
-        return index in self._writer or not isinstance(self._plan.values[index].val, schema.Bool)
-
-    def _expanded(self, indices: list[int]) -> list[int]:
-        expanded = []
-        for index in indices:
-            value = self._plan.values[index].val
-            is_list = isinstance(value, schema.TensorList | schema.OptionalTensorList)
-            expanded += [item for item in value.items if item >= 0] if is_list else [index]
-        return expanded
-
-    def _address(self, index: int) -> object:
-        place = getattr(self._plan.values[index].val, "allocation_info", None)
-        return (place.memory_id, place.memory_offset) if place else index

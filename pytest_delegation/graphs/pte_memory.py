@@ -1,28 +1,18 @@
 """The buffers that a serialized program has the runtime set aside, and its delegates."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from executorch.exir import schema
-from executorch.exir.tensor import get_scalar_type
 
-from .pte import is_float
-
-
-class Delegate(NamedTuple):
-    backend_id: str
-    compile_specs: Sequence[Any]
-    payload: bytes
+from .placement import Delegate
+from .pte import delegate_in, is_float, size_of
 
 
 def delegates(program: Any) -> list[Delegate]:
     """Each once, however many calls share it."""
     by_index = {d.processed.index: d for plan in program.execution_plan for d in plan.delegates}
-    return [
-        Delegate(each.id, each.compile_specs, bytes(program.backend_delegate_data[index].data))
-        for index, each in by_index.items()
-    ]
+    return [delegate_in(program, each) for each in by_index.values()]
 
 
 def planned_bytes(program: Any) -> int:
@@ -32,7 +22,7 @@ def planned_bytes(program: Any) -> int:
 
 def unplanned_io_bytes(program: Any) -> int:
     return sum(
-        _size(tensor)
+        size_of(tensor)
         for plan in program.execution_plan
         for tensor in _boundary(plan)
         if not tensor.allocation_info and not tensor.data_buffer_idx
@@ -45,7 +35,7 @@ def float_io_bytes(program: Any) -> int:
     for plan in program.execution_plan:
         ends: dict[int, int] = {}
         for buffer, start, size in sorted(
-            (place.memory_id, place.memory_offset, _size(tensor))
+            (place.memory_id, place.memory_offset, size_of(tensor))
             for tensor in _boundary(plan)
             if (place := tensor.allocation_info) and is_float(tensor)
         ):
@@ -58,7 +48,3 @@ def float_io_bytes(program: Any) -> int:
 def _boundary(plan: Any) -> Iterator[Any]:
     values = (plan.values[index].val for index in {*plan.inputs, *plan.outputs})
     return (value for value in values if isinstance(value, schema.Tensor))
-
-
-def _size(tensor: Any) -> int:
-    return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)

@@ -33,6 +33,9 @@ def state_conversions(program: ExportedProgram) -> dict[Node, str]:
         name = signature.inputs_to_buffers.get(node.name, "")
         if name in signature.buffers_to_mutate.values():
             found |= dict.fromkeys(filter(is_quantize, node.users), name)
+            # Serializing adds a copy of the next value into the buffer.
+            for copy in (user for user in node.users if _overwrites(user, node)):
+                found |= dict.fromkeys(filter(is_dequantize, copy.all_input_nodes), name)
         if name := signature.buffers_to_mutate.get(node.name, ""):
             found |= dict.fromkeys(filter(is_dequantize, [node, *node.all_input_nodes]), name)
     return found

@@ -57,6 +57,13 @@ class ToolError(Exception):
         self.inconclusive = inconclusive
 
 
+class DamagedProgram(ToolError):
+    """A `.pte` does not hold what its format promises."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem, transient=False)
+
+
 def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`, else name the nearest spelling."""
     if isinstance(value, str) and value in choices:

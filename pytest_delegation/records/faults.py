@@ -1,6 +1,7 @@
 """What a result says is at fault in a program."""
 
-from .result import CpuOp, Divergence, Findings, Result
+from .policy import op_family
+from .result import CpuOp, DeviceFault, Divergence, Findings, Result
 
 
 def is_broken(result: Result) -> bool:
@@ -21,6 +22,12 @@ def uses_the_device(findings: Findings) -> bool:
 def unwanted_ops(result: Result) -> tuple[CpuOp, ...]:
     """Those on the CPU that `allow` does not cover."""
     return tuple(op for op in result.cpu_ops if not op.allowed)
+
+
+def faults_to_mend(findings: Findings) -> tuple[DeviceFault, ...]:
+    """The device faults, less those of ops that have to leave the CPU anyway."""
+    unwanted = {op_family(op.op) for op in findings.cpu_ops if not op.allowed}
+    return tuple(fault for fault in findings.device_faults if op_family(fault.op) not in unwanted)
 
 
 def wrong_layer(result: Result) -> Divergence | None:

@@ -16,6 +16,9 @@ Status = Literal[
 Stage = Literal[
     "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
 ]
+# A tensor that the NPU does not exchange as its call does; a dim order that a kernel cannot take;
+# a kernel that was set up for another core; and any other reason for which a kernel refuses.
+FaultKind = Literal["interface", "layout", "core", "kernel"]
 
 # How the reason of a `CpuOp` ends if the op only converts a buffer.
 FLOAT_STATE = "is kept in float, and converted on each call"
@@ -57,6 +60,16 @@ class CpuOp(Place):
     reason: str | None = None
     method: str = "forward"
     allowed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFault(Place):
+    """A step of the serialized program that the device's runtime would refuse, or get wrong."""
+
+    kind: FaultKind
+    problem: str
+    decomposed_from: str | None = None
+    method: str = "forward"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,6 +332,7 @@ class Findings:
     optimized_ops: int | None = None
     methods_without_delegate: tuple[str, ...] = ()
     cpu_ops: tuple[CpuOp, ...] = ()
+    device_faults: tuple[DeviceFault, ...] = ()
     error: StageError | None = None
     numerics: Numerics | None = None
     accuracy: Accuracy | None = None
@@ -331,6 +345,8 @@ class Findings:
     program_inputs: tuple[ProgramTensor | None, ...] = ()
     program_outputs: tuple[ProgramTensor | None, ...] = ()
     kernels: tuple[str, ...] = ()
+    # Those of them that ExecuTorch does not come with.
+    missing_kernels: tuple[str, ...] = ()
     graph: tuple[GraphNode, ...] = ()
 
 

@@ -55,7 +55,10 @@ def batch_cause(result: Result) -> list[str]:
 
 def _suspects_input(result: Result) -> bool:
     """Whether a reader might blame the input, so that clearing it is worth a line."""
-    return result.status != "over_budget" and not (result.error and result.error.stage == "export")
+    # A device fault names its own cause, which can be a dim order that the input has no part in.
+    if result.status == "over_budget" or (result.status == "mismatch" and result.device_faults):
+        return False
+    return not (result.error and result.error.stage == "export")
 
 
 def _passes(result: Result) -> str:

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from textwrap import indent
 
-from ..records.faults import target_has_delegates, unwanted_ops, uses_the_device, wrong_layer
+from ..records.faults import (
+    faults_to_mend,
+    target_has_delegates,
+    unwanted_ops,
+    uses_the_device,
+    wrong_layer,
+)
 from ..records.figures import lacks_entry
 from ..records.result import CpuOp, Result
 from .advice import untried_advice
@@ -50,7 +56,7 @@ def headline(result: Result) -> str:
         "fallback": "is not fully delegated to"
         if target_has_delegates(result)
         else "is not fully optimized for",
-        "mismatch": "computes wrong numbers on",
+        "mismatch": "would not work on" if result.device_faults else "computes wrong numbers on",
         "degraded": f"{harm} quantization for",
         "over_budget": "is over budget on",
         "regressed": "is worse than its baseline on",
@@ -70,6 +76,7 @@ def failure_identity(result: Result) -> object:
     return (
         (result.model, result.target, result.status, result.error, result.layout_is_cause),
         unwanted_ops(result),
+        faults_to_mend(result),
         frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
         layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..records.faults import target_has_delegates, unwanted_ops, wrong_layer
+from ..records.faults import faults_to_mend, target_has_delegates, unwanted_ops, wrong_layer
 from ..records.result import Fix, Result
 from .wording import at_most, indented
 
@@ -15,7 +15,8 @@ def what_remains(result: Result) -> tuple[str, ...]:
     lines = [f"on the CPU: {op.title}" for op in unwanted_ops(result)]
     if error := result.error:
         lines.append(f"an error in stage {error.stage}: {error.message.splitlines()[0]}")
-    if layer or result.status == "mismatch":
+    lines += [f"would not work: {fault.title}" for fault in faults_to_mend(result)]
+    if layer or (result.status == "mismatch" and not result.device_faults):
         lines.append(f"wrong numbers, first at {layer.title}" if layer else "wrong numbers")
     if result.status == "fallback" and not lines:
         lines.append(nothing_runs(result))

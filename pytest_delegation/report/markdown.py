@@ -15,6 +15,7 @@ _MATRIX_BYTES = 16_000
 _FIGURE_BYTES = 12_000
 _FAILURE_BYTES = 22_000
 _NOTE_BYTES = 2_500
+_KERNEL_BYTES = 800
 _MAX_DIAGNOSIS = 4_000
 
 
@@ -24,6 +25,7 @@ def render(run: Run) -> str:
         parts += [_matrix(run), "; ".join(f"`{m}`: {text}" for m, text in run.legend.items())]
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
     warnings = [_note(code(warning), entries) for warning, entries in run.warnings.items()]
+    kernels = [_note(code(line), entries) for line, entries in run.kernels_to_bring.items()]
     moved = [_note(line, entries) for line, entries in moved_from_baseline(run).items()]
     unused = [
         f"- {code(test)}: no case in this run needed {', '.join(map(code, ops))}"
@@ -37,6 +39,7 @@ def render(run: Run) -> str:
         "Changes that pass": _fitted(moved, _NOTE_BYTES),
         "Cheaper layouts": _fitted(cheaper, _NOTE_BYTES),
         "Warnings": _fitted(warnings, _NOTE_BYTES),
+        "Kernels that the firmware must bring": _fitted(kernels, _KERNEL_BYTES),
         "Unused `allow` entries": _fitted(unused, _NOTE_BYTES),
         "Baseline entries whose tests are gone": _fitted(gone, _NOTE_BYTES),
     }

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
+from ..records.faults import faults_to_mend
+from ..records.policy import op_family
 from ..records.recipe import how_to_keep_values
-from ..records.result import Comparison, Divergence, Numerics, Result
+from ..records.result import Comparison, DeviceFault, Divergence, Numerics, Result
 from .wording import counted, indented, ranges
 
 _MAX_OUTPUTS = 3
+_MAX_FAULTS = 4
 
 
 def mismatches(result: Result) -> Iterator[list[str]]:
+    yield from _device_faults(result)
     if result.lost_buffer_updates:
         yield [
             f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
@@ -24,6 +28,30 @@ def mismatches(result: Result) -> Iterator[list[str]]:
         ]
     if result.numerics and not result.numerics.matches:
         yield from _wrong_numbers(result.numerics)
+
+
+def _device_faults(result: Result) -> Iterator[list[str]]:
+    faults = list(dict.fromkeys(faults_to_mend(result)))
+    allowed = {op_family(op.op) for op in result.cpu_ops if op.allowed}
+    said: set[str] = set()
+    for fault in faults[:_MAX_FAULTS]:
+        problem, *notes = _sentences(fault.problem)
+        if op_family(fault.op) in allowed:
+            notes.append("allow accepts an op on the CPU, but not one that cannot work there.")
+        unsaid = [note for note in notes if note not in said]
+        said.update(notes)
+        yield [_place(fault), *indented([fault.source_line, problem, *unsaid])]
+    if more := faults[_MAX_FAULTS:]:
+        yield [f"And {counted(len(more), 'more step')}: {', '.join(sorted({f.op for f in more}))}"]
+
+
+def _sentences(problem: str) -> list[str]:
+    """A problem is worded like the reason of a CPU op, which it may also be."""
+    return [f"{line[0].upper()}{line[1:].removesuffix('.')}." for line in problem.splitlines()]
+
+
+def _place(fault: DeviceFault) -> str:
+    return fault.title if fault.method == "forward" else f"{fault.title}, method {fault.method}"
 
 
 def _wrong_numbers(numerics: Numerics) -> Iterator[list[str]]:

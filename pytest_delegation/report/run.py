@@ -20,7 +20,7 @@ PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 LEGEND = {
     "ok": "passed",
     "CPU": "an operation fell back to the CPU",
-    "WRONG": "computes wrong numbers",
+    "WRONG": "computes wrong numbers, or would not run",
     "LOSSY": "loses too much to quantization",
     "OVER": "over budget",
     "WORSE": "worse than the baseline",
@@ -30,6 +30,10 @@ LEGEND = {
     "xfail": "expected failure",
     "skip": "skipped",
 }
+_NO_KERNEL = (
+    "ExecuTorch has no kernel for {}, so it was not tried. "
+    "The program loads only if your firmware registers one."
+)
 _MARKS = {
     "fallback": "CPU",
     "mismatch": "WRONG",
@@ -220,6 +224,20 @@ class Run:
             for warning in entry.warnings:
                 warned.setdefault(warning, []).append(entry)
         return warned
+
+    @cached_property
+    def kernels_to_bring(self) -> dict[str, list[Entry]]:
+        """A sentence for each allowed op without a kernel.
+
+        It is no warning, because a team that has such a kernel could never pass a strict run.
+        """
+        needed: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            allowed = {op_family(op.op) for op in entry.cpu_ops if op.allowed}
+            for kernel in entry.missing_kernels:
+                if op_family(kernel) in allowed:
+                    needed.setdefault(_NO_KERNEL.format(kernel), []).append(entry)
+        return needed
 
     @cached_property
     def unused_allow(self) -> dict[str, list[str]]:

@@ -72,6 +72,8 @@ def _caught(run: Run) -> Iterator[str]:
 def _warnings(run: Run) -> Iterator[str]:
     for warning, entries in run.warnings.items():
         yield from _note(f"Warning: {warning}", entries)
+    for sentence, entries in run.kernels_to_bring.items():
+        yield from _note(sentence, entries)
 
 
 def _against_baseline(run: Run) -> Iterator[str]:

@@ -10,9 +10,9 @@ from typing import Any
 from ..records.case_key import CaseKey, key_of
 from ..records.difference import StoredRun
 from ..records.errors import DelegationSetupError
-from ..records.faults import wrong_layer
+from ..records.faults import faults_to_mend, wrong_layer
 from ..records.figures import Figures, Recorded, figures_of, lacks_entry
-from ..records.result import Result, Stage, Status
+from ..records.result import FaultKind, Result, Stage, Status
 from .baseline import Entries, parse_baseline
 from .document import damaged, read_document, require_version
 
@@ -124,7 +124,7 @@ def _structured(document: Mapping[str, Any], path: Path) -> _Report:
     converter = make_converter()
     # Later releases may add to these.
     converter.register_structure_hook_func(
-        lambda kind: kind in (Status, Stage), lambda v, _: str(v)
+        lambda kind: kind in (FaultKind, Status, Stage), lambda v, _: str(v)
     )
     try:
         return converter.structure(document, _Report)
@@ -148,6 +148,8 @@ def _first_release_figures(result: Result) -> Figures:
 def _reason(result: Result) -> str | None:
     if result.error and not lacks_entry(result):
         return shorten(f"In stage {result.error.stage}: {result.error.message}", _REASON_LENGTH)
+    if faults := faults_to_mend(result):
+        return shorten(f"{faults[0].title}: {faults[0].problem}", _REASON_LENGTH)
     if layer := wrong_layer(result):
         return f"It first goes wrong at {layer.title}."
     return None

@@ -101,7 +101,14 @@ class CortexMTarget(Target):
         return f"this delegate belongs to {backend_id}, and a Cortex-M alone runs no delegate"
 
     def role_of(self, step: Step) -> Role:
-        return roles.role_of(step)
+        role = roles.role_of(step)
+        # A graph's steps have no arguments. It is the serialized program that is judged.
+        if role.kind == "kernel" and not role.fault and step.arguments:
+            from .cores import why_not_on
+
+            if problem := why_not_on(self.name, step, self.names):
+                return Role("kernel", problem, fault="core")
+        return role
 
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool

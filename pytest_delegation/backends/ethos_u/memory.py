@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...graphs.pte_memory import Delegate
+from ...graphs.placement import Delegate
 from ...records.result import DelegateMemory, Estimates
 from .compiled_for import Flags, flags_of
 from .payload import read_sizes

@@ -11,11 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ...graphs.placement import Delegate, Operand, Role, Step
 from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...records.errors import DelegationSetupError, ToolError
-from ...records.result import CpuOp, DelegateMemory, Estimates
+from ...records.result import CpuOp, DelegateMemory, DeviceFault, Estimates
 from ...records.settings import Settings
+from ..cortex_m.layouts import why_misread
 from ..protocol import Lowered, Simulator, Target, of_another_backend
 from ..requirements import executorch_release, require_module, require_release
 from . import vela, vela_config
@@ -25,7 +27,6 @@ from .compiled_for import Flags, flags_of, why_not_for
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...graphs.pte_memory import Delegate
     from ...records.recipe import Recipe
 
 _BACKEND_ID = "EthosUBackend"
@@ -167,6 +168,18 @@ class EthosUTarget(Target):
             return of_another_backend(backend_id, "Ethos-U")
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
 
+    def role_of(self, step: Step) -> Role:
+        # A script may put CMSIS-NN's kernels in the place of the ops that the NPU leaves.
+        problem = why_misread(step) if step.op.startswith("cortex_m.") else None
+        return Role("op", problem, fault="layout" if problem else None)
+
+    def faults_of_call(
+        self, delegate: Delegate, inputs: Sequence[Operand], outputs: Sequence[Operand]
+    ) -> list[DeviceFault]:
+        from .binding import faults_of_call
+
+        return faults_of_call(delegate.payload, inputs, outputs, self.name)
+
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
     ) -> tuple[CpuOp, ...]:
@@ -191,7 +204,8 @@ class EthosUTarget(Target):
         ini = vela_config.given_ini(self._board)
         if self._board.config_ini is not None:
             ini = shutil.copyfile(self._ini, folder / "vela.ini").name
-        return {"name": self.name, "settings": {k: v for k, v in self._settings(ini).items() if v}}
+        settings = {key: value for key, value in self._settings(ini).items() if value}
+        return {"name": self.name, "settings": settings}
 
 
 def _as_unquantized(op: CpuOp) -> CpuOp:

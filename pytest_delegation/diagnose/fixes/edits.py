@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..ops import Op
-from ..rewrites import REWRITES, Code, Rewrite
+from ..rewrites import COPIES, REWRITES, Code, Rewrite
 from ..rewrites.registry import names_in
 from .layers import Layer, is_whole_layer, layer_of
 from .written_calls import WrittenCall, WrittenCalls
@@ -30,9 +30,10 @@ class Edits:
         self._ops = ops
         self._calls = WrittenCalls(ops, model)
 
-    def of(self, op: Op) -> Iterator[Edit]:
+    def of(self, op: Op, *, needs_copy: bool = False) -> Iterator[Edit]:
+        rewrites = (*COPIES, *REWRITES) if needs_copy else REWRITES
         # A size that depends on the data cannot be written down.
-        for rewrite in REWRITES if op.has_known_shapes else ():
+        for rewrite in rewrites if op.has_known_shapes else ():
             if code := rewrite.code_for(op):
                 yield self._placed(rewrite, code, op)
 

@@ -6,7 +6,7 @@ from typing import get_args
 from ...graphs.sizes import size_ranges
 from ...inputs.dynamic import at_extreme_sizes
 from ...isolation.output import muted
-from ...records.faults import is_broken, unwanted_ops, wrong_layer
+from ...records.faults import faults_to_mend, is_broken, unwanted_ops, wrong_layer
 from ...records.result import Result, Stage
 from ..alike import fails_alike
 from ..ops import ops_of
@@ -14,7 +14,7 @@ from ..subject import Subject
 from ..trials import Trials
 from .edits import Edit, Edits
 from .splice import REWRITTEN, computes_the_same, spliced
-from .suspects import faults_of, is_dragged_along, is_relu, suspects_of
+from .suspects import faults_of, is_dragged_along, is_relu, layout_faults, suspects_of
 
 _STAGES = get_args(Stage)
 
@@ -63,14 +63,16 @@ class Search:
         if is_blind and not (self.result.error or (numerics and not numerics.matches)):
             return []
         root = self._subject.resources.root
-        suspects = self._ops if is_blind else suspects_of(self.result, self._ops, root)
+        suspects = self._ops if is_blind else suspects_of(faults_of(self.result), self._ops, root)
+        misread = suspects_of(layout_faults(self.result), self._ops, root)
         batch: list[Edit] = []
         # A ReLU has a rewrite whatever its arguments are, so it is the least likely to be at fault.
         for op in sorted(suspects, key=is_relu):
             if is_dragged_along(op, [each for edit in batch for each in edit.ops]):
                 continue
             taken = {each for edit in (*self.kept, *batch) for each in edit.ops}
-            free = (edit for edit in self._edits.of(op) if taken.isdisjoint(edit.ops))
+            edits = self._edits.of(op, needs_copy=op in misread)
+            free = (edit for edit in edits if taken.isdisjoint(edit.ops))
             batch += [edit for edit in free if edit not in self.refused][:1]
         if batch and (is_blind or self._one_kind_at_a_time):
             return [edit for edit in batch if edit.code.name == batch[0].code.name]
@@ -99,10 +101,10 @@ class Search:
         return [edit for number, edit in numbered if f"{REWRITTEN}:{number}" in sources]
 
 
-def _distance(result: Result) -> tuple[int, int]:
+def _distance(result: Result) -> tuple[int, int, int]:
     """From a pass."""
     stages_left = len(_STAGES) - _STAGES.index(result.error.stage) if result.error else 0
-    return stages_left, len(unwanted_ops(result))
+    return stages_left, len(unwanted_ops(result)), len(faults_to_mend(result))
 
 
 def _is_progress(before: Result, after: Result) -> bool:

@@ -44,6 +44,12 @@ def settings_for(subject: Subject) -> Iterator[Setting]:
     elif is_broken(failure) and case.numerics != "fvp" and (other := case.target.other_family):
         changed = replace(case, target=resolve_target(other))
         yield Setting(f"another {case.target.device}", f'target="{other}"', model, changed)
+    # Vela loses outputs among the transposes that an input in another order needs.
+    is_dropped = any(fault.kind == "interface" for fault in failure.device_faults)
+    if is_dropped and model.example.in_layout("channels_last").describe() != failure.inputs:
+        changed = replace(case, layout="channels_last")
+        summary = "inputs that the firmware feeds in channels-last order"
+        yield Setting(summary, 'layouts="channels_last"', model, changed)
     lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)
     if (
         lacks_ram

@@ -5,21 +5,29 @@ from pathlib import Path
 
 from ...graphs.exported import short_name, upstream
 from ...graphs.sources import called_function, place_of
-from ...records.faults import unwanted_ops, wrong_layer
-from ...records.result import CpuOp, Divergence, Place, Result
+from ...records.faults import faults_to_mend, target_has_delegates, unwanted_ops, wrong_layer
+from ...records.result import CpuOp, DeviceFault, Divergence, Place, Result
 from ..ops import Op
 from ..rewrites.constants import is_finished_grid
 
 
 def faults_of(result: Result) -> list[Place]:
-    return [*unwanted_ops(result), *filter(None, [wrong_layer(result)])]
+    """Those that another way to write an op can mend."""
+    at_ops = (fault for fault in faults_to_mend(result) if fault.kind in ("layout", "kernel"))
+    return [*unwanted_ops(result), *at_ops, *filter(None, [wrong_layer(result)])]
 
 
-def suspects_of(result: Result, ops: Sequence[Op], root: Path) -> list[Op]:
+def layout_faults(result: Result) -> list[Place]:
+    """A copy brings no op into a delegate, but can get it one of CMSIS-NN's kernels."""
+    faults = faults_to_mend(result) if target_has_delegates(result) else result.device_faults
+    return [fault for fault in faults if fault.kind == "layout"]
+
+
+def suspects_of(faults: Sequence[Place], ops: Sequence[Op], root: Path) -> list[Op]:
     """In the order of the graph."""
     places = {op: place_of(op.result, root) for op in ops}
     found = set()
-    for fault in faults_of(result):
+    for fault in faults:
         nearby = [op for op in ops if not fault.where or places[op].layer_key == fault.layer_key]
         named = [op for op in nearby if _names(op) & _names_of_fault(fault)]
         found |= {*named} if named or not fault.where else {*nearby}
@@ -47,7 +55,7 @@ def _names(op: Op) -> set[str]:
 
 
 def _names_of_fault(fault: Place) -> set[str | None]:
-    origin = fault.decomposed_from if isinstance(fault, CpuOp) else None
+    origin = fault.decomposed_from if isinstance(fault, CpuOp | DeviceFault) else None
     return {origin, [*fault.op.split("."), ""][1].rstrip("_").removesuffix("_copy")}
 
 

@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     resizing,
     shapes,
 )
+from .copies import COPIES
 from .registry import REWRITES, Code, Rewrite
 
-__all__ = ["REWRITES", "Code", "Rewrite"]
+__all__ = ["COPIES", "REWRITES", "Code", "Rewrite"]

@@ -1,0 +1,239 @@
+"""Read the dataflow of one method of a serialized program. This is what the device will run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from executorch.exir import schema
+
+from ..records.result import CpuOp, ProgramTensor
+from . import pte
+from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
+from .dataflow import VIEW, FlowNode, Kind, op_node
+from .origins import Origins
+from .placement import Operand, Placement, Step, role_on
+from .pte_interface import tensor_of
+
+_DYNAMIC_VIEW = "executorch_prim.et_view"
+_WRITE_BACK = "aten.copy_"
+
+
+class KernelCall(NamedTuple):
+    op: CpuOp
+    # As the runtime names it.
+    kernel: str
+    plan: Any
+    instruction: Any
+
+
+class Method(NamedTuple):
+    flow: list[FlowNode]
+    kernel_calls: list[KernelCall]
+
+
+def read_method(program: Any, plan: Any, target: Placement, origins: Origins) -> Method:
+    reader = _Reader(program, plan, target, origins)
+    reader.read()
+    return Method(reader.flow, reader.kernel_calls)
+
+
+class _Reader:
+    def __init__(self, program: Any, plan: Any, target: Placement, origins: Origins) -> None:
+        self.flow: list[FlowNode] = []
+        self.kernel_calls: list[KernelCall] = []
+        self._program, self._plan, self._target, self._origins = program, plan, target, origins
+        self._calls = pte.instructions(plan)
+        self._names = _names_at_the_boundary(plan)
+        self._writer: dict[int, FlowNode] = {}
+        # The value that was last written to each stretch of planned memory.
+        self._occupant: dict[object, int] = {}
+        self._was_read: set[int] = set()
+        self._delegates = 0
+        # For each `cond` that is being read: where it ends, and the values from before it.
+        self._branches: list[tuple[int, set[int]]] = []
+
+    def read(self) -> None:
+        for index in self._plan.inputs:
+            self._add(self._boundary("input", index, []), [index])
+        for position, call in enumerate(self._calls):
+            self._branches = [each for each in self._branches if position < each[0]]
+            if isinstance(call, schema.KernelCall):
+                self._read_kernel(call)
+            elif isinstance(call, schema.DelegateCall):
+                self._read_delegate(call, later=self._calls[position + 1 :])
+            elif isinstance(call, schema.MoveCall):
+                self._add(_across_a_branch(self._writers([call.move_from])), [call.move_to])
+            elif isinstance(call, schema.JumpFalseCall) and self._is_a_test(call.cond_value_index):
+                self._read_cond(call)
+        self._branches = []
+        for index in self._plan.outputs:
+            self._add(self._boundary("output", index, self._writers([index])), [])
+
+    def _boundary(self, kind: Kind, index: int, inputs: list[FlowNode]) -> FlowNode:
+        tensor = self._tensor(index)
+        detail = str(tensor.shape) if tensor else ""
+        return FlowNode(kind, inputs, detail=detail, is_float=pte.is_float(self._value(index)))
+
+    def _add(self, node: FlowNode, written: list[int]) -> None:
+        self.flow.append(node)
+        for index in written:
+            self._writer[index] = node
+            if memory := self._memory_of(index):
+                self._occupant[memory] = index
+
+    def _writers(self, indices: list[int]) -> list[FlowNode]:
+        for index in indices:
+            if (base := self._base_of(index)) is not None:
+                self._read_view(base, index)
+        self._was_read.update(indices)
+        return [self._writer_of(index) for index in indices]
+
+    def _writer_of(self, index: int) -> FlowNode:
+        writer = self._writer.get(index) or FlowNode("inner")
+        if self._branches and index in self._branches[-1][1]:
+            self._add(writer := _across_a_branch([writer]), [])
+        return writer
+
+    def _read_cond(self, jump: Any) -> None:
+        condition = self._writers([jump.cond_value_index])
+        self._add(FlowNode("op", condition, self._origins.control_flow()), [])
+        # The first branch ends in a jump over the second.
+        end = jump.destination_instruction
+        for last in self._calls[end - 1 : end]:
+            end = getattr(last, "destination_instruction", end)
+        self._branches.append((end, set(self._writer)))
+
+    def _base_of(self, index: int) -> int | None:
+        """A static view has no instruction. It is a new value in the memory of an earlier one."""
+        return None if index in self._writer else self._occupant.get(self._memory_of(index))
+
+    def _read_view(self, base: int, view: int) -> None:
+        step = Step(VIEW, self._tensors([base, view]), is_alias=True)
+        role = role_on(self._target, step)
+        node = op_node(self._origins.view(step.tensors[-1].shape), self._writers([base]), role)
+        if node.kind == "op" and not role.fault:
+            node.kind = "view"
+        self.flow.append(node)
+        self._writer[view] = node
+
+    def _read_kernel(self, call: Any) -> None:
+        name, arguments = _name_of(self._plan, call), call.args[:-1]
+        written = pte.expanded(self._plan, call.args[-1:])
+        read = [index for index in pte.expanded(self._plan, arguments) if index not in written]
+        is_alias = name.startswith(_DYNAMIC_VIEW)
+        step = Step(
+            VIEW if is_alias else name,
+            self._tensors([*read, *written]),
+            is_alias,
+            arguments=[self._plain(index) for index in arguments],
+            constants={
+                position: data
+                for position, index in enumerate(arguments)
+                if (data := pte.constant_bytes(self._program, self._value(index))) is not None
+            },
+        )
+        op = self._origins.view(step.tensors[-1].shape) if is_alias else self._origins.op(name)
+        # Serializing adds this copy to keep a buffer's next value. It is no op of the model.
+        if name == _WRITE_BACK:
+            node = FlowNode("inner", self._writers(read))
+        else:
+            node = op_node(op, self._writers(read), role_on(self._target, step))
+        self._add(node, written)
+        if not (is_alias or step.is_about_sizes):
+            kernel = pte.kernel_name(self._plan.operators[call.op_index])
+            self.kernel_calls.append(KernelCall(op, kernel, self._plan, call))
+
+    def _read_delegate(self, call: Any, later: Sequence[Any]) -> None:
+        delegate = pte.delegate_in(self._program, self._plan.delegates[call.delegate_index])
+        op, origin = CpuOp(op=f"delegate.{delegate.backend_id}"), self._origins.delegate()
+        split = origin.input_count if origin else self._count_inputs(call.args, later)
+        inputs = self._writers(call.args[:split])
+        if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
+            self._add(FlowNode("op", inputs, replace(op, reason=reason)), call.args[split:])
+            return
+        operands, known = [], origin.operands if origin else {}
+        for position, index in enumerate(call.args):
+            side = f"input {position}" if position < split else f"output {position - split}"
+            name = self._names.get(index, f"{side} of delegate {self._delegates}")
+            place, is_read_inside = known.get(position, (op, False))
+            tensor = self._tensor(index)
+            operands.append(
+                Operand(tensor=tensor, name=name, place=place, is_read_inside=is_read_inside)
+            )
+        self._delegates += 1
+        faults = self._target.faults_of_call(delegate, operands[:split], operands[split:])
+        detail = origin.contents if origin else ""
+        self._add(FlowNode("delegate", inputs, detail=detail, faults=faults), call.args[split:])
+
+    def _count_inputs(self, args: Sequence[int], later: Sequence[Any]) -> int:
+        """Nothing marks where a call's outputs begin. They are new values, numbered in a row."""
+        used = [index for call in later for index in pte.values_used_by(call)]
+        needed = {*pte.expanded(self._plan, used), *self._plan.outputs}
+
+        def is_output(index: int) -> bool:
+            if (base := self._base_of(index)) is None:
+                return index not in self._writer and not self._is_a_placeholder(index)
+            # It is a view, or it gets the memory of a tensor that is no longer needed.
+            is_alike = self._value(base).sizes == self._value(index).sizes
+            return base in self._was_read and (index in needed or is_alike)
+
+        count = len(args) - 1
+        while count > 0 and args[count - 1] + 1 == args[count] and is_output(args[count - 1]):
+            count -= 1
+        return max(count, 0)
+
+    def _is_a_placeholder(self, index: int) -> bool:
+        """Weights and buffers are numbered before the method's inputs."""
+        return index < max(self._plan.inputs, default=0)
+
+    def _is_a_test(self, index: int) -> bool:
+        """The jump over a `cond`'s other branch tests a constant, and is no op of its own."""
+        return index in self._writer or not isinstance(self._value(index), schema.Bool)
+
+    def _value(self, index: int) -> Any:
+        return self._plan.values[index].val
+
+    def _tensor(self, index: int) -> ProgramTensor | None:
+        return tensor_of(self._value(index))
+
+    def _tensors(self, indices: list[int]) -> list[ProgramTensor]:
+        return [tensor for index in indices if (tensor := self._tensor(index))]
+
+    def _plain(self, index: int) -> Any:
+        value = self._value(index)
+        if isinstance(value, schema.IntList):
+            return [getattr(self._value(item), "int_val", None) for item in value.items]
+        if isinstance(value, schema.Int | schema.Bool):
+            return value.int_val if isinstance(value, schema.Int) else value.bool_val
+        return tensor_of(value)
+
+    def _memory_of(self, index: int) -> object:
+        value = self._value(index)
+        if not (place := getattr(value, "allocation_info", None)):
+            return None
+        return place.memory_id, place.memory_offset, value.scalar_type, math.prod(value.sizes)
+
+
+def _across_a_branch(inputs: list[FlowNode]) -> FlowNode:
+    """A value on its way into or out of a branch. A conversion beside it belongs to the `cond`."""
+    return FlowNode("op", inputs)
+
+
+def _name_of(plan: Any, call: Any) -> str:
+    return pte.kernel_name(plan.operators[call.op_index]).replace("::", ".")
+
+
+def _names_at_the_boundary(plan: Any) -> dict[int, str]:
+    """By value, the input or output of the method that it is, before or after a conversion."""
+    inputs = {index: f"input {n}" for n, index in enumerate(plan.inputs)}
+    outputs = {index: f"output {n}" for n, index in enumerate(plan.outputs)}
+    names = outputs | inputs
+    for call in pte.instructions(plan):
+        if isinstance(call, schema.KernelCall):
+            source, result = call.args[0], call.args[-1]
+            if _name_of(plan, call).startswith(QUANTIZE_OPS) and source in inputs:
+                names[result] = inputs[source]
+            elif _name_of(plan, call).startswith(DEQUANTIZE_OPS) and result in outputs:
+                names[source] = outputs[result]
+    return names

@@ -9,9 +9,9 @@ from mlperf_tiny import ResNet8, initialised
 
 TARGET = "ethos-u55-128"
 BOARD = {
-    "system_config": "Doorbell_U55",
+    "system_config": "Ethos_U55_Doorbell",
     "memory_mode": "Shared_Sram",
-    "config_ini": str(Path(__file__).with_name("board.ini")),
+    "config_ini": str(Path(__file__).with_name("doorbell.ini")),
 }
 
 

@@ -92,6 +92,16 @@ def test_unchanged_case_is_reused_and_policy_applies_at_once(known):
     assert (wide.reused, wide.numerics.limit_steps) == (True, 7)
 
 
+def test_the_path_of_the_ini_file_is_in_the_key(known, tmp_path):
+    """The `.pte` holds it."""
+    longer = tmp_path / ("long" * 60) / "board.ini"
+    longer.parent.mkdir()
+    shutil.copy(ROOT / "example_models/board.ini", longer)
+    result = known(target=EthosU("ethos-u55-128", config_ini=longer, system_config="Doorbell_U55"))
+    assert passes_anew(result)
+    assert result.memory.pte_bytes > known().memory.pte_bytes + 200
+
+
 def test_a_first_limit_on_accuracy_lowers_nothing(check, make_resources):
     unchecked = partial(check, Conv(), image(), numerics="off", resources=make_resources())
     assert unchecked().accuracy is None

@@ -12,7 +12,7 @@ from ..protocol import Lowered
 from ..quantized_io import strip_lowered
 from .patches import delegates_reported, nodes_reported, vela_replaced
 from .tosa_runner import TosaDevice
-from .vela import VelaSession, combine
+from .vela import VelaSession, combine, printed_failure
 
 
 def lower_with_vela(
@@ -44,6 +44,8 @@ def lower_with_vela(
         costs=[cost for each in compiled for cost in each.costs],
         files=_log_file(session) | tosa_files,
     )
+    if failure := printed_failure(compiled):
+        return replace(lowered, error=failure)
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
     try:
         final = strip_lowered(edge) if quantized_io else edge

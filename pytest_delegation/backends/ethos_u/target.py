@@ -22,6 +22,7 @@ from ..protocol import Lowered, Simulator, Target, of_another_backend
 from ..requirements import executorch_release, require_module, require_release
 from . import vela, vela_config
 from .board import ACCELERATORS, EthosU
+from .bus import misleading_name_warning
 from .compiled_for import Flags, flags_of, why_not_for
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ class EthosUTarget(Target):
     def fingerprint(self) -> str:
         board = self._board
         settings = (board.name, board.system_config, board.memory_mode, self._flags, self.budgets)
-        return repr((*settings, self._ini.read_bytes()))
+        # The path goes into the `.pte` as it was given, and so changes its size.
+        return repr((*settings, vela_config.given_ini(board), self._ini.read_bytes()))
 
     def compile_spec(self, *, quantized: bool = True) -> Any:
         from executorch.backends.arm.ethosu import EthosUCompileSpec
@@ -198,6 +200,8 @@ class EthosUTarget(Target):
 
         own = [each for each in delegates if each.backend_id == _BACKEND_ID]
         warnings = [] if self._board.max_scratch_size else default_limit_warnings(own)
+        names = (misleading_name_warning(flags_of(each.compile_specs)) for each in own)
+        warnings += dict.fromkeys(filter(None, names))
         return memory_of(own, estimates, ini_of), warnings
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
@@ -205,7 +209,7 @@ class EthosUTarget(Target):
         if self._board.config_ini is not None:
             ini = shutil.copyfile(self._ini, folder / "vela.ini").name
         settings = {key: value for key, value in self._settings(ini).items() if value}
-        return {"name": self.name, "settings": settings}
+        return {"name": self.name, "settings": settings, "vela_error": vela.PRINTED_ERROR.pattern}
 
 
 def _as_unquantized(op: CpuOp) -> CpuOp:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from ...isolation.child import Child
 from ...records.errors import ToolError
 from ...records.result import Estimate, Estimates
 from ..protocol import OpCost
-from .compiled_for import parse_flags
+from .bus import fitting_name, with_section_renamed
+from .compiled_for import Flags, parse_flags
 from .op_costs import DATABASE_FLAGS, op_costs, read_database
 from .placement import Placement, read_placement
 from .vela_config import builtin_folder
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
 _COMMAND = re.compile(
     r"(?P<flags>.*) --output-dir=(?P<folder>.*)/output (?P=folder)/out\.tosa(?P<tail>.*)", re.DOTALL
 )
+# Vela prints these and then goes on, since only an assert would stop it and its wheel has none.
+PRINTED_ERROR = re.compile(
+    r"^(?:Error\b|Register command stream generator: |Invalid graph notation).*", re.MULTILINE
+)
+_MOST_ERRORS = 3
 
 
 def run_vela(arguments: list[str]) -> None:
@@ -43,6 +50,10 @@ class Compiled:
     # The part of its SRAM that no other delegate can use.
     sram_weight_bytes: int
     costs: list[OpCost]
+    flags: Flags
+    # What Vela was called with, but for its files.
+    arguments: list[str]
+    printed_errors: list[str]
 
 
 class VelaSession:
@@ -83,27 +94,62 @@ class VelaSession:
             *before.split(),
             *([f"--config={ini_for_child}"] if config else []),
             *after.split(),
-            *DATABASE_FLAGS,
-            f"--output-dir={folder / 'output'}",
-            str(folder / "out.tosa"),
         ]
         self.last_input = (folder / "out.tosa").read_bytes()
+        self._last = self._call(arguments, flags, ini, folder)
+
+    def _call(self, arguments: list[str], flags: Flags, ini: Path, folder: Path) -> Compiled:
+        tosa, output = folder / "out.tosa", folder / "output"
+        command = [*arguments, *DATABASE_FLAGS, f"--output-dir={output}", str(tosa)]
         try:
-            self._child.call("Vela", run_vela, arguments)
+            self._child.call("Vela", run_vela, command)
         finally:
-            self.log += f"$ vela {' '.join(arguments)}\n{self._child.output}\n"
-        summary = folder / "output" / f"out_summary_{flags['--system-config']}.csv"
+            self.log += f"$ vela {' '.join(command)}\n{self._child.output}\n"
+        summary = output / f"out_summary_{flags['--system-config']}.csv"
         estimate, sram_weights = _read_summary(summary, read_placement(ini, flags))
-        costs = op_costs(read_database(summary.parent), self.last_input, self._nodes)
-        self._last = Compiled(self.last_input, estimate, sram_weights, costs)
+        graph = tosa.read_bytes()
+        costs = op_costs(read_database(output), graph, self._nodes)
+        errors = list(dict.fromkeys(PRINTED_ERROR.findall(self._child.output)))
+        return Compiled(graph, estimate, sram_weights, costs, flags, arguments, errors)
+
+    def _with_cycles_of_its_own_bus(self, compiled: Compiled, name: str) -> Compiled:
+        """Compile it again under a name that suits the NPU, and take only the cycles from that."""
+        given = compiled.flags["--system-config"]
+        content = self._locate_ini(compiled.flags["--config"]).read_bytes()
+        with tempfile.TemporaryDirectory(prefix="delegation-") as temporary:
+            folder, ini = Path(temporary), Path(temporary, "renamed.ini")
+            ini.write_bytes(with_section_renamed(content, given, name))
+            (folder / "out.tosa").write_bytes(compiled.tosa)
+            changed = {"--config": str(ini), "--system-config": name}
+            arguments = [a for a in compiled.arguments if a.partition("=")[0] not in changed]
+            arguments += [f"{flag}={value}" for flag, value in changed.items()]
+            timed = self._call(arguments, compiled.flags | changed, ini, folder)
+        # The two schedules can have other operations. Those of one layer are added up later.
+        costs = [
+            *(replace(cost, cycles=0) for cost in compiled.costs),
+            *(replace(cost, sram_bytes=0, weight_bytes=0) for cost in timed.costs),
+        ]
+        estimate = replace(compiled.estimate, cycles=timed.estimate.cycles)
+        return replace(compiled, estimate=estimate, costs=costs)
 
     def note_node(self, node: Node) -> None:
         self._nodes[node.name] = node
 
     def note_delegate(self, payload: bytes) -> None:
         assert self._last is not None
-        self.by_payload[payload] = self._last
+        compiled = self._last
+        if name := fitting_name(compiled.flags):
+            compiled = self._with_cycles_of_its_own_bus(compiled, name)
+        self.by_payload[payload] = compiled
         self._nodes = {}
+
+
+def printed_failure(compiled: list[Compiled]) -> ToolError | None:
+    """For the delegates of the program. A probe must end as it does in the user's own script."""
+    if not (errors := [line for each in compiled for line in each.printed_errors]):
+        return None
+    first = "Vela printed an error and went on, so its commands for the NPU cannot be trusted:"
+    return ToolError("\n    ".join([first, *errors[:_MOST_ERRORS]]), transient=False)
 
 
 def combine(compiled: list[Compiled]) -> Estimates:

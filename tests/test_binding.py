@@ -24,7 +24,7 @@ def failure_of_file(folder, target=U55):
 
 
 class Pyramid(nn.Module):
-    """The first two levels have one shape, so only the graph tells which of them is lost."""
+    """All levels have one shape, so only the graph tells which of them are lost."""
 
     def __init__(self):
         super().__init__()
@@ -33,27 +33,28 @@ class Pyramid(nn.Module):
     def forward(self, x):
         fine = self.fine(x)
         middle = self.middle(fine)
-        return fine, self.coarse(middle)
+        return fine, middle, self.coarse(middle)
 
 
 @only_on((1, 6))
 def test_an_output_that_vela_drops(check, tmp_path):
     x = torch.randn(1, 1, 2, 2)
     result = check(Pyramid().eval(), x, numerics="off", artifacts=tmp_path, fixes=True)
-    (fault,) = result.device_faults
-    assert (result.status, fault.kind, fault.module) == ("mismatch", "interface", "fine")
+    assert result.status == "mismatch"
+    faults = [(fault.kind, fault.module) for fault in result.device_faults]
+    assert faults == [("interface", "fine"), ("interface", "middle")]
     for text in (
         "Pyramid would not work on ethos-u55-128",
         "fine = self.fine(x)",
         "Output 0, int8 (1, 2, 2, 2), is missing from the NPU's commands",
-        "The call has 2 outputs, and the commands have 1.",
+        "The call has 3 outputs, and the commands have 1.",
     ):
         assert text in describe_failure(result)
     assert ('layouts="channels_last"', "delegated") in [(f.code, f.status) for f in result.fixes]
 
     of_file = failure_of_file(tmp_path)
     assert of_file.status == "mismatch"
-    assert "Output 0, int8 (1, 2, 2, 2), may be the one" in describe_failure(of_file)
+    assert "Output 0, int8 (1, 2, 2, 2), may be missing" in describe_failure(of_file)
 
 
 class AddsZeros(Conv):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from executorch.exir import schema
 
-from ..records.result import CpuOp, ProgramTensor
+from ..records.result import CpuOp, Place, ProgramTensor
 from . import pte
 from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 from .dataflow import VIEW, FlowNode, Kind, op_node
@@ -156,7 +156,7 @@ class _Reader:
         for position, index in enumerate(call.args):
             side = f"input {position}" if position < split else f"output {position - split}"
             name = self._names.get(index, f"{side} of delegate {self._delegates}")
-            place, is_read_inside = known.get(position, (op, False))
+            place, is_read_inside = known.get(position, (Place(op=op.op), False))
             tensor = self._tensor(index)
             operands.append(
                 Operand(tensor=tensor, name=name, place=place, is_read_inside=is_read_inside)

@@ -27,7 +27,12 @@ def unwanted_ops(result: Result) -> tuple[CpuOp, ...]:
 def faults_to_mend(findings: Findings) -> tuple[DeviceFault, ...]:
     """The device faults, less those of ops that have to leave the CPU anyway."""
     unwanted = {op_family(op.op) for op in findings.cpu_ops if not op.allowed}
-    return tuple(fault for fault in findings.device_faults if op_family(fault.op) not in unwanted)
+    return tuple(
+        fault
+        for fault in findings.device_faults
+        # The op of a delegate's lost tensor is on the NPU, whatever others of its name are.
+        if fault.kind == "interface" or op_family(fault.op) not in unwanted
+    )
 
 
 def wrong_layer(result: Result) -> Divergence | None:

@@ -33,13 +33,8 @@ def faults_of_call(
     takes, gives = read_tables(payload)
     found = [*_problems("input", inputs, takes, npu), *_problems("output", outputs, gives, npu)]
     return [
-        DeviceFault(**_fields_of(place), kind="interface", problem=problem)
-        for place, problem in found
+        DeviceFault(**vars(place), kind="interface", problem=problem) for place, problem in found
     ]
-
-
-def _fields_of(place: Place) -> dict[str, str]:
-    return {name: getattr(place, name) for name in vars(Place(op=""))}
 
 
 def _problems(
@@ -104,7 +99,7 @@ def _wrong_count(
         return
     read_inside = [operand for operand in suspects if operand.is_read_inside]
     suspects = read_inside if len(read_inside) >= lost else suspects
-    verb = "is" if len(suspects) <= lost else "may be the one that is"
+    verb = "is" if len(suspects) <= lost else "may be"
     for operand in suspects:
         missing = f"{_described(operand)} {verb} missing from the NPU's commands"
         yield operand.place, f"{missing}: {_WHY_DROPPED[side]}\n{counts}"

@@ -346,7 +346,7 @@ def test_a_program_runs_only_on_cores_with_its_version_of_the_kernels(check, tmp
     linear, pool = ("core", "quantized_linear"), ("core", "quantized_avg_pool2d")
     classifier = (nn.AvgPool2d(2), nn.Flatten(), nn.Linear(4, 2))
     assert made_for(M55, *classifier) == [{linear}, {linear, pool}, set()]
-    with pytest.raises(DelegationError, match=r"can run on cortex-m55, cortex-m85\. Lower"):
+    with pytest.raises(DelegationError, match=r"can run on cortex-m55, cortex-m85\."):
         assert_fully_delegated(tmp_path / "model.pte", target="cortex-m4")
     assert made_for("cortex-m4", *classifier) == [set(), set(), {linear}]
     assert made_for(M55, nn.Flatten(), nn.Linear(16, 2, bias=False)) == [set()] * 3

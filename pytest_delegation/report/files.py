@@ -103,7 +103,7 @@ def require_replaceable(kind: str, path: Path, flag: str) -> None:
             raise DelegationSetupError(
                 f"{flag} would overwrite {path}, which is no {kind} report of pytest-delegation. "
                 f"The flag takes the path of the file to write, as in {flag}=PATH. "
-                "Choose another path, or delete that file."
+                "Choose another path, or move that file away."
             )
 
 

@@ -31,8 +31,9 @@ def why_not_on(core: str, step: Step, all_cores: Sequence[str]) -> str | None:
     suited = [other for other in all_cores if _problem(other, step) is None]
     return (
         f"it was made for another core: {problem}\n"
-        f"This call can run on {', '.join(suited) or 'no core'}. Lower the model with "
-        f'CortexMPassManager(target_config=CortexMTargetConfig.from_target_string("{core}"))'
+        f"This call can run on {', '.join(suited) or 'no core'}\n"
+        "Lower the model again, and give CortexMPassManager this target_config: "
+        f'CortexMTargetConfig.from_target_string("{core}")'
     )
 
 

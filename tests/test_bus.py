@@ -18,6 +18,7 @@ WELL_NAMED = {
 }
 
 
+@pytest.mark.plumbing
 def test_a_name_changes_no_cycles_and_the_users_bytes_are_judged(check, tmp_path):
     model, x = nn.Sequential(nn.Linear(2048, 64)).eval(), torch.randn(1, 2048)
     right = check(model, x, target=EthosU(U55, **WELL_NAMED))

@@ -89,12 +89,14 @@ def test_kernels_that_scramble_or_refuse():
     assert faults == {"aten.flip": "layout", "aten.view_copy": "layout"}
 
 
+@pytest.mark.plumbing
 def test_a_kernel_that_refuses_in_any_dim_order():
     """PyTorch takes int32 indices here, and the runtime only int64."""
     program = after_a_delegate(lambda y: y.gather(1, y.argmax(1, True).int()), image())
     assert kinds_by_op(judged(program, target="xnnpack")) == {"aten.gather": "kernel"}
 
 
+@pytest.mark.plumbing
 def test_made_up_values_raise_no_false_alarm():
     def tail(y):
         indices = y[:, :1].argmax(1)
@@ -105,6 +107,7 @@ def test_made_up_values_raise_no_false_alarm():
     assert result.device_faults == ()
 
 
+@pytest.mark.plumbing
 def test_a_kernel_is_given_the_sizes_that_the_program_computes():
     shapes = ({0: torch.export.Dim("batch", max=4)},)
     x = image(2).to(memory_format=torch.channels_last)
@@ -112,6 +115,7 @@ def test_a_kernel_is_given_the_sizes_that_the_program_computes():
     assert kinds_by_op(judged(program, target="xnnpack")) == {"aten.slice_copy": "layout"}
 
 
+@pytest.mark.plumbing
 def test_an_allowed_op_without_a_kernel_is_named():
     program = after_a_delegate(lambda y: y.sort().values, image())
     result = judged(program, target="xnnpack", allow={"aten.sort": 1})

@@ -1,7 +1,8 @@
 """The dim orders in which each of CMSIS-NN's kernels computes the right thing.
 
 A kernel reads raw memory, and its Python reference op does not, so comparing numbers cannot show
-this. The C++ is not in ExecuTorch's wheel: these rules come from reading it.
+this. The C++ is not in ExecuTorch's wheel: these rules come from reading it. Those for padding and
+for broadcasting in `add` and `mul` come from what the backend's passes prepare for the kernels.
 """
 
 import math

@@ -43,9 +43,8 @@ def missing_kernels(program: Any) -> tuple[str, ...]:
 
 
 def faults_on_real_kernels(
-    program: Any, calls: Sequence[KernelCall], child: Child
+    program: Any, calls: Sequence[KernelCall], missing: Sequence[str], child: Child
 ) -> list[DeviceFault]:
-    missing = missing_kernels(program)
     calls = [c for c in calls if not c.kernel.startswith(_NOT_RUN) and c.kernel not in missing]
     if not calls:
         return []

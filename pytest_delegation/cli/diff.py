@@ -8,7 +8,7 @@ from ..api.plan import build_policy
 from ..gate.difference import difference
 from ..records.errors import DelegationSetupError
 from ..report.difference import render_markdown, render_text
-from ..report.files import require_apart, require_replaceable, write_report
+from ..report.files import refused_if_unwritable, require_apart, require_replaceable, write_report
 from ..stored.runs import read_runs
 
 _STANDARD_OUTPUT = Path("-")
@@ -38,7 +38,5 @@ def run_diff(options: Namespace) -> bool:
 
 def _write(path: Path, text: str) -> None:
     require_replaceable("diff", path, "--markdown")
-    try:
+    with refused_if_unwritable(path, "--markdown"):
         write_report("diff", path, text)
-    except OSError as error:
-        raise DelegationSetupError(f"--markdown: cannot write {path} ({error.strerror}).") from None

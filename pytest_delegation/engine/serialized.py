@@ -41,9 +41,10 @@ def read_pte(
     estimates: Estimates | None = None,
 ) -> Findings:
     program = file.program
+    plans, missing = pte.computing_plans(program), missing_kernels(program)
     methods = {
         plan.name: read_method(program, plan, target, Origins(file.graphs.get(plan.name), root))
-        for plan in pte.computing_plans(program)
+        for plan in plans
     }
     findings = find_fallbacks(
         {name: method.flow for name, method in methods.items()},
@@ -53,19 +54,18 @@ def read_pte(
     # No `allow` makes a program pass that is wholly on the CPU, and its kernels can be slow.
     if uses_the_device(findings):
         calls = [call for method in methods.values() for call in method.kernel_calls]
-        faults = (*findings.device_faults, *faults_on_real_kernels(program, calls, child))
+        faults = (*findings.device_faults, *faults_on_real_kernels(program, calls, missing, child))
         findings = replace(findings, device_faults=faults)
     needs, warnings = target.delegate_memory(pte_memory.delegates(program), estimates)
     findings = replace(
         findings,
         kernels=pte.kernels(program),
-        missing_kernels=missing_kernels(program),
+        missing_kernels=missing,
         estimates=estimates,
         memory=_memory(program, file.size, needs),
         warnings=tuple(warnings),
     )
-    plans = sorted(pte.computing_plans(program), key=lambda plan: plan.name != "forward")
-    for plan in plans[:1]:
+    for plan in sorted(plans, key=lambda plan: plan.name != "forward")[:1]:
         inputs, outputs = (pte_interface.tensors(program, plan, s) for s in ("input", "output"))
         findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
     return findings

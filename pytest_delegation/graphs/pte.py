@@ -1,7 +1,8 @@
 """Open a serialized program, and look up its parts."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from executorch.exir import schema
@@ -21,7 +22,9 @@ def unbundled(data: bytes) -> bytes:
     """The `.pte` inside a `.bpte`, which wraps it together with test inputs."""
     from executorch.devtools.bundled_program import serialize
 
-    program = bytes(_parsed(serialize.deserialize_from_flatbuffer_to_bundled_program, data).program)
+    with flatc_found(), _damaged_if_refused():
+        bundle = serialize.deserialize_from_flatbuffer_to_bundled_program(data)
+    program = bytes(bundle.program)
     # flatc reads on past the end of a truncated file.
     if not program or program not in data:
         raise DamagedProgram("the bundle ends inside its program")
@@ -30,21 +33,22 @@ def unbundled(data: bytes) -> bytes:
 
 def deserialize(data: bytes) -> Any:
     """What this returns is whole, so an error while reading it is a bug of ours."""
-    program = _parsed(deserialize_pte_binary, data).program
+    with flatc_found(), _damaged_if_refused():
+        program = deserialize_pte_binary(data).program
     _require_present(program.execution_plan)
     for plan in program.execution_plan:
         _require_whole(program, plan)
     return program
 
 
-def _parsed(parse: Callable[[bytes], Any], data: bytes) -> Any:
-    with flatc_found():
-        try:
-            return parse(data)
-        except Exception as error:
-            if is_from_outside(error):
-                raise
-            raise DamagedProgram(f"ExecuTorch cannot parse it: {type(error).__name__}") from error
+@contextmanager
+def _damaged_if_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_from_outside(error):
+            raise
+        raise DamagedProgram(f"ExecuTorch cannot parse it: {type(error).__name__}") from error
 
 
 def _require_whole(program: Any, plan: Any) -> None:
@@ -63,7 +67,8 @@ def _require_whole(program: Any, plan: Any) -> None:
             is_sound = sorted(value.dim_order) == list(range(len(value.sizes)))
             if not is_sound or min(value.sizes, default=0) < 0:
                 raise DamagedProgram("a tensor has impossible sizes or dims")
-            _parsed(get_scalar_type, value.scalar_type)
+            with _damaged_if_refused():
+                get_scalar_type(value.scalar_type)
             constant_bytes(program, value)
     for call in instructions(plan):
         if isinstance(call, schema.KernelCall | schema.DelegateCall):

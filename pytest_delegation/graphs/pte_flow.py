@@ -100,8 +100,8 @@ class _Reader:
         self._add(FlowNode("op", condition, self._origins.control_flow()), [])
         # The first branch ends in a jump over the second.
         end = jump.destination_instruction
-        for last in self._calls[end - 1 : end]:
-            end = getattr(last, "destination_instruction", end)
+        if 0 < end <= len(self._calls) and isinstance(self._calls[end - 1], schema.JumpFalseCall):
+            end = self._calls[end - 1].destination_instruction
         self._branches.append((end, set(self._writer)))
 
     def _base_of(self, index: int) -> int | None:

@@ -29,12 +29,14 @@ def _misuse_reported(
 ) -> Callable[Concatenate[Delegation, P], Result]:
     """A call that does not fit then fails its test, even if that catches or expects an error."""
 
+    arguments = list(inspect.signature(check).parameters)
+
     @wraps(check)
     def checked(self: Delegation, /, *args: P.args, **kwargs: P.kwargs) -> Result:
         __tracebackhide__ = True
         try:
             for keyword in kwargs:
-                _require_no_marker_key(keyword, list(inspect.signature(check).parameters))
+                _require_no_marker_key(keyword, arguments)
             require_fitting_call("delegation.check", check, (self, *args), kwargs)
         except DelegationSetupError as error:
             model = args[0] if args else kwargs.get("model")

@@ -24,6 +24,11 @@ def unwanted_ops(result: Result) -> tuple[CpuOp, ...]:
     return tuple(op for op in result.cpu_ops if not op.allowed)
 
 
+def allowed_families(findings: Findings) -> set[str]:
+    """Of the ops on the CPU that `allow` covers."""
+    return {op_family(op.op) for op in findings.cpu_ops if op.allowed}
+
+
 def faults_to_mend(findings: Findings) -> tuple[DeviceFault, ...]:
     """The device faults, less those of ops that have to leave the CPU anyway."""
     unwanted = {op_family(op.op) for op in findings.cpu_ops if not op.allowed}

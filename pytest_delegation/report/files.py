@@ -125,7 +125,7 @@ def require_reports_writable(files: Mapping[str, Path], flag_prefix: str) -> Non
     for name, path in files.items():
         require_replaceable(name, path, f"{flag_prefix}{name}")
     for name, path in files.items():
-        with _refused_if_unwritable(path, f"{flag_prefix}{name}"):
+        with refused_if_unwritable(path, f"{flag_prefix}{name}"):
             if not path.exists():
                 _try_writing_in(path.parent)
             # Whoever reads a pipe would take its closing for the end.
@@ -135,7 +135,7 @@ def require_reports_writable(files: Mapping[str, Path], flag_prefix: str) -> Non
 
 def require_writable_folder(folder: Path | None, flag: str) -> None:
     if folder:
-        with _refused_if_unwritable(folder, flag):
+        with refused_if_unwritable(folder, flag):
             _try_writing_in(folder)
 
 
@@ -145,7 +145,7 @@ def _try_writing_in(folder: Path) -> None:
 
 
 @contextmanager
-def _refused_if_unwritable(path: Path, flag: str) -> Iterator[None]:
+def refused_if_unwritable(path: Path, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

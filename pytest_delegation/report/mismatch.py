@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..records.faults import faults_to_mend
+from ..records.faults import allowed_families, faults_to_mend
 from ..records.policy import op_family
 from ..records.recipe import how_to_keep_values
 from ..records.result import Comparison, DeviceFault, Divergence, Numerics, Result
@@ -32,7 +32,7 @@ def mismatches(result: Result) -> Iterator[list[str]]:
 
 def _device_faults(result: Result) -> Iterator[list[str]]:
     faults = list(dict.fromkeys(faults_to_mend(result)))
-    allowed = {op_family(op.op) for op in result.cpu_ops if op.allowed}
+    allowed = allowed_families(result)
     said: set[str] = set()
     for fault in faults[:_MAX_FAULTS]:
         problem, *notes = _sentences(fault.problem)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys, key_of
+from ..records.faults import allowed_families
 from ..records.figures import lacks_entry
 from ..records.layout_names import LAYOUT_NAMES
 from ..records.policy import op_family
@@ -233,7 +234,7 @@ class Run:
         """
         needed: dict[str, list[Entry]] = {}
         for entry in self.entries:
-            allowed = {op_family(op.op) for op in entry.cpu_ops if op.allowed}
+            allowed = allowed_families(entry)
             for kernel in entry.missing_kernels:
                 if op_family(kernel) in allowed:
                     needed.setdefault(_NO_KERNEL.format(kernel), []).append(entry)

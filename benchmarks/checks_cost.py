@@ -18,11 +18,13 @@ from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation import check
 
 TIMED = {
-    "engine.quantize.Program": "copies of the programs",
-    "engine.quantize.constants_of": "accuracy",
-    "engine.examination.measure_accuracy": "accuracy",
-    "engine.examination.build_reference": "expected outputs",
-    "engine.examination.compare": "reference model, layers and outputs",
+    "pipeline.quantize.Program": "copies of the programs",
+    "pipeline.quantize.constants_of": "accuracy",
+    "pipeline.quantize.constant_losses": "accuracy",
+    "run_case.with_accuracy": "accuracy",
+    "run_case.expected_outputs": "expected outputs",
+    "run_case.run": "reference model, layers and outputs",
+    "run_case.compare": "reference model, layers and outputs",
 }
 
 

@@ -6,7 +6,6 @@ The torchvision and pretrained models need: pip install torchvision timm
 import argparse
 import random
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from textwrap import indent
@@ -14,12 +13,9 @@ from textwrap import indent
 import torch
 from torch import nn
 
-from one_case import check_once, open_resources  # isort: split
+from one_case import check_once, open_session  # isort: split
 
 from mlperf_tiny import ARCHITECTURES, initialised
-from pytest_delegation.api.request import Request
-from pytest_delegation.records.faults import faults_to_mend
-from pytest_delegation.records.recipe import Recipe
 from pytest_delegation.report.failure import describe_failure
 from random_networks import SINGLE_LAYERS, random_network
 from small_models import FlattensWithReshape, KeywordSpotter, PreActivationDenseBlock
@@ -40,7 +36,7 @@ def sixteen_bits(spec):
 
 def example(make_model, shape):
     model = initialised(make_model(), shape) if make_model in ARCHITECTURES else make_model().eval()
-    return Request(model, torch.randn(shape)), {}
+    return model, torch.randn(shape), {}
 
 
 def vision(name, with_statistics):
@@ -48,9 +44,7 @@ def vision(name, with_statistics):
 
     options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
     model = get_model(name, **options)
-    return Request(
-        initialised(model, IMAGE) if with_statistics else model.eval(), torch.randn(IMAGE)
-    ), {}
+    return initialised(model, IMAGE) if with_statistics else model.eval(), torch.randn(IMAGE), {}
 
 
 def photo_crops(size):
@@ -69,31 +63,31 @@ def pretrained(name):
 
     crops = photo_crops(96)
     model = timm.create_model(f"hf_hub:timm/{name}", pretrained=True).eval()
-    return Request(model, crops[:1].clone(), calibration=crops), {}
+    return model, crops[:1].clone(), {"calibration": crops}
 
 
 def sequence(make_model, **recipe):
     data = torch.randn(5, 1, 4, 16)
-    return Request(make_model().eval(), data[0], None, data[1:], Recipe(**recipe)), U85
+    return make_model().eval(), data[0], {"calibration": data[1:], **recipe, **U85}
 
 
 def single(make_layer):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), make_layer()).eval()
     # The example goes beyond the calibrated range, so that layers saturate.
     data = torch.randn(4, 1, 3, 7, 10)
-    return Request(model, data[0] * 2, calibration=data[1:]), U85
+    return model, data[0] * 2, {"calibration": data[1:], **U85}
 
 
 def drawn(seed):
     model, shape = random_network(seed)
     draw = random.Random(-seed)
-    request = Request(initialised(model, shape), torch.randn(shape))
+    model, example, arguments = initialised(model, shape), torch.randn(shape), {}
     if draw.random() < 0.5:
-        request = replace(request, calibration=torch.randn(6, *shape))
+        arguments["calibration"] = torch.randn(6, *shape)
     if draw.random() < 0.15:
-        request = replace(request, recipe=Recipe(quantizer=sixteen_bits))
+        arguments["quantizer"] = sixteen_bits
     layout = draw.choice(["contiguous", "contiguous", "channels_last"])
-    return request, {"layout": layout, **draw.choice([{}, U85])}
+    return model, example, {"layout": layout, **arguments, **draw.choice([{}, U85])}
 
 
 transformer = partial(nn.TransformerEncoderLayer, 16, 2, 32, batch_first=True)
@@ -116,17 +110,17 @@ MODELS = {
 
 def main(prefixes):
     counts = Counter()
-    with closing(open_resources()) as resources:
+    with open_session() as session:
         for name in (name for name in MODELS if name.startswith(prefixes)):
             torch.manual_seed(0)
-            request, case = MODELS[name]()
-            result = replace(check_once(request, resources, **case), model=name)
+            model, inputs, arguments = MODELS[name]()
+            result = replace(check_once(session, model, inputs, **arguments), model=name)
             numerics, accuracy = result.numerics, result.accuracy
             layers = f"{numerics.layers_compared} of {numerics.layers_total}" if numerics else "no"
             sqnr = f"{accuracy.sqnr_db} dB" if accuracy else ""
             print(f"{name:<48}{result.status:<11}{layers} layers  {sqnr}", flush=True)
             # A fallback takes the status, and would hide an alarm.
-            is_wrong = faults_to_mend(result) or (numerics and not numerics.matches)
+            is_wrong = result.faults_to_mend or (numerics and not numerics.matches)
             is_alarm = bool(result.shortfalls or is_wrong)
             if is_alarm or result.error:
                 print(indent(describe_failure(result), "    | "), flush=True)

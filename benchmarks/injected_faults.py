@@ -7,7 +7,6 @@ the comparison itself never sees.
 
 import random
 from collections import Counter
-from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
@@ -17,14 +16,14 @@ from tosa.DType import DType
 from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
-from one_case import ROOT, check_once, open_resources  # isort: split
+from one_case import ROOT, check_once, open_session  # isort: split
 
 from mlperf_tiny import ARCHITECTURES, initialised
-from pytest_delegation.api.request import Request
+from pytest_delegation import run_case
 from pytest_delegation.backends.ethos_u import lowering
 from pytest_delegation.backends.ethos_u.tosa_model import _listed
-from pytest_delegation.engine import examination, pipeline
 from pytest_delegation.graphs.sources import place_of
+from pytest_delegation.numerics.tolerance import with_numerics
 
 FAULTS_PER_MODEL = 50
 SMALL_STEPS = 2
@@ -84,14 +83,14 @@ def steps_moved(sound, faulty):
     return 0
 
 
-def lowered(architecture, resources):
-    """The arguments of the comparison, the TOSA graphs, and the place of each TOSA tensor."""
-    places, lower, emit = {}, pipeline.lower_program, backend.process_call_function
+def lowered(architecture, session):
+    """The arguments of the run stage, the TOSA graphs, and the place of each TOSA tensor."""
+    places, lower, emit = {}, run_case.lower, backend.process_call_function
 
-    def mark_and_lower(program, *rest):
-        for node in program.graph.nodes:
+    def mark_and_lower(quantized, *rest):
+        for node in quantized.program.graph.nodes:
             node.meta["custom"] = {**node.meta.get("custom", {}), "place": place_of(node, ROOT)}
-        return lower(program, *rest)
+        return lower(quantized, *rest)
 
     def note_and_emit(node, *rest):
         places[node.name] = node.meta.get("custom", {}).get("place")
@@ -100,27 +99,26 @@ def lowered(architecture, resources):
     torch.manual_seed(0)
     shape = architecture.input_shape
     with (
-        patch.object(pipeline, "lower_program", mark_and_lower),
+        patch.object(run_case, "lower", mark_and_lower),
         patch.object(backend, "process_call_function", note_and_emit),
-        patch.object(examination, "compare", wraps=examination.compare) as compare,
+        patch.object(run_case, "run", wraps=run_case.run) as run,
         patch.object(lowering, "TosaDevice", wraps=lowering.TosaDevice) as device,
     ):
-        request = Request(initialised(architecture(), shape), torch.randn(shape))
-        assert check_once(request, resources).status == "delegated"
-    return compare.call_args, device.call_args.args[0], places
+        model = initialised(architecture(), shape)
+        assert check_once(session, model, torch.randn(shape)).status == "delegated"
+    return run.call_args.args, device.call_args.args[0], places
 
 
-def inject_faults(architecture, resources, counts):
-    (arguments, options), graphs, places = lowered(architecture, resources)
-    reference, _, make_calls = arguments
+def inject_faults(architecture, session, counts):
+    arguments, graphs, places = lowered(architecture, session)
     ((payload, graph),) = graphs.items()
-    inputs = [list(reference.samples[0].leaves)]
-    (sound,) = make_calls(inputs)
+    sound = run_case.run(*arguments)
     draw = random.Random(0)
     for _ in range(FAULTS_PER_MODEL):
         graphs[payload], fault, tensor = with_a_fault(graph, draw)
-        steps = steps_moved(sound, *make_calls(inputs))
-        numerics = examination.compare(*arguments, **options).measurement.held_to(None)
+        faulty = run_case.run(*arguments)
+        steps = steps_moved(sound.calls[0], faulty.calls[0])
+        numerics = with_numerics(run_case.compare(faulty, *arguments[2:]), None).numerics
         found, place = numerics.first_divergence, places[tensor]
         is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
         tally = counts[steps > SMALL_STEPS]
@@ -133,9 +131,9 @@ def inject_faults(architecture, resources, counts):
 
 if __name__ == "__main__":
     counts = {True: Counter(), False: Counter()}
-    with closing(open_resources()) as resources:
+    with open_session() as session:
         for architecture in ARCHITECTURES:
-            inject_faults(architecture, resources, counts)
+            inject_faults(architecture, session, counts)
     for is_large, tally in counts.items():
         print(
             f"{tally['faults']} faults move an activation by {'over' if is_large else 'at most'} "

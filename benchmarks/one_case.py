@@ -1,26 +1,25 @@
-"""One case through the engine, without the variants that explain a failure."""
+"""One case through every stage, without the variants that explain a failure."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 
-from pytest_delegation.api.keys import parse_keys
-from pytest_delegation.api.plan import build_plan
-from pytest_delegation.api.prepare import prepared
-from pytest_delegation.engine.pipeline import evaluate
-from pytest_delegation.engine.resources import Resources
-from pytest_delegation.gate.verdict import judge
-from pytest_delegation.records.settings import Settings
+from pytest_delegation.case import cases_of
+from pytest_delegation.isolation.global_state import global_state_restored
+from pytest_delegation.options import Options
+from pytest_delegation.pipeline.prepare import prepared
+from pytest_delegation.run_case import run_case
+from pytest_delegation.session import Session
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "example_models"))
 
 
-def open_resources():
-    return Resources(Settings(use_cache=False), ROOT, "benchmark", None)
+def open_session(*, no_cache=True):
+    return closing(Session(Options(no_cache=no_cache), ROOT, "benchmark", None))
 
 
-def check_once(request, resources, target="ethos-u55-128", layout="contiguous"):
-    plan = build_plan(parse_keys({"target": target, "layouts": layout}))
-    with prepared(request, plan.cases, resources) as model:
-        findings = evaluate(model, plan.cases[0], resources).findings
-    return judge(findings, plan.policy, target=target, device="NPU", layout=layout)
+def check_once(session, model, inputs, target="ethos-u55-128", layout="contiguous", **arguments):
+    (case,) = cases_of(Options(target=(target,), layouts=(layout,)))
+    with prepared([case], session, model, inputs, **arguments) as ready, global_state_restored():
+        return run_case(ready, case, session, is_variant=True)

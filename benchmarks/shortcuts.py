@@ -1,98 +1,148 @@
-"""What each patch that only saves time is worth, on a cold run of four models in nine layouts.
+"""What each shortcut and each lookup in the cache is worth, on four models in nine layouts.
 
-The machine's speed drifts by more than a shortcut gains. So every case is run with all shortcuts
-and without each one, back to back in one process, and each variant has a cache of its own.
+The machine's speed drifts by more than one of them gains. So every case is run with all of them and
+without each one, back to back in one process, and each variant has a cache of its own. The lookups
+are timed three times: on an empty cache, with nothing changed, and after the model's source has
+moved, which only the later keys survive.
 
 That cannot show what `fewer_collections` saves, as one variant would collect the garbage of
-another. It gets a whole run without it and one with it, in which the collector itself is timed.
+another, and `operators_listed_once` saves no more than its noise. Each of these two gets a whole
+run without it and one with it, in which the work that it avoids is timed itself.
 """
 
+import argparse
 import gc
 import os
 import random
-import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "example_models"))
+import torch
+
 os.environ.setdefault("WORKLOAD", "all")
 
-from pytest_delegation.api.cases import run_case
-from pytest_delegation.api.keys import parse_keys
-from pytest_delegation.api.plan import build_plan
-from pytest_delegation.api.prepare import prepared
-from pytest_delegation.api.request import Request
-from pytest_delegation.engine import pipeline, shortcuts
-from pytest_delegation.engine.resources import Resources
-from pytest_delegation.records.settings import Inquiry, Settings
-from workload import LAYOUTS, MODELS, TARGET, build
+from one_case import check_once, open_session  # isort: split
 
-SHORTCUTS = [
-    "with_room_on_the_stack",
+from pytest_delegation.cache import reach
+from pytest_delegation.cache.keys import CaseCache
+from pytest_delegation.pipeline import lower, quantize, shortcuts
+from pytest_delegation.run_case import run_case
+from workload import LAYOUTS, MODELS, build
+
+PATCHES = [
     "guards_not_optimized",
     "forward_compiled_on_use",
-    "range_searches_kept",
+    "with_room_on_the_stack",
 ]
-PLAN = build_plan(parse_keys({"target": TARGET, "layouts": list(LAYOUTS)}))
+# By a lookup's name, the method that makes its key.
+LOOKUPS = {
+    "the lookup before export": "_key_before_export",
+    "the lookup after export": "_key_after_export",
+    "the lookup without gaps": "_key_without_gaps",
+    "the lookup after quantizing": "_describe_quantized",
+}
 
 
 def without(name):
-    if name is None:
-        return nullcontext()
-    if name == "with_room_on_the_stack":
-        return patch.object(pipeline, name, lambda function: function())
-    return patch.object(shortcuts, name, lambda *arguments: nullcontext())
+    patches = ExitStack()
+    if name in LOOKUPS:
+        patches.enter_context(patch.object(CaseCache, LOOKUPS[name], lambda *arguments: None))
+    elif name == "with_room_on_the_stack":
+        patches.callback(setattr, run_case, "__code__", run_case.__code__)
+        run_case.__code__ = run_case.__code__.replace(co_stacksize=100)
+    elif name:
+        for module in (shortcuts, quantize, lower):
+            patches.enter_context(patch.object(module, name, nullcontext, create=True))
+    return patches
 
 
-def cpu_seconds(make_model, case, resources):
+def source_moved():
+    source_of = reach._source_of
+    return patch.object(reach, "_source_of", lambda *arguments: ["moved", source_of(*arguments)])
+
+
+def cpu_seconds(make_model, layout, session):
+    model, inputs = build(make_model)
     gc.collect()
-    with prepared(Request(*build(make_model)), [case], resources) as model:
-        start = time.process_time()
-        run_case(model, case, PLAN.policy, resources, Inquiry())
-        return time.process_time() - start
+    start = time.process_time()
+    check_once(session, model, inputs, layout=layout)
+    return time.process_time() - start
 
 
-def new_resources():
-    return closing(Resources(Settings(), Path.cwd(), "benchmark", None))
+def print_savings(names, runs):
+    shuffler = random.Random(0)
+    with ExitStack() as stack:
+        sessions = {
+            name: stack.enter_context(open_session(no_cache=False)) for name in (None, *names)
+        }
+        for run, state in runs.items():
+            seconds = Counter()
+            for make_model in MODELS:
+                for layout in LAYOUTS:
+                    for name in shuffler.sample(list(sessions), len(sessions)):
+                        with without(name), state():
+                            seconds[name] += cpu_seconds(make_model, layout, sessions[name])
+            print(f"{run}: {seconds[None]:.1f} s of CPU time. Each one saves:")
+            for name in names:
+                print(f"    {name:<32}{1 - seconds[None] / seconds[name]:6.1%}", flush=True)
 
 
-def share_outside_collector(left_out):
-    times = []
-
-    def note_time(phase, details):
-        times.append(time.process_time())
-
+@contextmanager
+def collections_noted(note_time):
     gc.collect()
     gc.callbacks.append(note_time)
-    start = time.process_time()
-    with new_resources() as resources, without(left_out):
-        for make_model in MODELS:
-            for case in PLAN.cases:
-                with prepared(Request(*build(make_model)), [case], resources) as model:
-                    run_case(model, case, PLAN.policy, resources, Inquiry())
+    yield
     gc.callbacks.remove(note_time)
-    collecting = sum(times[1::2]) - sum(times[::2])
-    return 1 - collecting / (time.process_time() - start)
 
 
-seconds = Counter()
-shuffler = random.Random(0)
-with new_resources() as resources:
-    # The first lowering pays for the imports.
-    cpu_seconds(MODELS[0], PLAN.cases[0], resources)
-saved = 1 - share_outside_collector("fewer_collections") / share_outside_collector(None)
-print(f"fewer_collections saves {saved:.1%}", flush=True)
-with ExitStack() as stack:
-    variants = {name: stack.enter_context(new_resources()) for name in (None, *SHORTCUTS)}
-    for make_model in MODELS:
-        for case in PLAN.cases:
-            for name in shuffler.sample(list(variants), len(variants)):
-                with without(name):
-                    seconds[name] += cpu_seconds(make_model, case, variants[name])
-        print(f"Done: {make_model.__name__}", flush=True)
-print(f"With all shortcuts: {seconds[None]:.0f} s of CPU time. Each one saves:")
-for name in SHORTCUTS:
-    print(f"{name:<32}{1 - seconds[None] / seconds[name]:6.1%}")
+def listings_noted(note_time):
+    load_operators = torch._export.utils._materialize_cpp_cia_ops
+
+    def timed():
+        note_time()
+        load_operators()
+        note_time()
+
+    return patch.object(torch._export.utils, "_materialize_cpp_cia_ops", timed)
+
+
+TIMED_DIRECTLY = {"fewer_collections": collections_noted, "operators_listed_once": listings_noted}
+
+
+def share_outside(noted, left_out):
+    """The share of a cold run that is not spent in the work whose starts and ends are `noted`."""
+    times = []
+    with (
+        open_session(no_cache=False) as session,
+        without(left_out),
+        noted(lambda *details: times.append(time.process_time())),
+    ):
+        start = time.process_time()
+        for make_model in MODELS:
+            for layout in LAYOUTS:
+                check_once(session, *build(make_model), layout=layout)
+    inside = sum(times[1::2]) - sum(times[::2])
+    return 1 - inside / (time.process_time() - start)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=["patches", "lookups"], help="default: both")
+    part = parser.parse_args().part
+    with open_session() as first:
+        # The first lowering pays for the imports.
+        cpu_seconds(MODELS[0], LAYOUTS[0], first)
+    if part != "lookups":
+        for name, noted in TIMED_DIRECTLY.items():
+            saved = 1 - share_outside(noted, name) / share_outside(noted, None)
+            print(f"{name} saves {saved:.1%}", flush=True)
+        print_savings(PATCHES, {"Empty cache": nullcontext})
+    if part != "patches":
+        runs = {
+            "Empty cache": nullcontext,
+            "Nothing changed": nullcontext,
+            "Source moved": source_moved,
+        }
+        print_savings(LOOKUPS, runs)

@@ -5,19 +5,17 @@ Such a change can round an activation the other way, and a deep network spreads 
 
 import copy
 import sys
-from contextlib import closing
 from itertools import permutations
 
 import torch
 
-from one_case import check_once, open_resources
+from one_case import check_once, open_session
 
 # isort: split
 from mlperf_tiny import ARCHITECTURES, initialised
-from pytest_delegation.api.request import Request
-from pytest_delegation.gate.changes import changes_between, worse_and_better
-from pytest_delegation.records.figures import figures_of
-from pytest_delegation.records.policy import DEFAULT_MAX_REGRESSION
+from pytest_delegation.baseline.compare import changes_between, worse_and_better
+from pytest_delegation.figures import figures_of
+from pytest_delegation.options import Options
 
 SAMPLES = (1, 4, 16)
 TRIALS = 6
@@ -33,16 +31,18 @@ def nudged(model):
 
 def worse(before, after):
     changes = changes_between(before, after)
-    return worse_and_better(changes, DEFAULT_MAX_REGRESSION, before, after)[0]
+    return worse_and_better(changes, Options.max_regression, before, after)[0]
 
 
-def measure(architecture, resources):
+def measure(architecture, session):
     torch.manual_seed(1)
     model = initialised(architecture(), architecture.input_shape)
     for samples in SAMPLES:
         data = torch.randn(samples, *architecture.input_shape[1:])
-        requests = [Request(nudged(model), data[:1], calibration=data) for _ in range(TRIALS)]
-        trials = [figures_of(check_once(request, resources)) for request in requests]
+        models = [nudged(model) for _ in range(TRIALS)]
+        trials = [
+            figures_of(check_once(session, each, data[:1], calibration=data)) for each in models
+        ]
         spread = max(t.sqnr_db for t in trials) - min(t.sqnr_db for t in trials)
         alarms = [names for pair in permutations(trials, 2) if (names := worse(*pair))]
         print(
@@ -54,7 +54,7 @@ def measure(architecture, resources):
 
 
 if __name__ == "__main__":
-    with closing(open_resources()) as resources:
+    with open_session() as session:
         for architecture in ARCHITECTURES:
             if architecture.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                measure(architecture, resources)
+                measure(architecture, session)

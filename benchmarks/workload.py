@@ -5,7 +5,7 @@ import os
 import torch
 
 from mlperf_tiny import ARCHITECTURES, DSCNN, initialised
-from pytest_delegation.records.layout_names import LAYOUT_NAMES
+from pytest_delegation.options import LAYOUT_NAMES
 
 TARGET = "ethos-u55-128"
 

@@ -4,12 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api.library import check
-    from .api.own_program import assert_fully_delegated
+    from .api import assert_fully_delegated, check
     from .backends import Backend, EthosU
+    from .errors import DelegationError, DelegationSetupError
     from .plugin.fixture import Delegation
-    from .records.errors import DelegationError, DelegationSetupError
-    from .records.result import Result
+    from .result import Result
 
 __all__ = [
     "Backend",
@@ -26,12 +25,12 @@ __all__ = [
 _HOMES = {
     "Backend": ".backends",
     "Delegation": ".plugin.fixture",
-    "DelegationError": ".records.errors",
-    "DelegationSetupError": ".records.errors",
+    "DelegationError": ".errors",
+    "DelegationSetupError": ".errors",
     "EthosU": ".backends",
-    "Result": ".records.result",
-    "assert_fully_delegated": ".api.own_program",
-    "check": ".api.library",
+    "Result": ".result",
+    "assert_fully_delegated": ".api",
+    "check": ".api",
 }
 
 

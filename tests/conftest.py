@@ -5,21 +5,18 @@ import sys
 import textwrap
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
+import pytest_delegation
 import ready_findings
-from pytest_delegation.api.cases import run_case
-from pytest_delegation.api.keys import parse_keys
-from pytest_delegation.api.plan import build_plan
-from pytest_delegation.api.prepare import prepared
-from pytest_delegation.api.request import Request
-from pytest_delegation.engine.resources import Resources
-from pytest_delegation.records.recipe import Recipe
-from pytest_delegation.records.settings import Inquiry, Settings
+from pytest_delegation.options import Options
+from pytest_delegation.run_case import run_and_record
+from pytest_delegation.session import Session
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 
 pytest_plugins = ["pytester"]
@@ -52,7 +49,7 @@ def only_real_tests_lower(request, monkeypatch):
         pytest.fail("This test reached export. Use ready findings, or mark it `real`.")
 
     if not request.node.get_closest_marker("real"):
-        monkeypatch.setattr("pytest_delegation.engine.export.export", refuse)
+        monkeypatch.setattr("pytest_delegation.pipeline.export.export_module", refuse)
 
 
 @pytest.fixture(autouse=True)
@@ -61,17 +58,17 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def make_resources(tmp_path_factory):
+def make_session(tmp_path_factory):
     opened = []
 
     def make(folder=None, **options):
         folder = folder or tmp_path_factory.mktemp("cache")
-        opened.append(Resources(Settings(**options), ROOT, f"run-{len(opened)}", lambda: folder))
+        opened.append(Session(Options(**options), ROOT, f"run-{len(opened)}", lambda: folder))
         return opened[-1]
 
     yield make
-    for resources in opened:
-        resources.close()
+    for session in opened:
+        session.close()
 
 
 @pytest.fixture(scope="session")
@@ -81,37 +78,43 @@ def check(start_check):
 
 
 @pytest.fixture(scope="session")
-def start_check(make_resources):
+def start_check(make_session):
     """`check` for the quick tier, where it must be refused before export."""
-    shared = make_resources()
+    shared = make_session()
 
-    def check(model, inputs, *, layout="given", resources=shared, artifacts=None, **options):
-        inquiry = Inquiry(**{key: options.pop(key) for key in vars(Inquiry()) if key in options})
-        data = {key: options.pop(key) for key in vars(Request(model)) if key in options}
-        recipe = {key: options.pop(key) for key in vars(Recipe()) if key in options}
-        keys = {"target": "ethos-u55-128", "layouts": layout, **options}
-        plan = build_plan(parse_keys(keys))
-        request = Request(model, inputs, recipe=Recipe(**recipe), **data)
-        with prepared(request, plan.cases, resources) as ready:
-            return run_case(ready, plan.cases[0], plan.policy, resources, inquiry, artifacts)
+    def check(model, inputs, *, layout="given", session=shared, artifacts=None, **options):
+        def with_artifacts(model, case, session, folder):
+            return run_and_record(model, case, session, artifacts)
+
+        # The public function has no cache and no artifacts, and starts a child process each time.
+        with (
+            patch("pytest_delegation.run_case.Session", return_value=session),
+            patch.object(session, "close"),
+            patch("pytest_delegation.run_case.run_and_record", with_artifacts),
+        ):
+            options = {"target": "ethos-u55-128", "layouts": layout, "fixes": False, **options}
+            (result,) = pytest_delegation.check(model, inputs, **options)
+        return result
 
     return check
 
 
 @pytest.fixture
-def evaluations(monkeypatch):
-    """Ready findings in place of the engine's. The list holds what each was asked for."""
+def checked_cases(monkeypatch):
+    """Ready findings in place of the stages'. The list holds the model and case of each."""
     calls = []
 
-    def evaluate(model, case, resources, **options):
+    def noted(model, case):
         samples = [sample.tensors for sample in model.calibration_samples()]
-        calls.append(SimpleNamespace(model=model, samples=samples, case=case, resources=resources))
-        calls[-1].evaluation = list(model.evaluation or ())
-        return ready_findings.evaluate(model, case, resources, **options)
+        evaluation = list(model.evaluation or ())
+        calls.append(
+            SimpleNamespace(model=model, case=case, samples=samples, evaluation=evaluation)
+        )
+        return ready_findings.findings_for(model, case)
 
-    monkeypatch.setattr(ready_findings.SEAM, evaluate)
+    monkeypatch.setattr(ready_findings.SEAM, ready_findings.as_lookup(noted))
     # Ready findings come from no program, so there is none to mend.
-    monkeypatch.setattr("pytest_delegation.diagnose.inquire.subject_of", lambda *given: None)
+    monkeypatch.setattr("pytest_delegation.diagnose.failure.FailedCase.exported", None)
     return calls
 
 
@@ -139,7 +142,7 @@ def run(pytester, monkeypatch, request):
 
     The findings are ready-made, unless the test is marked `real`. Fixes are off.
     """
-    engine = () if request.node.get_closest_marker("real") else ("-p", "ready_findings")
+    findings = () if request.node.get_closest_marker("real") else ("-p", "ready_findings")
     loaded_before = set(sys.modules)
 
     def forget_only_the_users_modules(snapshot):
@@ -160,7 +163,7 @@ def run(pytester, monkeypatch, request):
         report = pytester.path / "report.json"
         runner = pytester.runpytest_subprocess if separately else pytester.runpytest_inprocess
         always = (f"--delegation-json={report}", "-odelegation_fixes=off", NO_GC)
-        result = runner(*always, *engine, *plugins, *options)
+        result = runner(*always, *findings, *plugins, *options)
         return Finished(result, json.loads(report.read_text()) if report.exists() else None)
 
     return run

@@ -1,4 +1,4 @@
-"""A stand-in for `evaluate`, for tests of what happens to findings. It is a pytest plugin too.
+"""Findings as if the cache had them, for tests of what happens next. It is a pytest plugin too.
 
 A model's class chooses the findings, which are those that a real lowering of it gives in outline.
 
@@ -11,21 +11,18 @@ from unittest.mock import patch
 
 import pytest
 
-from pytest_delegation.engine.evaluation import Evaluation
-from pytest_delegation.records.result import (
-    Comparison,
-    CpuOp,
-    Estimates,
-    Findings,
-    Numerics,
-    StageError,
-)
+from pytest_delegation.findings import Comparison, CpuOp, Estimates, Findings, Numerics, StageError
 from records import accuracy
 
-SEAM = "pytest_delegation.engine.pipeline.evaluate"
+SEAM = "pytest_delegation.cache.keys.CaseCache.before_export"
 
 
-def evaluate(model, case, resources, *, keep_files=False):
+def as_lookup(find):
+    """What to put at `SEAM`, so that `find(model, case)` gives the findings."""
+    return lambda cache: find(cache._model, cache._case)
+
+
+def findings_for(model, case):
     # Channels-last is cheaper, so that figures differ between layouts.
     usual = int(os.environ.get("CYCLES", 2000)) if model.name == "Costly" else 2000
     cycles = usual - 500 * (case.layout == "channels_last")
@@ -35,25 +32,25 @@ def evaluate(model, case, resources, *, keep_files=False):
         estimates=Estimates(
             sram_bytes=1024, flash_bytes=512, dram_bytes=0, cycles=cycles, per_delegate=()
         )
-        if case.target.has_estimates
+        if case.target.name.startswith("ethos-u")
         else None,
     )
-    return Evaluation(
-        {
-            "Conv": passing,
-            "Costly": passing,
-            "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
-            "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
-            "Coarse": replace(passing, accuracy=accuracy(6.0)),
-            "FlattensWithView": Findings(error=StageError(stage="eager", message="No view.")),
-        }[model.name]
-    )
+    return {
+        "Conv": passing,
+        "Costly": passing,
+        "TwoInTwoOut": passing,
+        "Identity": passing,
+        "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
+        "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
+        "Coarse": replace(passing, accuracy=accuracy(6.0)),
+        "FlattensWithView": Findings(error=StageError(stage="eager", message="No view.")),
+    }[model.name]
 
 
 def numerics(case, steps_off):
-    if case.numerics == "off":
+    if case.options.numerics == "off":
         return None
-    limit = 2.0 if case.tolerance is None else case.tolerance
+    limit = 2.0 if case.options.tolerance is None else case.options.tolerance
     figures = {"matches": steps_off <= limit, "max_steps": steps_off, "limit_steps": limit}
     comparison = Comparison(
         **figures,
@@ -75,5 +72,5 @@ def pytest_runtest_call(item):
     # Patching imports torch, which an unmarked test must be able to do without.
     if item.get_closest_marker("fully_delegated") is None:
         return (yield)
-    with patch(SEAM, evaluate):
+    with patch(SEAM, as_lookup(findings_for)):
         return (yield)

@@ -1,25 +1,38 @@
-"""Made-up records for the renderers, and their output as a reader sees it."""
+"""Made-up records, and their reports as a reader sees them.
+
+Tests import the classes of records from here, so that only this file knows where they live.
+"""
+
+# ruff: noqa: F401
 
 from dataclasses import replace
 
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from pytest_delegation.gate.baseline import Reference, hold_against
-from pytest_delegation.records.figures import Recorded, figures_of
-from pytest_delegation.records.policy import Policy
-from pytest_delegation.records.result import (
+from pytest_delegation.baseline.compare import Lookup, hold_against
+from pytest_delegation.figures import Recorded, figures_of
+from pytest_delegation.findings import (
     Accuracy,
     CpuOp,
     Estimates,
+    Findings,
     GraphNode,
     LayerCost,
     LayerLoss,
+    MeasuredLayers,
+    Measurement,
     Memory,
+    Numerics,
     OutputAccuracy,
+    Place,
+    ProgramTensor,
+    StageError,
 )
+from pytest_delegation.options import Options
 from pytest_delegation.report import json, markdown, terminal
 from pytest_delegation.report.run import Entry, Run
+from pytest_delegation.result import Budget, Change, ExampleTensor, Fix, Result, Shortfall, Status
 
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
 
@@ -38,7 +51,10 @@ def entry(name="test_a", layout="given", **fields):
         "model": "Net",
         "delegates": 1,
     }
-    return Entry(**defaults | fields)
+    fields = defaults | fields
+    # A later release may write a status that this one lacks.
+    known = {str(status): status for status in Status}
+    return Entry(**fields | {"status": known.get(fields["status"], fields["status"])})
 
 
 def fallback(name="test_a", layout="given", text="x = self.pool(x)", **fields):
@@ -83,16 +99,16 @@ def costing(name="test_a", layout="given", cycles=2000, ram=4000, text="stem", *
     return entry(name, layout, **defaults | fields)
 
 
-def against(before, after, *, updating=False, **policy):
+def against(before, after, *, updating=False, **options):
     """`after`, held against a baseline that recorded `before`, if that is not None."""
     recorded = before and Recorded(figures_of(before), {"executorch": "1.1.0", "torch": "2.10.0"})
-    reference = Reference(
+    lookup = Lookup(
         entry=recorded,
         versions={"executorch": "1.6.0", "torch": "2.10.0+cpu"},
         command=f"pytest {after.test} --delegation-update-baseline",
         updating=updating,
     )
-    result = hold_against(after, reference, Policy(**policy))
+    result = hold_against(after, lookup, Options(**options))
     return replace(result, outcome="passed" if result.status == "delegated" else "failed")
 
 

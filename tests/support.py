@@ -1,18 +1,32 @@
-"""Constants and small helpers that several test files share."""
+"""Constants and small helpers that several test files share.
+
+What tests of behaviour need of private modules comes through here and through conftest.py, so that
+a redesign changes these two files and not the tests.
+"""
 
 import subprocess
 import sys
 import time
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import psutil
 import pytest
 
 from installed import EXECUTORCH
+from pytest_delegation.graphs.flatc import flatc_found as flatc_found
+from pytest_delegation.report.failure import describe_failure as describe_failure
 
 ROOT = Path(__file__).resolve().parents[1]
 
 OTHER_PLUGINS_OFF = ("-pno:randomly", "-pno:hypothesispytest", "-pno:anyio")
+
+# They are part of users' test ids, so they are written out here and not imported.
+LAYOUT_NAMES = (
+    *("given", "contiguous", "permute", "repacked", "channels_last", "transpose"),
+    *("batch_slice", "crop_slice", "step_slice"),
+)
+
 
 HEADER = """\
 import os, pytest, torch
@@ -24,6 +38,11 @@ once = marked("ethos-u55-128", layouts=["given"])
 """
 
 
+def main(arguments):
+    """The `pytest-delegation` command, in this process. Returns its exit status."""
+    return entry_points(group="console_scripts")["pytest-delegation"].load()(arguments)
+
+
 def only_on(*releases):
     names = " and ".join(f"{major}.{minor}" for major, minor in releases)
     return pytest.mark.skipif(EXECUTORCH not in releases, reason=f"a fact of ExecuTorch {names}")
@@ -31,6 +50,11 @@ def only_on(*releases):
 
 def ops(result):
     return [op.op for op in result.cpu_ops]
+
+
+def op_family(op):
+    """Without its overload, which a graph and a `.pte` name differently."""
+    return ".".join(op.split(".")[:2])
 
 
 def replay(folder, fault=None):

@@ -6,10 +6,8 @@ from torch import nn
 
 from installed import EXECUTORCH
 from mlperf_tiny import ResNet8, initialised
-from pytest_delegation.records.layout_names import LAYOUT_NAMES
-from pytest_delegation.report.failure import describe_failure
 from small_models import DenseBlock, FlattensWithView, KeywordSpotter
-from support import only_on, ops
+from support import LAYOUT_NAMES, describe_failure, only_on, ops
 from tiny_models import Accumulates, Branches, Conv, Sorts, image, sixteen_bits
 
 NHWC = ("permute", "repacked", "channels_last")

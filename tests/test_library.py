@@ -1,18 +1,19 @@
 """`pytest_delegation.check`, on ready findings. test_three_doors.py has it on real ones."""
 
 import inspect
+import json
+import pickle
 
 import pytest
 import torch
 
 from pytest_delegation import Delegation, DelegationSetupError, check
-from pytest_delegation.records.layout_names import LAYOUT_NAMES
-from pytest_delegation.records.recipe import Recipe
+from support import LAYOUT_NAMES
 from tiny_models import Conv, Sorts, image
 
 U55 = "ethos-u55-128"
 
-pytestmark = pytest.mark.usefixtures("evaluations")
+pytestmark = pytest.mark.usefixtures("checked_cases")
 
 
 def test_one_result_per_target_and_layout():
@@ -43,22 +44,26 @@ def test_it_has_the_fixtures_arguments_and_defaults():
     assert [ours[parameter.name] for parameter in fixtures] == fixtures
 
 
-def test_arguments_reach_the_engine(evaluations):
+def test_arguments_reach_the_stages(checked_cases):
     recipe = {"quantizer": print, "quantized_io": True, "transform_passes": [], "strict": False}
     keys = {"target": U55, "layouts": "permute", "numerics": "off", "tolerance": 3}
     check(Conv(), (), kwargs={"x": image()}, timeout=7, **recipe, **keys)
-    (call,) = evaluations
-    assert call.model.recipe == Recipe(**recipe)
-    assert (call.case.layout, call.case.numerics, call.case.tolerance) == ("permute", "off", 3)
-    assert call.resources.settings.timeout == 7
+    (call,) = checked_cases
+    assert vars(call.model.recipe) == {**recipe, "quantize": True, "lower": None}
+    assert (call.case.layout, call.case.options.numerics, call.case.options.tolerance) == (
+        "permute",
+        "off",
+        3,
+    )
+    assert call.case.options.timeout == 7
 
 
-def test_one_generator_serves_every_case(evaluations):
+def test_one_generator_serves_every_case(checked_cases):
     data = image(batch=3)
     check(Conv(), image(), calibration=iter(data), target=U55, layouts=["given", "permute"])
-    for call in evaluations:
+    for call in checked_cases:
         assert torch.equal(torch.cat([x for (x,) in call.samples]), data)
-    assert len(evaluations) == 2
+    assert len(checked_cases) == 2
 
 
 def unreadable():
@@ -83,7 +88,20 @@ def unreadable():
         ({"target": U55, "calibration": unreadable()}, "FileNotFoundError: frame_1.png"),
     ],
 )
-def test_misuse_is_refused_before_any_case(evaluations, arguments, message):
+def test_misuse_is_refused_before_any_case(checked_cases, arguments, message):
     with pytest.raises(DelegationSetupError, match=message):
         check(Conv(), image(), **arguments)
-    assert evaluations == []
+    assert checked_cases == []
+
+
+def test_a_status_is_its_string_wherever_it_goes():
+    (result,) = check(Sorts(), image(), target=U55, layouts="given")
+    status = result.status
+    assert (status, f"{status}", repr(status), json.dumps(status)) == (
+        "fallback",
+        "fallback",
+        "'fallback'",
+        '"fallback"',
+    )
+    assert pickle.loads(pickle.dumps(result)) == result
+    assert {"fallback": 1}[status] == 1

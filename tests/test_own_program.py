@@ -11,14 +11,8 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 
 import plain_recipe
-from pytest_delegation import (
-    DelegationError,
-    DelegationSetupError,
-    EthosU,
-    assert_fully_delegated,
-)
-from pytest_delegation.graphs.flatc import flatc_found
-from support import ROOT, ops
+from pytest_delegation import DelegationError, DelegationSetupError, EthosU, assert_fully_delegated
+from support import ROOT, flatc_found, ops
 from tiny_models import Branches, Conv, Split, image
 
 pytestmark = pytest.mark.real
@@ -208,7 +202,7 @@ def test_a_program_that_cannot_be_serialized_does_not_pass(integer, monkeypatch)
 
 
 def test_a_bug_of_ours_is_no_damaged_file(integer, monkeypatch):
-    monkeypatch.setattr("pytest_delegation.graphs.pte_memory.planned_bytes", lambda program: [][0])
+    monkeypatch.setattr("pytest_delegation.costs.memory.planned_bytes", lambda program: [][0])
     with pytest.raises(DelegationSetupError, match="This is a bug in pytest-delegation") as caught:
         assert_fully_delegated(integer["pte"], target=U55)
     assert "damaged" not in str(caught.value)

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import os
-import re
 import sys
 from contextlib import ExitStack, contextmanager
 
@@ -19,21 +18,19 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
 from torch.export import _trace
 from torchao.quantization.pt2e import quantize_pt2e
-from torchao.quantization.pt2e.observer import HistogramObserver
 
-from pytest_delegation.backends.ethos_u.patches import (
+from pytest_delegation.backends.ethos_u.lowering import (
     delegates_reported,
     nodes_reported,
     vela_replaced,
 )
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
-from pytest_delegation.engine import shortcuts
-from pytest_delegation.engine.own_function import watch
-from pytest_delegation.graphs.flatc import flatc_found
-from pytest_delegation.graphs.rejections import rejections_noted
-from pytest_delegation.inputs.dim_order import dim_order_of
-from pytest_delegation.plugin.capture.module_calls import module_calls_through
+from pytest_delegation.inputs.layouts import dim_order_of
+from pytest_delegation.pipeline import shortcuts, watch
+from pytest_delegation.placement.reasons import rejections_noted
+from pytest_delegation.plugin.capture.activity import module_calls_through
 from pytest_delegation.plugin.options import unknown_ini_keys
+from support import flatc_found
 
 pytestmark = pytest.mark.real
 
@@ -56,8 +53,8 @@ def patched_things():
         os.environ.get("FLATC_EXECUTABLE"),
         PyExprCSEPass.count,
         PyExprCSEPass.replace,
+        torch._export.utils._materialize_cpp_cia_ops,
         torch.fx.graph_module._forward_from_src,
-        HistogramObserver._non_linear_param_search,
     ]
 
 
@@ -76,7 +73,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(flatc_found())
         patches.enter_context(shortcuts.guards_not_optimized())
         patches.enter_context(shortcuts.forward_compiled_on_use())
-        patches.enter_context(shortcuts.range_searches_kept({}))
+        patches.enter_context(shortcuts.operators_listed_once())
         assert all(old != new for old, new in zip(before, patched_things(), strict=True))
     assert patched_things() == before
 
@@ -121,25 +118,17 @@ def test_a_deferred_forward_still_runs():
     assert traced(1) == 2
 
 
-def test_the_range_search_reads_only_what_its_key_holds():
-    methods = {"_non_linear_param_search", "_compute_quantization_error", "_get_norm"}
-    source = "".join(inspect.getsource(getattr(HistogramObserver, name)) for name in methods)
-    read = set(re.findall(r"self\.(\w+)", source)) - methods
-    assert read == {"histogram", "min_val", "max_val", "bins", "dst_nbins"}
-
-
-def test_a_kept_range_is_the_searched_one():
-    def parameters(data, dtype):
-        observer = HistogramObserver(dtype=dtype)
-        observer(data)
-        return [value.item() for value in observer.calculate_qparams()]
-
-    x, known = torch.randn(4000) ** 3, {}
-    cases = [(x, torch.int8), (x.flip(0), torch.int8), (x * 2, torch.int8), (x, torch.int16)]
-    with shortcuts.range_searches_kept(known):
-        kept = [parameters(*case) for case in cases]
-    assert kept == [parameters(*case) for case in cases]
-    assert len(known) == 3
+def test_an_operator_that_comes_with_an_import_is_still_listed(monkeypatch):
+    composite_ops = torch._export.utils._collect_all_valid_cia_ops
+    library = torch.library.Library("late", "DEF")
+    with shortcuts.operators_listed_once():
+        before = composite_ops()
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+        monkeypatch.setitem(sys.modules, "late_operators", sys)
+        # The first call finds the new namespace, and the second its operator.
+        found = composite_ops() | composite_ops()
+    assert {op.name() for op in found - before} == {"late::twice"}
 
 
 SHORTCUT_TARGETS = [
@@ -147,7 +136,7 @@ SHORTCUT_TARGETS = [
     (PyExprCSEPass, "replace"),
     (torch._dynamo.guards, "PyExprCSEPass"),
     (torch.fx.graph_module, "_forward_from_src"),
-    (HistogramObserver, "_non_linear_param_search"),
+    (torch._export.utils, "_materialize_cpp_cia_ops"),
 ]
 
 
@@ -156,7 +145,7 @@ def all_shortcuts():
     with (
         shortcuts.guards_not_optimized(),
         shortcuts.forward_compiled_on_use(),
-        shortcuts.range_searches_kept({}),
+        shortcuts.operators_listed_once(),
     ):
         yield
 

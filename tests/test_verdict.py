@@ -1,18 +1,17 @@
 """Which ops count as fallbacks, `allow`, budgets, and what the failure text says."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
-from pytest_delegation.api.keys import parse_allow
-from pytest_delegation.gate.verdict import judge
-from pytest_delegation.graphs.dataflow import FlowNode, find_fallbacks, op_node
-from pytest_delegation.graphs.placement import Role
-from pytest_delegation.records.policy import Policy
-from pytest_delegation.records.result import CpuOp, Findings, Numerics, StageError
-from pytest_delegation.report.failure import describe_failure
-from records import accuracy
-from support import ops
+from pytest_delegation.options import Options, checked_keys
+from pytest_delegation.placement.dataflow import FlowNode, find_fallbacks, op_node
+from pytest_delegation.placement.roles import Role
+from pytest_delegation.verdict import judge
+from records import CpuOp, Findings, Numerics, StageError, accuracy
+from support import describe_failure, ops
 from tiny_models import Conv, Sorts, Split, image
 
 pytestmark = pytest.mark.plumbing
@@ -28,8 +27,8 @@ WRONG = Numerics(
 
 
 def verdict(findings, allow=(), **budgets):
-    policy = Policy(allow=parse_allow(dict(allow)), budgets=budgets)
-    return judge(findings, policy, target="ethos-u55-128", device="NPU", layout="given")
+    options = Options(**checked_keys({"allow": dict(allow)}), budgets=budgets)
+    return replace(judge(findings, options, target="ethos-u55-128", device="NPU"), layout="given")
 
 
 @pytest.mark.parametrize(

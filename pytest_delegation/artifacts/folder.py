@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..engine.case import Case
-from ..engine.model import ModelUnderTest
-from ..records.errors import DelegationSetupError
-from ..records.result import Result
+from ..case import Case
+from ..errors import DelegationSetupError
+from ..model import ModelUnderTest
 from ..report.failure import describe_failure
+from ..result import Result
 from .repro import write_repro
 
 _MAX_NAME_BYTES = 150
@@ -34,7 +34,7 @@ def write_artifacts(
     try:
         _write_files(folder, files, model, case, result)
     except OSError as error:
-        found = "The check passed." if result.status == "delegated" else describe_failure(result)
+        found = "The check passed." if result.passed else describe_failure(result)
         raise DelegationSetupError(
             f"The artifacts could not be written to {folder}: {error.strerror}.\n\n{found}"
         ) from None
@@ -51,8 +51,6 @@ def _write_files(
         # Only a repro needs a saved program, and it picks one.
         if not name.endswith(".pt2"):
             (folder / name).write_bytes(content)
-    if result.status != "delegated":
+    if not result.passed:
         (folder / "failure.txt").write_bytes(describe_failure(result).encode(errors="replace"))
-        write_repro(
-            folder, files, model.on(case.target).in_layout(case.layout), case.target, result
-        )
+        write_repro(folder, files, model.for_case(case), case.target, result)

@@ -6,15 +6,13 @@ from pathlib import Path
 
 import torch
 
-from ..backends.protocol import Target
-from ..engine.model import ModelUnderTest
-from ..graphs.sizes import size_ranges
+from ..backends.target import Target
+from ..graphs.exported import size_ranges
 from ..inputs.dynamic import SizeRanges, at_extreme_sizes, dims_within
 from ..isolation.output import muted
-from ..records.faults import unwanted_ops, wrong_layer
-from ..records.figures import own_status
-from ..records.result import Result
+from ..model import ModelUnderTest
 from ..report.templating import template
+from ..result import Result, Status
 
 
 def write_repro(
@@ -25,32 +23,32 @@ def write_repro(
     fails_in_quantize = result.error is not None and result.error.stage == "quantize"
     quantize = model.recipe.quantize and (fails_in_quantize or bool(result.lost_buffer_updates))
     saved = "quantized.pt2" if "quantized.pt2" in files and not quantize else "exported.pt2"
-    if saved not in files or own_status(result) in ("delegated", "degraded"):
+    if saved not in files or result.own_status in (Status.DELEGATED, Status.DEGRADED):
         return
     ranges = _size_ranges(files[saved]) if model.dynamic_dims or model.recipe.lower else ()
     dims = model.dynamic_dims or dims_within(ranges)
     resized = at_extreme_sizes(model.example, dims, ranges)
     compared = model.compared_samples() | resized
     wrong = _wrong_samples(result, compared)
-    if result.status == "mismatch" and not (wrong or result.lost_buffer_updates):
+    if result.status == Status.MISMATCH and not (wrong or result.lost_buffer_updates):
         return
-    # The example and one more, so that the folder holds little of the user's data.
+    # Only the example and one more are saved, so that the folder holds little of the user's data.
     given = list(dict.fromkeys([next(iter(compared)), *wrong[:1], *compared]))[:2]
     names = list(dict.fromkeys([*(name for name in given if name not in resized), *resized]))
     (folder / "program.pt2").write_bytes(files[saved])
-    # Through memory, because torch reports a full disk as a RuntimeError.
+    # This goes through memory, because torch reports a full disk as a RuntimeError.
     torch.save([compared[name].arguments() for name in names], inputs := io.BytesIO())
     (folder / "inputs.pt").write_bytes(inputs.getvalue())
     comparisons = result.numerics.comparisons if result.numerics else ()
-    layer = wrong_layer(result)
-    script = template(target.repro_template).render(
+    layer = result.wrong_layer
+    script = template(target.traits.repro_template).render(
         result=result,
         recipe=model.recipe,
         quantize=quantize,
         ranges=[{dim: tuple(sizes) for dim, sizes in dims.items()} for dims in ranges],
-        fold_quantize=target.fold_quantize,
+        fold_quantize=target.traits.fold_quantize,
         strides=[tensor.strides for tensor in result.inputs],
-        cpu_ops=sorted({op.op for op in unwanted_ops(result)}),
+        cpu_ops=sorted({op.op for op in result.unwanted_ops}),
         limits={
             (names.index(c.sample), c.output): c.limit_steps * c.step_size
             for c in comparisons
@@ -70,7 +68,7 @@ def _size_ranges(saved: bytes) -> SizeRanges:
 
 
 def _wrong_samples(result: Result, compared: Collection[str]) -> list[str]:
-    """The most telling first. The later calls of a stateful program are not among `compared`."""
+    """The samples that came out wrong, the worst first, less later calls of a stateful program."""
     if result.numerics is None:
         return []
     faults = [c for c in result.numerics.comparisons if c.is_fault]

@@ -1,19 +1,28 @@
 """The backends. Importing them loads neither torch nor ExecuTorch."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
-from ..records.errors import require_known
+from ..errors import require_known
 from .cortex_m.target import CortexMTarget
-from .custom.backend import Backend
-from .custom.target import CustomTarget
+from .custom.target import Backend, CustomTarget
 from .ethos_u.board import EthosU
 from .ethos_u.target import EthosUTarget
-from .protocol import Target
+from .target import Target
 from .vgf.target import VgfTarget
 from .xnnpack.target import XnnpackTarget
 
-__all__ = ["TARGET_NAMES", "TOOLS", "Backend", "EthosU", "resolve_target"]
+__all__ = [
+    "TARGET_NAMES",
+    "Backend",
+    "EthosU",
+    "installed_versions",
+    "resolve_target",
+    "resolve_targets",
+]
 
 _BACKENDS: tuple[type[Target], ...] = (
     EthosUTarget,
@@ -25,8 +34,6 @@ _BACKENDS: tuple[type[Target], ...] = (
 
 _BY_NAME = {name: backend for backend in _BACKENDS for name in backend.names}
 TARGET_NAMES = tuple(_BY_NAME)
-# The distributions that the backends need besides ExecuTorch.
-TOOLS = tuple(dict.fromkeys(tool for backend in _BACKENDS for tool in backend.tools))
 
 
 def resolve_target(target: object) -> Target:
@@ -36,3 +43,24 @@ def resolve_target(target: object) -> Target:
             return make(target)
     name = require_known("target", target, TARGET_NAMES)
     return _BY_NAME[name](name)
+
+
+def resolve_targets(given: Iterable[object]) -> list[Target]:
+    targets = list(map(resolve_target, given))
+    # Ids name the ini file but not its folder, so two boards can have the same id.
+    seen: Counter[str] = Counter()
+    for target in targets:
+        seen[target.id] += 1
+        if seen[target.id] > 1:
+            target.id += f"-{seen[target.id]}"
+    return targets
+
+
+def installed_versions() -> dict[str, str]:
+    """The versions that reports and baselines record."""
+    tools = (tool for backend in _BACKENDS for tool in backend.tools)
+    versions = {}
+    for name in ("pytest-delegation", "executorch", "torch", "torchao", *tools):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

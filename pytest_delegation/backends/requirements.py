@@ -4,7 +4,7 @@ import re
 from importlib import import_module
 from importlib.metadata import version
 
-from ..records.errors import DelegationSetupError
+from ..errors import DelegationSetupError
 
 
 def executorch_release() -> tuple[int, ...]:

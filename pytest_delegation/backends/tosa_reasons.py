@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
+from ..findings import CpuOp
 from ..graphs.exported import all_nodes, short_name
 from ..graphs.sources import place_of
-from ..records.result import CpuOp
 
 _UNSUPPORTED = "Not included in BaseTOSASupportList"
 _SCHEMA = re.compile(r"<EdgeOpOverload: ([\w.]+)>: schema = .*? -> (\(.*?\)|\S+)")

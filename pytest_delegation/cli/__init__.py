@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from ..records.errors import DelegationSetupError
+from ..errors import DelegationSetupError
 from ..report.files import withdraw_reports
 from .arguments import build_parser, early_report_files
 from .check import run_check
@@ -15,13 +15,13 @@ _PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     try:
-        options = parser.parse_args(arguments)
+        parsed = parser.parse_args(arguments)
     except SystemExit as stop:
         if stop.code:
             withdraw_reports(early_report_files(arguments))
         raise
     try:
-        has_passed = run_diff(options) if options.command == "diff" else run_check(options)
+        has_passed = run_diff(parsed) if parsed.command == "diff" else run_check(parsed)
         return _PASSED if has_passed else _FAILED
     except DelegationSetupError as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ..api.keys import NUMERICS
 from ..backends import TARGET_NAMES
-from ..records.layout_names import LAYOUT_NAMES
-from ..records.policy import DEFAULT_MAX_REGRESSION
-from ..records.settings import DEFAULT_TIMEOUT
-from ..report.files import REPORT_FORMATS
+from ..options import COMMAND, LAYOUT_NAMES, REPORT_FORMATS, Options, add_flags
+
+
+def _listed(names: Sequence[str]) -> str:
+    return textwrap.indent(textwrap.fill(", ".join(names), 76, break_on_hyphens=False), "  ")
+
 
 _CHECK_DESCRIPTION = """\
 Quantize, export and lower a model under several input layouts. It fails if an
@@ -28,8 +29,11 @@ MODEL is one of:
 
 _CHECK_EPILOG = f"""\
 targets:
-{textwrap.indent(textwrap.fill(", ".join(TARGET_NAMES), 76, break_on_hyphens=False), "  ")}
+{_listed(TARGET_NAMES)}
   or file.py:NAME, a variable that holds a Backend or an EthosU
+
+layouts:
+{_listed(LAYOUT_NAMES)}
 
 examples:
   pytest-delegation check model.pt2 --target ethos-u55-128,ethos-u85-256
@@ -70,9 +74,9 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     check.add_argument("model", metavar="MODEL", help="what to check; see above")
-    groups = (_add_cases, _add_limits, _add_recipe, _add_board, _add_inquiry, _add_reports)
-    for add_group in (*groups, _add_tools):
-        add_group(check)
+    add_flags(check.add_argument, COMMAND)
+    _add_recipe(check)
+    _add_board(check)
     diff = commands.add_parser(
         "diff",
         help="show what has changed between two baselines or JSON reports",
@@ -89,7 +93,7 @@ def _add_diff(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("old", type=Path, metavar="OLD", help="the earlier file")
     add("new", type=Path, metavar="NEW", help="the later file")
-    limit = f"how much worse a figure may be (default: {DEFAULT_MAX_REGRESSION:g})"
+    limit = f"how much worse a figure may be (default: {Options.max_regression:g})"
     add("--max-regression", type=float, metavar="PERCENT", help=limit)
     add(
         "--markdown", type=Path, metavar="PATH", help="write it as Markdown too; - prints only that"
@@ -103,32 +107,6 @@ def early_report_files(arguments: Sequence[str] | None) -> dict[str, Path]:
         parser.add_argument(f"--{name}", type=Path, nargs="?")
     known, rest = parser.parse_known_args(arguments)
     return {name: path for name, path in vars(known).items() if path and rest[:1] != ["diff"]}
-
-
-def _add_cases(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("cases").add_argument
-    add("--target", type=_names, action="extend", required=True, metavar="A,B", help="see below")
-    layouts = f"strides of the input (default: all that suit the target): {', '.join(LAYOUT_NAMES)}"
-    add("--layouts", type=_names, action="extend", metavar="A,B", help=layouts)
-
-
-def _add_limits(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what passes").add_argument
-    allow = "CPU ops that you accept, with the most of each: aten.argmax=1"
-    add("--allow", type=_counted_ops, action="extend", metavar="OP=N,...", help=allow)
-    add("--numerics", choices=NUMERICS, help="where to compare the numbers (default: host)")
-    tolerance = "largest difference, in quantization steps (default: measured)"
-    add("--tolerance", type=float, metavar="STEPS", help=tolerance)
-    sqnr = "least SQNR, quantized against float, or off (default: 3)"
-    add("--min-sqnr", type=_decibels, metavar="DB", help=sqnr)
-    agreement = "least share of samples that keep the float model's top class"
-    add("--min-agreement", type=float, metavar="SHARE", help=agreement)
-    add("--max-delegates", type=int, metavar="N", help="most parts that run on the target")
-    add("--max-ram", type=int, metavar="BYTES", help="most writable memory, all told")
-    add("--max-pte", type=int, metavar="BYTES", help="largest .pte file")
-    add("--max-sram", type=int, metavar="BYTES", help="most SRAM for the NPU")
-    add("--max-flash", type=int, metavar="BYTES", help="most flash for the NPU's weights")
-    add("--max-cycles", type=int, metavar="N", help="most NPU cycles, as Vela estimates them")
 
 
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -153,47 +131,3 @@ def _add_board(parser: argparse.ArgumentParser) -> None:
     flags = "more for Vela, as in --extra-flags=--optimise=Size"
     add("--extra-flags", action="append", metavar="FLAGS", help=flags)
     add("--max-scratch-size", type=int, metavar="BYTES", help="the firmware's NPU scratch arena")
-
-
-def _add_inquiry(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("after a failure").add_argument
-    add("--fixes", choices=("on", "off"), help="try fixes, and show those that help (default: on)")
-    shrink = "cut the model down to the fewest ops that fail alike"
-    add("--shrink", action="store_true", default=None, help=shrink)
-
-
-def _add_reports(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reports").add_argument
-    for name in REPORT_FORMATS:
-        add(f"--{name}", type=Path, metavar="PATH", help=f"write the {name} report")
-    add("--artifacts", type=Path, metavar="DIR", help="keep each case's .pte, graphs and logs")
-
-
-def _add_tools(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("tools").add_argument
-    add("--cache-dir", type=Path, metavar="DIR", help="keep findings there, for quicker reruns")
-    timeout = f"for one call of Vela or a runner (default: {DEFAULT_TIMEOUT:g})"
-    add("--timeout", type=float, metavar="SECONDS", help=timeout)
-    add("--fvp", type=Path, metavar="PATH", help="the Corstone FVP (default: its name on PATH)")
-    add("--fvp-runner", type=Path, metavar="PATH", help="the semihosting runner ELF")
-
-
-def _names(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def _decibels(text: str) -> float | str:
-    try:
-        return text if text == "off" else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"give a number of dB, or off, not {text!r}") from None
-
-
-def _counted_ops(text: str) -> list[tuple[str, int]]:
-    pairs = (entry.partition("=") for entry in _names(text))
-    try:
-        return [(op, int(count)) for op, _, count in pairs]
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"give each op with the most of it, as in aten.argmax=1, not {text!r}"
-        ) from None

@@ -1,14 +1,22 @@
 """`pytest-delegation check`: print each case as it ends, and then the reports."""
 
-from argparse import Namespace
-from contextlib import closing
+from __future__ import annotations
 
-from ..api.versions import installed_versions
-from ..records.errors import DelegationSetupError
-from ..records.result import Result
-from ..report import target_table, terminal
+from argparse import Namespace
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..api import PROGRAM_BUDGETS, judge_program
+from ..backends import EthosU, installed_versions, resolve_targets
+from ..case import cases_of
+from ..errors import DelegationSetupError
+from ..options import COMMAND, REPORT_FORMATS, Options, read_flags
+from ..report import terminal
+from ..report.figures import target_table
 from ..report.files import (
-    REPORT_FORMATS,
     begin_reports,
     describe_written,
     require_apart,
@@ -18,16 +26,23 @@ from ..report.files import (
     write_reports,
 )
 from ..report.run import Entry, Run
-from .cases import results_of
+from ..result import Result, Status
 from .model_source import ModelSource
 
+_BOARD_OPTIONS = ("system_config", "memory_mode", "config_ini", "extra_flags", "max_scratch_size")
+_PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
+_PTE_WARNING = "A .pte shows placement and memory only. Its numbers were not compared."
 
-def run_check(options: Namespace) -> bool:
+
+def run_check(arguments: Namespace) -> bool:
     """True if every case passed."""
-    source = ModelSource.parse(options.model)
-    files = {name: path for name in REPORT_FORMATS if (path := getattr(options, name))}
+    source = ModelSource.parse(arguments.model)
+    files = {name: Path(path) for name in REPORT_FORMATS if (path := getattr(arguments, name))}
     withdraw_reports(files)
-    inputs = [source.file, options.calibration, options.evaluation, options.config_ini]
+    options = Options().updated(read_flags(vars(arguments), COMMAND))
+    if not options.target:
+        raise DelegationSetupError("check needs a target: add --target ethos-u55-128.")
+    inputs = [source.file, arguments.calibration, arguments.evaluation, arguments.config_ini]
     require_apart(files, inputs, "--")
     require_reports_writable(files, "--")
     require_writable_folder(options.artifacts, "--artifacts")
@@ -36,19 +51,21 @@ def run_check(options: Namespace) -> bool:
     entries: list[Entry] = []
     complete = False
     try:
-        with closing(results_of(options, source)) as results:
+        source.require_usable()
+        results_of = _of_pte if source.kind == ".pte" else _of_model
+        with closing(results_of(arguments, source, options)) as results:
             for result in results:
-                entries.append(_entry(options.model, result))
+                entries.append(_entry(arguments.model, result))
                 print(_case_line(entries[-1]), flush=True)
         complete = True
     except DelegationSetupError as error:
-        unchecked = Result(target=None, layout=None, status="not_checked")
-        entries.append(_entry(options.model, unchecked, str(error)))
+        unchecked = Result(target=None, layout=None, status=Status.NOT_CHECKED)
+        entries.append(_entry(arguments.model, unchecked, str(error)))
         raise
     finally:
         run = Run(tuple(entries), complete=complete, versions=installed_versions())
         unwritten = write_reports(run, files)
-    print("", *target_table.render(entries), "", *terminal.failures_and_verdict(run), sep="\n")
+    print("", *target_table(entries), "", *terminal.failures_and_verdict(run), sep="\n")
     for line in describe_written(files, unwritten):
         print(line)
     if unwritten:
@@ -64,11 +81,71 @@ def _entry(model: str, result: Result, message: str | None = None) -> Entry:
         nodeid=f"{model}[{case}]" if case else model,
         test=model,
         index=0,
-        outcome="passed" if result.status == "delegated" else "failed",
+        outcome="passed" if result.passed else "failed",
         message=message,
     )
 
 
 def _case_line(entry: Entry) -> str:
-    status = f"{entry.status}{'*' * entry.reused}"
-    return f"{status:<14}{entry.target}  {entry.layout or ''}".rstrip()
+    return f"{entry.starred(entry.status):<14}{entry.target}  {entry.layout or ''}".rstrip()
+
+
+def _of_pte(
+    arguments: Namespace, source: ModelSource, options: Options
+) -> Generator[Result, None, None]:
+    for name, value in vars(arguments).items():
+        if value is not None and name not in {*_PTE_OPTIONS, *_BOARD_OPTIONS, *REPORT_FORMATS}:
+            raise DelegationSetupError(
+                f"--{name.replace('_', '-')} does not apply to a .pte, which is lowered already. "
+                "Drop it, or check the model as a .pt2 or a file.py:function."
+            )
+    for target in resolve_targets(_targets(arguments, options)):
+        result = judge_program(source.file, target, options, bool(arguments.quantized_io))
+        yield result.with_warnings(_PTE_WARNING)
+
+
+def _of_model(
+    arguments: Namespace, source: ModelSource, options: Options
+) -> Generator[Result, None, None]:
+    options = replace(options, target=_targets(arguments, options))
+    cases = [replace(case, check_name=arguments.model) for case in cases_of(options)]
+
+    # These import torch, so they wait until the errors above have had their turn.
+    from ..run_case import run_without_pytest
+    from .loading import load_array, load_model
+
+    files = _given(arguments, ("calibration", "evaluation"))
+    data = {role: load_array(file) for role, file in files.items()}
+    yield from run_without_pytest(
+        cases,
+        options,
+        *load_model(source),
+        quantize=not arguments.no_quantize,
+        quantized_io=bool(arguments.quantized_io),
+        strict=not arguments.no_strict,
+        **data,
+    )
+
+
+def _targets(arguments: Namespace, options: Options) -> tuple[object, ...]:
+    """The targets as the marker takes them: with the board's settings, and loaded from files."""
+    targets = options.target
+    if board := _given(arguments, _BOARD_OPTIONS):
+        targets = tuple(EthosU(n, **board) if n.startswith("ethos-u") else n for n in targets)
+        if targets == options.target:
+            flag = next(iter(board)).replace("_", "-")
+            raise DelegationSetupError(f"--{flag} needs an Ethos-U among the targets.")
+    return tuple(map(_loaded, targets))
+
+
+def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: v for name, v in vars(arguments).items() if name in names and v is not None}
+
+
+def _loaded(target: object) -> object:
+    if not isinstance(target, str) or ".py:" not in target:
+        return target
+    from .loading import load_target
+
+    file, _, name = target.rpartition(":")
+    return load_target(Path(file), name)

@@ -3,36 +3,36 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..api.keys import parse_keys
-from ..api.plan import build_policy
-from ..gate.difference import difference
-from ..records.errors import DelegationSetupError
-from ..report.difference import render_markdown, render_text
+from ..baseline.diff import difference, render_markdown, render_text
+from ..baseline.runs import read_runs
+from ..errors import DelegationSetupError
+from ..options import Options, checked_keys
 from ..report.files import refused_if_unwritable, require_apart, require_replaceable, write_report
-from ..stored.runs import read_runs
 
 _STANDARD_OUTPUT = Path("-")
 
 
-def run_diff(options: Namespace) -> bool:
+def run_diff(arguments: Namespace) -> bool:
     """True if nothing got worse."""
-    policy = build_policy(parse_keys({"max_regression": options.max_regression}))
-    files = {} if options.markdown in (None, _STANDARD_OUTPUT) else {"markdown": options.markdown}
-    require_apart(files, [options.old, options.new], "--")
-    old, new = read_runs(options.old, options.new)
+    limit = Options().updated(checked_keys({"max_regression": arguments.max_regression}))
+    files = (
+        {} if arguments.markdown in (None, _STANDARD_OUTPUT) else {"markdown": arguments.markdown}
+    )
+    require_apart(files, [arguments.old, arguments.new], "--")
+    old, new = read_runs(arguments.old, arguments.new)
     if old.entries.keys().isdisjoint(new.entries):
         raise DelegationSetupError(
-            f"{options.old} and {options.new} have no case in common, so nothing was compared. "
+            f"{arguments.old} and {arguments.new} have no case in common, so nothing was compared. "
             "Run the same tests on the same targets, from the same root folder."
         )
-    found = difference(old, new, policy.max_regression)
+    found = difference(old, new, limit.max_regression)
     if files:
-        _write(options.markdown, render_markdown(found))
-    render = render_markdown if options.markdown == _STANDARD_OUTPUT else render_text
+        _write(arguments.markdown, render_markdown(found))
+    render = render_markdown if arguments.markdown == _STANDARD_OUTPUT else render_text
     print(render(found), end="")
     has_regressed = bool(found.having("worse"))
     if not has_regressed and not found.complete:
-        raise DelegationSetupError(f"{options.new} is partial. Let its run finish.")
+        raise DelegationSetupError(f"{arguments.new} is partial. Let its run finish.")
     return not has_regressed
 
 

@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from ..backends import Backend, EthosU
+from ..errors import DelegationSetupError, require_known
 from ..graphs.sources import Frame, users_site
-from ..isolation.global_state import global_state_restored
+from ..isolation.global_state import global_state_restored, seed_all
 from ..isolation.output import muted
-from ..isolation.random_state import seed_all
-from ..records.errors import DelegationSetupError, require_known
 from .model_source import ModelSource, require_readable
 
 _MAX_QUOTED = 200
@@ -33,7 +32,7 @@ def load_model(source: ModelSource) -> tuple[Any, Any]:
 
 
 def load_target(file: Path, name: str) -> Backend | EthosU:
-    """A variable of the user's."""
+    """The `Backend` or `EthosU` that a variable in the user's file holds."""
     require_readable(file)
     with _users_code(f"Importing {file}"):
         module = _import_file(file.absolute())
@@ -44,7 +43,7 @@ def load_target(file: Path, name: str) -> Backend | EthosU:
 def load_array(file: Path) -> Any:
     require_readable(file)
     try:
-        # Mapped, so that a large data set is never all in memory. This reads no pickles.
+        # It is mapped, so that a large data set is never all in memory. This reads no pickles.
         return np.lib.format.open_memmap(file, mode="c")  # type: ignore[no-untyped-call]
     except Exception as error:
         raise DelegationSetupError(
@@ -76,7 +75,7 @@ def _register_quantized_ops() -> None:
 
 
 def _call_function(file: Path, name: str) -> tuple[Any, Any]:
-    # As under the marker, so that random weights are the same in every run.
+    # Seed as the marker does, so that random weights are the same in every run.
     seed_all()
     with _users_code(f"Importing {file}"):
         module = _import_file(file.absolute())

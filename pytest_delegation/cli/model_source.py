@@ -1,17 +1,19 @@
-"""The command's MODEL argument. Telling its kind needs no torch, so a slip is refused at once."""
+"""What the command is asked to check: a file, or a function in one."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..records.errors import DelegationSetupError
+from ..errors import DelegationSetupError
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """The command's MODEL. Telling its kind needs no torch, so a slip is refused at once."""
+
     file: Path
-    # Only in a `.py` file.
+    # Only a `.py` file has one.
     function: str = ""
 
     @classmethod

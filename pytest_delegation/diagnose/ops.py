@@ -10,8 +10,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ..graphs.exported import named_arguments, schema_of, short_name
-from ..graphs.sizes import traced_shape, traced_size
+from ..graphs.exported import named_arguments, schema_of, short_name, traced_shape, traced_size
 from ..graphs.sources import called_function
 
 # What `torch.tensor(...)` leaves in a graph.
@@ -35,7 +34,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        """That of the ATen op, or of the function if that makes several, as `normalize` does."""
+        """The ATen op's name, or the function's if that makes several, as `normalize` does."""
         return short_name(self.result) if len(self.calls) == 1 else called_function(self.result)
 
     def __getitem__(self, name: str) -> Any:
@@ -55,13 +54,13 @@ class Op:
 
     @cached_property
     def tensor_names(self) -> list[str]:
-        """Of the arguments that are nodes or lists of them."""
+        """The names of the arguments that are nodes or lists of nodes."""
         arguments = named_arguments(self.calls[0]).items()
         return [name for name, value in arguments if Node in map(type, tree_leaves(value))]
 
     @cached_property
     def tensors(self) -> dict[str, Any]:
-        """Those arguments, by the names that they have in a rewrite. The first is `x`."""
+        """The tensor arguments, by the names that they have in a rewrite. The first is `x`."""
         return {name if n else "x": self[name] for n, name in enumerate(self.tensor_names)}
 
     def optional(self, name: str) -> str:

@@ -1,15 +1,18 @@
 """Read the nodes, inputs, outputs and buffers of an exported program."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import SymInt, Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
+from ..findings import DEQUANTIZE_OPS, QUANTIZE_OPS
+from ..inputs.dynamic import SizeRange, SizeRanges
 from ..isolation.blame import call_out
-from .conversions import DEQUANTIZE_OPS, QUANTIZE_OPS
 
 
 def as_module(program: ExportedProgram) -> GraphModule:
@@ -154,3 +157,81 @@ def named_arguments(node: Node) -> dict[str, Any]:
     if schema is None:
         return {}
     return dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
+
+
+# The sizes in a graph, which are symbols where they may change from call to call.
+
+
+def traced_size(size: int | SymInt) -> int:
+    """What it was for the example input, or -1 if it depends on the data."""
+    if isinstance(size, int):
+        return size
+    return -1 if size.node.hint is None else int(size.node.hint)
+
+
+def traced_shape(value: object) -> tuple[int, ...] | None:
+    """A tensor's shape as it was traced, or None if that depends on the data."""
+    if not isinstance(value, Tensor):
+        return None
+    shape = tuple(map(traced_size, value.shape))
+    return None if -1 in shape else shape
+
+
+def size_ranges(program: ExportedProgram) -> SizeRanges:
+    values = (node.meta.get("val") for node in user_inputs(program))
+    shapes: list[Any] = [value.shape for value in values if isinstance(value, Tensor)]
+    ranges = [
+        {
+            dim: _range(size.node.expr, program.range_constraints)
+            for dim, size in enumerate(shape)
+            if isinstance(size, SymInt) and size.node.expr.free_symbols
+        }
+        for shape in shapes
+    ]
+    return ranges if any(ranges) else ()
+
+
+def _range(size: Any, constraints: dict[Any, Any]) -> SizeRange:
+    """An input's size grows with its symbols, as in `2 * n + 1`. None of them is taken as 0."""
+    bounds = {symbol: constraints[symbol] for symbol in size.free_symbols}
+    least = int(size.subs({symbol: max(1, each.lower) for symbol, each in bounds.items()}))
+    if any(float(each.upper) == math.inf for each in bounds.values()):
+        return SizeRange(least, None)
+    return SizeRange(least, int(size.subs({s: each.upper for s, each in bounds.items()})))
+
+
+# What becomes of the buffers that a program updates.
+
+
+def buffers_without_values(emitted: ExportedProgram) -> dict[str, Tensor]:
+    """The updated buffers whose initial values the `.pte` lacks, with those values."""
+    signature = emitted.graph_signature
+    values = {**emitted.state_dict, **emitted.constants}
+    return {
+        name: values[name]
+        for node in emitted.graph.find_nodes(op="placeholder")
+        if (name := signature.inputs_to_buffers.get(node.name, ""))
+        in signature.buffers_to_mutate.values()
+        and not node.meta.get("et_init_buffer")
+        and not all(_overwrites(user, node) for user in node.users)
+    }
+
+
+def _overwrites(user: Node, buffer: Node) -> bool:
+    return called_op(user).startswith("aten.copy") and user.args[1] is not buffer
+
+
+def state_conversions(program: ExportedProgram) -> dict[Node, str]:
+    """The ops that quantize such a buffer or dequantize its next value, with its name."""
+    signature = program.graph_signature
+    found: dict[Node, str] = {}
+    for node in program.graph.nodes:
+        name = signature.inputs_to_buffers.get(node.name, "")
+        if name in signature.buffers_to_mutate.values():
+            found |= dict.fromkeys(filter(is_quantize, node.users), name)
+            # Serializing adds a copy of the next value into the buffer.
+            for copy in (user for user in node.users if _overwrites(user, node)):
+                found |= dict.fromkeys(filter(is_dequantize, copy.all_input_nodes), name)
+        if name := signature.buffers_to_mutate.get(node.name, ""):
+            found |= dict.fromkeys(filter(is_dequantize, [node, *node.all_input_nodes]), name)
+    return found

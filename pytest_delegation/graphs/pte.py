@@ -1,18 +1,21 @@
 """Open a serialized program, and look up its parts."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
+from ..errors import DamagedProgram
+from ..findings import ProgramTensor
+from ..inputs.example import dtype_name
 from ..isolation.blame import is_from_outside
-from ..records.errors import DamagedProgram
 from .flatc import flatc_found
-from .placement import Delegate
 
 # Their items are indices of other values. -1 stands for None.
 LISTS_OF_VALUES = (schema.IntList, schema.TensorList, schema.OptionalTensorList)
@@ -32,7 +35,7 @@ def unbundled(data: bytes) -> bytes:
 
 
 def deserialize(data: bytes) -> Any:
-    """What this returns is whole, so an error while reading it is a bug of ours."""
+    """Parse and validate a `.pte`. An error while reading the result is then a bug of ours."""
     with flatc_found(), _damaged_if_refused():
         program = deserialize_pte_binary(data).program
     _require_present(program.execution_plan)
@@ -111,7 +114,7 @@ def instructions(plan: Any) -> list[Any]:
 
 
 def values_used_by(call: Any) -> list[int]:
-    """Those that an instruction reads or writes. A kernel's last one is its result."""
+    """The values that an instruction reads or writes. A kernel's last one is its result."""
     if isinstance(call, schema.KernelCall | schema.DelegateCall):
         return list(call.args)
     if isinstance(call, schema.MoveCall):
@@ -120,7 +123,7 @@ def values_used_by(call: Any) -> list[int]:
 
 
 def expanded(plan: Any, indices: Sequence[int]) -> list[int]:
-    """With the tensors of each list in place of the list."""
+    """The indices of values, with those of a list's tensors in the place of the list."""
     found = []
     for index in indices:
         value = plan.values[index].val
@@ -129,13 +132,8 @@ def expanded(plan: Any, indices: Sequence[int]) -> list[int]:
     return found
 
 
-def delegate_in(program: Any, delegate: Any) -> Delegate:
-    payload = bytes(program.backend_delegate_data[delegate.processed.index].data)
-    return Delegate(delegate.id, delegate.compile_specs, payload)
-
-
 def constant_bytes(program: Any, value: Any) -> bytes | None:
-    """None for anything but a constant tensor that the `.pte` itself holds."""
+    """The data of a constant tensor that the `.pte` itself holds, or None for anything else."""
     # With planned memory, the index is that of a buffer's initial value, in another table.
     if not isinstance(value, schema.Tensor) or not value.data_buffer_idx or value.allocation_info:
         return None
@@ -149,9 +147,57 @@ def constant_bytes(program: Any, value: Any) -> bytes | None:
 
 
 def size_of(tensor: Any) -> int:
-    """In bytes."""
+    """A tensor's size in bytes."""
     return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)
 
 
 def is_float(value: Any) -> bool:
     return isinstance(value, schema.Tensor) and get_scalar_type(value.scalar_type).is_floating_point
+
+
+_QUANTIZED_DTYPES = ("int8", "uint8", "int16", "uint16")
+
+
+def interface_of(
+    program: Any, plan: Any, side: Literal["input", "output"]
+) -> tuple[ProgramTensor | None, ...]:
+    """A method's inputs or outputs, as the firmware has to treat them. `side` says which."""
+    found = [tensor_of(plan.values[index].val) for index in getattr(plan, f"{side}s")]
+    declared = _declared(program, plan.name, side)
+    positions = list(declared)
+    if side == "output":
+        # Upstream's numbers count updated buffers too, which the `.pte` does not return.
+        positions = [n for n, each in enumerate(found) if each and each.dtype in _QUANTIZED_DTYPES]
+    if len(positions) == len(declared):
+        for position, (scale, zero_point) in zip(positions, declared.values(), strict=True):
+            if position < len(found) and (tensor := found[position]):
+                found[position] = replace(tensor, scale=scale, zero_point=zero_point)
+    return tuple(found)
+
+
+def tensor_of(value: Any) -> ProgramTensor | None:
+    if not isinstance(value, schema.Tensor):
+        return None
+    return ProgramTensor(
+        shape=tuple(value.sizes),
+        dtype=dtype_name(get_scalar_type(value.scalar_type)),
+        dim_order=tuple(map(int, value.dim_order)),
+    )
+
+
+def _declared(program: Any, method: str, side: str) -> dict[int, tuple[float, int]]:
+    """`QuantizeInputs` and `QuantizeOutputs` leave them in methods such as `input0_scale`."""
+    returned = {
+        plan.name: plan.values[plan.outputs[0]].val
+        for plan in program.execution_plan
+        if plan.outputs and not plan.inputs
+    }
+    # Without a method's name, they are taken to be those of `forward`.
+    prefix = "(forward_)?" if method == "forward" else f"{re.escape(method)}_"
+    declared = {}
+    for name, scale in returned.items():
+        if match := re.fullmatch(rf"{prefix}{side}(?P<position>\d+)_scale", name):
+            zero_point = returned.get(f"{name.removesuffix('scale')}zp")
+            if isinstance(scale, schema.Double) and isinstance(zero_point, schema.Int):
+                declared[int(match["position"])] = float(scale.double_val), zero_point.int_val
+    return dict(sorted(declared.items()))

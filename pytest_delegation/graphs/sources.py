@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..records.result import Place
+from ..findings import Place
 from .exported import called_op, module_of
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)(?:, in .*\n    (?! *File ")(.*))?')

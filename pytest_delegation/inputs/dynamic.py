@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 from torch.export.dynamic_shapes import _check_dynamic_shapes, _tree_map_with_path
 
-from ..records.errors import DelegationSetupError
-from .dim_order import dim_order_of, in_dim_order
+from ..errors import DelegationSetupError
 from .example import Inputs
+from .layouts import dim_order_of, in_dim_order
 
 
 class SizeRange(NamedTuple):
@@ -80,7 +80,7 @@ def admits(dim: Any, size: int) -> bool:
 
 
 def at_extreme_sizes(example: Inputs, asked: DynamicDims, traced: SizeRanges) -> dict[str, Inputs]:
-    """By their names as samples. A dim without a bound is at its largest in the example."""
+    """The example at its least and its largest size, by name. An unbounded dim is not grown."""
     if not asked or not traced:
         return {}
     # Tracing takes 2 for the least size of a Dim.AUTO, even if 1 was asked for.
@@ -106,7 +106,7 @@ def at_extreme_sizes(example: Inputs, asked: DynamicDims, traced: SizeRanges) ->
 
 
 def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut off or repeated, so that its values stay in range, and in the same dim order."""
+    """A copy in the same dim order. It is cut off or repeated, so its values stay in range."""
     order = dim_order_of(tensor.stride())
     for dim, size in enumerate(shape):
         tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])

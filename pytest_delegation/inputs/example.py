@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from ..errors import DelegationSetupError
 from ..isolation.blame import call_out
-from ..records.errors import DelegationSetupError
-from ..records.result import ExampleTensor
+from ..result import ExampleTensor
 from .layouts import apply_layout, canonical_strides, exact_copy
 
 

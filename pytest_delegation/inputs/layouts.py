@@ -1,4 +1,4 @@
-"""Copies of a tensor with the same shape, dtype and values, and other strides."""
+"""Copies of a tensor with the same values, in other strides or as a device's dense memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -81,3 +81,26 @@ _LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
     "crop_slice": (_crop_slice, 2),
     "step_slice": (_step_slice, 1),
 }
+
+
+# These convert between tensors and the dense memory that a device reads and writes.
+
+
+def dim_order_of(strides: Sequence[int]) -> tuple[int, ...]:
+    """The order in which ExecuTorch lays out a tensor that was traced with these strides."""
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+def to_memory(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
+    """The elements in the order in which they lie in memory, as one flat tensor."""
+    return tensor.permute(tuple(dim_order)).clone(memory_format=torch.contiguous_format).view(-1)
+
+
+def from_memory(elements: Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> Tensor:
+    stored = elements.reshape([shape[dim] for dim in dim_order])
+    return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def in_dim_order(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
+    """A dense copy with the same values."""
+    return from_memory(to_memory(tensor, dim_order), tensor.shape, dim_order)

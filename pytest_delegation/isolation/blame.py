@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-from ..records.errors import DelegationSetupError, InternalError, StageFailure, ToolError
+from ..errors import DelegationSetupError, InternalError, StageFailure, ToolError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def causes_of(error: BaseException) -> list[BaseException]:
 
 
 def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    """With their line numbers, from where the error was caught to where its root cause arose."""
+    """The frames and line numbers, from where the error was caught to its root cause."""
     for link in causes_of(error):
         yield from traceback.walk_tb(link.__traceback__)
 
@@ -65,7 +65,7 @@ def bug_report(error: BaseException) -> str:
 
 
 @contextmanager
-def our_bugs_named() -> Iterator[None]:
+def bugs_as_internal_errors() -> Iterator[None]:
     """Raise an `InternalError` for a bug of ours, also if upstream has wrapped it."""
     try:
         yield

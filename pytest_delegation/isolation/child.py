@@ -1,6 +1,7 @@
 """A reusable child process that hosts the native tools, so that their crashes stay there."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -9,19 +10,35 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from typing import Any, TypeVar
 
-from ..records.errors import InternalError, ToolError
-from ..records.settings import TIMEOUT_SETTING
+from ..errors import InternalError, ToolError
+from ..options import TIMEOUT_SETTING
+from .blame import bug_report, call_out, is_from_outside, is_our_bug
 
 T = TypeVar("T")
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:];"
-    "from pytest_delegation.isolation.worker import serve; serve(int(sys.argv[1]))"
+    "from pytest_delegation.isolation.child import serve; serve(int(sys.argv[1]))"
 )
-# By a person, a limit on time, or the kernel when memory runs out. A tool's own crash sends others.
+# A person, a limit on time or a lack of memory sends these. A tool's own crash sends others.
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGALRM, signal.SIGXCPU)
+
+
+class _Outcome(Enum):
+    """How a call in the child ended."""
+
+    RETURNED = auto()
+    RAISED = auto()
+    # It raised for lack of memory, of disk space or of a module.
+    MACHINE_FAILED = auto()
+    OUR_BUG = auto()
+    # The tool ended its process.
+    CRASHED = auto()
+    # A time-out or a signal from outside ended it.
+    STOPPED = auto()
 
 
 def describe_exit(status: int) -> str:
@@ -49,7 +66,7 @@ class Child:
         self._others: dict[object, Child] = {}
 
     def with_variables(self, variables: Mapping[str, str]) -> "Child":
-        """Another child, for a tool that needs them from the start. It closes with this one."""
+        """Another child, for a tool that needs these environment variables from the start."""
         return self._others.setdefault(frozenset(variables.items()), Child(self.timeout, variables))
 
     def call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
@@ -61,28 +78,28 @@ class Child:
         try:
             outcome, value = process.exchange((self.timeout, pickle.dumps((function, args))))
         except TimeoutError:
-            outcome = "stopped"
+            outcome = _Outcome.STOPPED
             value = f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}"
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait_for_exit()
-            outcome = "stopped" if -status in _SENT_FROM_OUTSIDE else "crashed"
+            outcome = _Outcome.STOPPED if -status in _SENT_FROM_OUTSIDE else _Outcome.CRASHED
             value = describe_exit(status)
         except BaseException:
             # Ctrl-C or pytest-timeout: the child is still at work, and nobody will read its reply.
             self._stop()
             raise
         self.output = process.take_output()
-        if outcome == "returned":
+        if outcome == _Outcome.RETURNED:
             return value  # type: ignore[no-any-return]
         self._stop()
-        if outcome == "our bug":
+        if outcome == _Outcome.OUR_BUG:
             raise InternalError(value)
-        is_lost = outcome in ("stopped", "crashed")
+        is_lost = outcome in (_Outcome.STOPPED, _Outcome.CRASHED)
         message = f"{tool} {value}." if is_lost else f"{tool} failed: {value}"
         raise ToolError(
             with_last_output(message, self.output),
-            transient=outcome != "raised",
-            inconclusive=outcome in ("stopped", "starved"),
+            transient=outcome != _Outcome.RAISED,
+            inconclusive=outcome in (_Outcome.STOPPED, _Outcome.MACHINE_FAILED),
         )
 
     def close(self) -> None:
@@ -135,3 +152,34 @@ class _Process:
         self.popen.wait()
         self._socket.close()
         self._log.close()
+
+
+# The child's side: run calls from the parent until it hangs up.
+
+# The parent enforces the time limit. The alarm only ends a child whose parent was killed.
+_GRACE_SECONDS = 10
+
+
+def serve(descriptor: int) -> None:
+    stream = socket.socket(fileno=descriptor).makefile("rwb")
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            timeout, call = pickle.load(stream)
+            signal.alarm(math.ceil(timeout) + _GRACE_SECONDS)
+            reply = _run(call)
+            signal.alarm(0)
+            pickle.dump(reply, stream)
+            stream.flush()
+
+
+def _run(call: bytes) -> tuple[_Outcome, Any]:
+    try:
+        function, args = pickle.loads(call)
+        return _Outcome.RETURNED, call_out(function, *args)
+    except ToolError as error:
+        return _Outcome.RAISED, str(error)
+    except Exception as error:
+        if is_our_bug(error):
+            return _Outcome.OUR_BUG, bug_report(error)
+        outcome = _Outcome.MACHINE_FAILED if is_from_outside(error) else _Outcome.RAISED
+        return outcome, f"{type(error).__name__}: {error}"

@@ -1,7 +1,9 @@
 """Put back the global state that importing and running upstream changes."""
 
+import gc
 import logging
 import os
+import random
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,8 +12,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-
-from .random_state import RandomState
 
 
 @contextmanager
@@ -34,3 +34,39 @@ def global_state_restored() -> Iterator[None]:
         # torch's trace log is not stopped by that, and pytest 9 would print it under each failure.
         undo.enter_context(patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         yield
+
+
+# The global random generators of torch, NumPy and Python.
+
+_SEED = 0
+
+
+def seed_all() -> None:
+    random.seed(_SEED)
+    np.random.seed(_SEED)
+    torch.default_generator.manual_seed(_SEED)
+
+
+class RandomState:
+    """A snapshot, taken on construction."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = torch.get_rng_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+
+
+@contextmanager
+def collecting_after(allocations: int) -> Iterator[None]:
+    """For a while, look for garbage only after this many allocations. With 0, never."""
+    before = gc.get_threshold()
+    gc.set_threshold(allocations)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

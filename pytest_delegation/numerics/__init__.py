@@ -1,1 +1,1 @@
-"""Compare what a lowered program computes with the quantized model."""
+"""Does the lowered program compute what the quantized model does?"""

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from ..findings import ProgramTensor
 from ..graphs.exported import is_dequantize
-from ..records.result import ProgramTensor
-from .programs import Program
+from ..graphs.run import Program
+from ..runtime.calls import Call
 from .quantization import Quantization
 
 Tensors = tuple[ProgramTensor | None, ...]
@@ -28,8 +30,16 @@ class Boundary:
         own_outputs = outputs[len(outputs) - len(returns) :]
         return cls(list(map(_left_out, takes, inputs)), list(map(_left_out, returns, own_outputs)))
 
+    def quantized(self, inputs: Sequence[Any]) -> list[Any]:
+        return [q.quantize(x) if q else x for x, q in zip(inputs, self.takes, strict=True)]
+
+    def dequantized(self, call: Call) -> Call:
+        outputs = zip(call.outputs[-len(self.returns) :], self.returns, strict=True)
+        return replace(call, outputs=[q.dequantize(x) if q else x for x, q in outputs])
+
 
 def _left_out(own: Quantization | None, tensor: ProgramTensor | None) -> Quantization | None:
+    """The conversion that the program has left to its caller, or None if it takes floats."""
     if own is None or tensor is None or (dtype := getattr(torch, tensor.dtype)).is_floating_point:
         return None
     if tensor.scale is None or tensor.zero_point is None:
@@ -42,7 +52,7 @@ def _left_out(own: Quantization | None, tensor: ProgramTensor | None) -> Quantiz
 
 
 def with_scales(tensors: Tensors, conversions: Sequence[Quantization | None]) -> Tensors:
-    """Not every `.pte` states them itself."""
+    """Fill in the scales and zero points, which not every `.pte` states itself."""
     padded = [*[None] * (len(tensors) - len(conversions)), *conversions]
     return tuple(
         replace(tensor, scale=q.scale, zero_point=q.zero_point) if tensor and q else tensor

@@ -1,75 +1,17 @@
-"""Compare what the lowered program computes with the reference."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+"""Compare one output of the lowered program with what the quantized model gives."""
 
 import torch
 from torch import Tensor
 
-from ..records.errors import ToolError
-from ..records.result import Comparison
-from .boundary import Boundary
-from .calls import Array, Call, MakeCalls
-from .distances import Distances
-from .layers.compare import compare_layers
-from .limits import Expectation
-from .measurement import LayerFault, MeasuredOutput, Measurement
-from .programs import Program
-from .reference import Reference, Sample
+from ..errors import ToolError
+from ..findings import Comparison, MeasuredOutput
+from .expected import Expectation
+from .tolerance import distances_of
 
 # Stands for NaN and infinity, which JSON cannot hold.
 _BEYOND_MEASURE = 1e9
 # Dequantized values are float32, so a whole number of steps comes out a little off.
 _STEP_DECIMALS = 2
-
-
-@dataclass(frozen=True)
-class Compared:
-    measurement: Measurement
-    expected_at: Mapping[LayerFault, Array]
-
-    def expected_layer(self, tolerance: float | None) -> Array | None:
-        """What the first wrong layer should hold."""
-        fault = self.measurement.layers.first_fault(tolerance)
-        return self.expected_at[fault] if fault else None
-
-
-def compare(
-    reference: Reference,
-    program: Program,
-    make_calls: MakeCalls,
-    *,
-    runner: str,
-    boundary: Boundary,
-    root: Path,
-) -> Compared:
-    calls = _calls(reference, make_calls, boundary)
-    outputs = tuple(
-        compare_output(expected, call.outputs[index], index, sample.name)
-        for sample, call in calls
-        for index, expected in sample.expected.items()
-    )
-    layers, expected_at = compare_layers(program, calls, root)
-    return Compared(Measurement(runner, reference.sqnr_db, outputs, layers), expected_at)
-
-
-def _calls(
-    reference: Reference, make_calls: MakeCalls, boundary: Boundary
-) -> list[tuple[Sample, Call]]:
-    """Each sample with the lowered program's call on it, as if that took and returned floats."""
-    takes, returns = boundary.takes, boundary.returns
-    inputs = [
-        [q.quantize(leaf) if q else leaf for leaf, q in zip(sample.leaves, takes, strict=True)]
-        for sample in reference.samples
-    ]
-    calls = []
-    for sample, call in zip(reference.samples, make_calls(inputs), strict=True):
-        # A program that writes to an input returns that input first.
-        outputs = zip(call.outputs[-len(returns) :], returns, strict=True)
-        floats = [q.dequantize(output) if q else output for output, q in outputs]
-        calls.append((sample, replace(call, outputs=floats)))
-    return calls
 
 
 def compare_output(
@@ -85,7 +27,7 @@ def compare_output(
     steps = steps.nan_to_num(_BEYOND_MEASURE).clamp(max=_BEYOND_MEASURE)
     steps = steps.round(decimals=_STEP_DECIMALS)
     limit = round(expected.limit_steps, _STEP_DECIMALS)
-    distances = Distances.of(steps)
+    distances = distances_of(steps)
     off = distances.elements_beyond(limit)
     worst = tuple(int(i) for i in torch.unravel_index(steps.argmax(), steps.shape))
     comparison = Comparison(

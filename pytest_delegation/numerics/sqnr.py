@@ -14,7 +14,7 @@ def energy(tensor: Tensor) -> float:
 
 
 def error(exact: Tensor, rounded: Tensor) -> Tensor:
-    """Zero where the exact value is not finite, and vast where only the rounded one is not."""
+    """The difference: zero where `exact` is not finite, and vast where only `rounded` is not."""
     difference = (rounded.double() - exact.double()).nan_to_num(_VAST, _VAST, _VAST)
     return difference.masked_fill(~exact.isfinite(), 0.0)
 

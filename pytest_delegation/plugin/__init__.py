@@ -10,26 +10,24 @@ from typing import Any
 
 import pytest
 
-from ..api.plan import build_policy
-from ..api.running_test import RunningTest, running, running_test
-from ..engine.resources import Resources
-from ..records.errors import DelegationSetupError
+from ..api import RunningTest, running, running_test
+from ..errors import DelegationSetupError
 from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
-from .announced import Announcer
-from .baseline.comparison import note_shared_fixture
-from .baseline.unused import ExistingTests
+from ..session import Session
+from .baseline import Baseline, ExistingTests, note_shared_fixture, open_baseline
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
-from .marked_test import CASE_PARAMETER, CaseParameter, MarkedTest
-from .marker import MARKER, read_markers
-from .options import Options, add_options, early_report_files, read_options
+from .marked_test import MarkedTest
+from .marker import CASE_PARAMETER, MARKER_HELP, MARKER_NAME, CaseParameter, read_markers
+from .options import RunOptions, add_options, early_report_files, read_options
 from .outcome import fail_without_verdict, show_diagnosis_alone
-from .payload import attach, payload_of
+from .payload import Announcer, attach, payload_of
 from .timeout_alarm import wrap_alarm
 
-_OPTIONS = pytest.StashKey[Options]()
-_RESOURCES = pytest.StashKey[Resources]()
+_OPTIONS = pytest.StashKey[RunOptions]()
+_BASELINE = pytest.StashKey[Baseline | None]()
+_SESSION = pytest.StashKey[Session]()
 _FIXTURES = pytest.StashKey[FixtureWatch]()
 _RUNNING_TEST = pytest.StashKey[RunningTest | None]()
 _MARKED_TEST = pytest.StashKey[MarkedTest | None]()
@@ -47,36 +45,32 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        f"{MARKER}(target, layouts=, allow=, numerics=, tolerance=, min_sqnr=, min_agreement=, "
-        "max_metric_drop=, max_delegates=, max_ram=, max_pte=, max_sram=, max_flash=, "
-        "max_cycles=, max_regression=, enabled=): "
-        "fail unless the model runs wholly and correctly on the target",
-    )
+    config.addinivalue_line("markers", MARKER_HELP)
     worker = getattr(config, "workerinput", None)
     try:
-        options = config.stash[_OPTIONS] = read_options(config)
-        existing = ExistingTests(options.baseline) if options.baseline else None
+        config.stash[_OPTIONS] = read_options(config)
+        options = config.stash[_OPTIONS].unmarked
+        baseline = config.stash[_BASELINE] = open_baseline(config, options)
+        existing = ExistingTests(baseline) if baseline else None
         if existing:
             config.pluginmanager.register(existing, "delegation-existing-tests")
         if worker is None:
             require_reports_writable(options.report_files, "--delegation-")
             require_writable_folder(options.artifacts, "--delegation-artifacts")
-            collector = Collector(options, existing, config.rootpath)
+            collector = Collector(options, baseline, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
         else:
             config.pluginmanager.register(Announcer(worker), "delegation-announcer")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
     cache = getattr(config, "cache", None)
-    resources = config.stash[_RESOURCES] = Resources(
-        options.settings,
+    session = config.stash[_SESSION] = Session(
+        options,
         config.rootpath,
         run_id=worker["testrunuid"] if worker else uuid.uuid4().hex,
         cache_folder=partial(cache.mkdir, "delegation") if cache else None,
     )
-    config.add_cleanup(resources.close)
+    config.add_cleanup(session.close)
     config.stash[_FIXTURES] = FixtureWatch()
     config.pluginmanager.register(config.stash[_FIXTURES], "delegation-fixtures")
 
@@ -85,12 +79,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test = metafunc.definition
     try:
-        plan = read_markers(list(test.iter_markers(MARKER)), test.config.stash[_OPTIONS])
+        cases = read_markers(list(test.iter_markers(MARKER_NAME)), test.config.stash[_OPTIONS])
     except DelegationSetupError as error:
         raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
-    if plan:
-        ids = [case.id for case in plan.cases]
-        values = [CaseParameter(case, frozenset(ids)) for case in plan.cases]
+    if cases:
+        ids = [case.id for case in cases]
+        values = [CaseParameter(case, frozenset(ids)) for case in cases]
         metafunc.fixturenames.append(CASE_PARAMETER)
         metafunc.parametrize(CASE_PARAMETER, values, ids=ids)
 
@@ -101,8 +95,8 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
     marked_test = request.node.stash.get(_MARKED_TEST, None)
     if marked_test is None:
         raise DelegationSetupError(
-            f'The delegation fixture needs the marker: add @pytest.mark.{MARKER}(target="...") '
-            "to the test, without enabled=False."
+            "The delegation fixture needs the marker: add "
+            f'@pytest.mark.{MARKER_NAME}(target="...") to the test, without enabled=False.'
         )
     marked_test.uses_fixture = True
     return Delegation(marked_test)
@@ -120,19 +114,19 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 
 def _marked_test(item: pytest.Item) -> MarkedTest | None:
     # A doctest gets its module's `pytestmark`, which is meant for the test functions.
-    if item.get_closest_marker(MARKER) is None or isinstance(item, pytest.DoctestItem):
+    if item.get_closest_marker(MARKER_NAME) is None or isinstance(item, pytest.DoctestItem):
         return None
-    marked_test = MarkedTest(item, item.config.stash[_OPTIONS], item.config.stash[_RESOURCES])
+    stash = item.config.stash
+    marked_test = MarkedTest(item, stash[_OPTIONS], stash[_BASELINE], stash[_SESSION])
     return marked_test if marked_test.is_marked else None
 
 
 def _unmarked(item: pytest.Item) -> RunningTest:
-    options = item.config.stash[_OPTIONS]
+    options, baseline = item.config.stash[_OPTIONS].unmarked, item.config.stash[_BASELINE]
     test = RunningTest(strict=options.strict)
-    if options.baseline is None:
+    if baseline is None:
         return test
-    policy = build_policy(options.marker_defaults)
-    return replace(test, against_baseline=options.baseline.comparison(item, policy, test.results))
+    return replace(test, against_baseline=baseline.comparison(item, options, test.results))
 
 
 def _running(item: pytest.Item) -> AbstractContextManager[None]:
@@ -186,8 +180,8 @@ def pytest_timeout_set_timer(item: pytest.Item) -> Generator[None, object, objec
     handler = signal.getsignal(signal.SIGALRM)
     # pytest-timeout's thread method sets no handler: it ends the whole process.
     if handler is not before and callable(handler):
-        is_marked = item.get_closest_marker(MARKER) is not None
-        wrap_alarm(handler, patient=is_marked, on_stop=item.config.stash[_RESOURCES].note_timeout)
+        is_marked = item.get_closest_marker(MARKER_NAME) is not None
+        wrap_alarm(handler, patient=is_marked, on_stop=item.config.stash[_SESSION].note_timeout)
     return result
 
 

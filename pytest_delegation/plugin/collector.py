@@ -11,16 +11,14 @@ from typing import Any
 
 import pytest
 
-from ..api.versions import installed_versions
-from ..records.errors import DelegationSetupError
+from ..backends import installed_versions
+from ..errors import DelegationSetupError
+from ..options import Options
 from ..report import terminal
 from ..report.files import begin_reports, describe_written, write_reports
 from ..report.run import Entry, PytestOutcome, Run
-from .announced import AnnouncedCases
-from .baseline.unused import ExistingTests
-from .baseline.update import update_baseline
-from .options import Options
-from .payload import Payload, detach
+from .baseline import Baseline, ExistingTests, update_baseline
+from .payload import AnnouncedCases, Payload, detach
 
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _NOTHING_CHECKED = "Nothing was checked, which fails the run under --delegation-strict."
@@ -34,9 +32,16 @@ class _Seen:
 
 
 class Collector:
-    def __init__(self, options: Options, existing: ExistingTests | None, root: Path) -> None:
+    def __init__(
+        self,
+        options: Options,
+        baseline: Baseline | None,
+        existing: ExistingTests | None,
+        root: Path,
+    ) -> None:
         self._root = root
         self._options = options
+        self._baseline = baseline
         self._existing = existing
         self._collected: Sequence[str] = ()
         self._ended: dict[str, PytestOutcome] = {}
@@ -45,7 +50,7 @@ class Collector:
         self._collection_failed = False
         self._run: Run | None = None
         self._unwritten: dict[str, str] = {}
-        # Each fails a run whose tests have passed.
+        # Each of these problems fails the run, even if all its tests have passed.
         self._problems: list[str] = []
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -113,7 +118,7 @@ class Collector:
             passed = {nodeid for nodeid, outcome in self._ended.items() if outcome == "passed"}
             unused = self._existing.unused_entries(run.entries, passed)
             run = replace(run, unused_entries=tuple(unused))
-        if (baseline := self._options.baseline) and baseline.updating:
+        if (baseline := self._baseline) and baseline.updating:
             try:
                 run = replace(run, baseline_update=update_baseline(baseline, run.entries))
             except DelegationSetupError as error:
@@ -147,7 +152,7 @@ class Collector:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run is None:
             return
-        full = self._options.terminal_report
+        full = self._options.report
         lines = terminal.render(self._run) if full else terminal.notices(self._run)
         lines += self._problems
         if lines:

@@ -7,13 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..api.keys import MARKER_KEYS
-from ..api.request import Request
-from ..records.arguments import require_fitting_call
-from ..records.errors import DelegationSetupError, nearest_of
-from ..records.recipe import Recipe
-from ..records.result import Result
-from .marker import MARKER
+from ..errors import DelegationSetupError, nearest_of, require_fitting_call
+from ..options import MARKER, options_in
+from ..result import Result
+from .marker import MARKER_NAME
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,11 +45,13 @@ def _misuse_reported(
 
 
 def _require_no_marker_key(keyword: str, arguments: Sequence[str]) -> None:
-    meant = keyword if keyword in arguments else nearest_of(keyword, [*arguments, *MARKER_KEYS])
-    if meant in MARKER_KEYS:
+    meant = (
+        keyword if keyword in arguments else nearest_of(keyword, [*arguments, *options_in(MARKER)])
+    )
+    if meant in options_in(MARKER):
         raise DelegationSetupError(
             f"delegation.check takes no argument {keyword!r}. {meant} is a key of the marker: "
-            f"write @pytest.mark.{MARKER}({meant}=...)."
+            f"write @pytest.mark.{MARKER_NAME}({meant}=...)."
         )
 
 
@@ -94,14 +93,18 @@ class Delegation:
         With `lower`, your own `lower(model, inputs)` does the quantizing and lowering.
         """
         __tracebackhide__ = True
-        recipe = Recipe(
+        return self._marked_test.run(
+            model,
+            inputs,
+            kwargs=kwargs,
+            calibration=calibration,
+            evaluation=evaluation,
+            metric=metric,
             quantizer=quantizer,
             quantize=quantize,
             quantized_io=quantized_io,
             transform_passes=transform_passes,
             strict=strict,
             lower=lower,
-        )
-        return self._marked_test.run(
-            Request(model, inputs, kwargs, calibration, recipe, evaluation, metric, dynamic_shapes)
+            dynamic_shapes=dynamic_shapes,
         )

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .marked_test import CASE_PARAMETER
+from .marker import CASE_PARAMETER
 
 if TYPE_CHECKING:
-    from .capture.origins import FixtureWork
+    from .capture.model_capture import FixtureWork
 
 
 class FixtureWatch:
     def __init__(self) -> None:
         self._names: set[str] = set()
-        # Of the fixtures that are set up at the moment.
+        # What each fixture has run, for as long as it is set up.
         self._work: dict[pytest.FixtureDef[Any], FixtureWork] = {}
         self._is_recording = False
 
@@ -25,7 +25,7 @@ class FixtureWatch:
         return [work for work in self._work.values() if work.fixture in used]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        # By name, because an unmarked test may be the first to set up a shared fixture.
+        # Fixtures are noted by name, since an unmarked test may be the first to set one up.
         for item in session.items:
             names = getattr(item, "fixturenames", ())
             is_a_case = hasattr(item, "callspec") and CASE_PARAMETER in item.callspec.params
@@ -39,7 +39,7 @@ class FixtureWatch:
         __tracebackhide__ = True
         if fixturedef.argname not in self._names or self._is_recording:
             return (yield)
-        from .capture.origins import FixtureWork
+        from .capture.model_capture import FixtureWork
 
         work = self._work[fixturedef] = FixtureWork(fixturedef.argname)
         self._is_recording = True

@@ -2,63 +2,45 @@
 
 from __future__ import annotations
 
+import math
 import unittest
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
+from _pytest.skipping import evaluate_xfail_marks
 
-from ..api.passing import require_passed
-from ..api.plan import Plan
-from ..api.request import Request
-from ..api.running_test import RunningTest
-from ..engine.case import Case
-from ..engine.resources import Resources
-from ..records.case_key import key_of
-from ..records.errors import DelegationError, DelegationSetupError, unchecked_result
-from ..records.policy import Policy
-from ..records.result import Result
-from ..report.failure import describe_failure
-from .expected import expects_failure
-from .marker import MARKER, marked_keys, read_markers
-from .options import Options
-from .programs_only import require_marker_covered
+from ..api import RunningTest
+from ..baseline.keys import key_of
+from ..case import Case
+from ..costs.budgets import USE_LOWER
+from ..errors import DelegationError, DelegationSetupError, unchecked_result
+from ..options import ACCURACY_LIMITS, BUDGETS
+from ..report.failure import describe_failure, require_passed
+from ..result import Result
+from ..session import Session
+from .baseline import Baseline
+from .marker import MARKER_NAME, case_parameter, marked_keys, read_markers
+from .options import RunOptions
 
 if TYPE_CHECKING:
-    from ..isolation.random_state import RandomState
-    from .capture.origins import FixtureWork
-
-CASE_PARAMETER = "_delegation_case"
-
-
-@dataclass(frozen=True)
-class CaseParameter:
-    """The value of `CASE_PARAMETER`: this item's case, and the ids of all cases of its test."""
-
-    case: Case
-    all_ids: frozenset[str]
-
-
-def case_parameter(item: pytest.Item) -> CaseParameter | None:
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get(CASE_PARAMETER)
+    from ..isolation.global_state import RandomState
+    from .capture.model_capture import FixtureWork
 
 
 class MarkedTest:
-    def __init__(self, item: pytest.Item, options: Options, resources: Resources) -> None:
+    def __init__(
+        self, item: pytest.Item, run: RunOptions, baseline: Baseline | None, session: Session
+    ) -> None:
         self.results: list[Result] = []
         self.uses_fixture = False
         self.parameter = case_parameter(item)
         self._item = item
-        self._artifacts = options.artifacts
-        self._strict = options.strict
-        self._inquiry = replace(options.inquiry, is_expected=partial(expects_failure, item))
-        self._resources = resources
-        self._plan: Plan | None = None
+        self._session = session
+        self._cases: list[Case] = []
         self._misuse: str | None = None
         self._seeded = False
         self._results_before_body = 0
@@ -66,42 +48,45 @@ class MarkedTest:
         self._after_setup: RandomState | None = None
         try:
             # Read again from the item, because marks in `pytest.param` show only there.
-            self._plan = read_markers(list(item.iter_markers(MARKER)), options)
+            self._cases = read_markers(list(item.iter_markers(MARKER_NAME)), run)
         except DelegationSetupError as error:
             self._misuse = str(error)
-        self.is_marked = bool(self._plan or self._misuse)
+        self.is_marked = bool(self._cases or self._misuse)
+        self._options = self._cases[0].options if self._cases else run.unmarked
         self._against_baseline = None
-        if options.baseline and self._plan:
-            policy = self._plan.policy
-            self._against_baseline = options.baseline.comparison(item, policy, self.results)
+        if baseline and self._cases:
+            self._against_baseline = baseline.comparison(item, self._options, self.results)
 
     @property
     def case(self) -> Case:
-        return self.require_case()[0]
+        return self.require_case()
 
-    def require_case(self) -> tuple[Case, Policy]:
-        if self._plan is None:
+    def require_case(self) -> Case:
+        if not self._cases:
             raise DelegationSetupError(self._misuse)
         if issubclass(getattr(self._item, "cls", None) or object, unittest.TestCase):
             raise DelegationSetupError(
-                f"{MARKER} cannot check a unittest.TestCase method, because pytest cannot "
+                f"{MARKER_NAME} cannot check a unittest.TestCase method, because pytest cannot "
                 "parametrize it. Use a test function, or a class that is no TestCase."
             )
-        cases = {case.id: case for case in self._plan.cases}
+        cases = {case.id: case for case in self._cases}
         if self.parameter is None or self.parameter.all_ids != cases.keys():
             raise DelegationSetupError(
-                f"A {MARKER} marker inside pytest.param, or added by a hook, comes too late to "
-                "choose targets and layouts. Put those on the test function, its class or module."
+                f"A {MARKER_NAME} marker inside pytest.param, or added by a hook, comes too late "
+                "to choose targets and layouts. Put those on the test function, its class or "
+                "module."
             )
-        return cases[self.parameter.case.id], self._plan.policy
+        return cases[self.parameter.case.id]
 
     def as_running_test(self) -> RunningTest:
         test = RunningTest(
-            results=self.results, strict=self._strict, against_baseline=self._against_baseline
+            results=self.results,
+            strict=self._options.strict,
+            against_baseline=self._against_baseline,
         )
-        if self._plan is None or self.parameter is None:
+        if not self._cases or self.parameter is None:
             return test
-        return replace(test, target=self.parameter.case.target, policy=self._plan.policy)
+        return replace(test, target=self.parameter.case.target, options=self._options)
 
     def _checked_programs(self) -> list[Result]:
         """What `assert_fully_delegated` found in the body, for the target of this case."""
@@ -110,7 +95,7 @@ class MarkedTest:
 
     def seed(self) -> None:
         """Seed once, after wider-scoped fixtures and before the test's own."""
-        from ..isolation.random_state import RandomState, seed_all
+        from ..isolation.global_state import RandomState, seed_all
 
         if not self._seeded:
             self._seeded = True
@@ -118,14 +103,14 @@ class MarkedTest:
             seed_all()
 
     def finish_setup(self) -> None:
-        from ..isolation.random_state import RandomState
+        from ..isolation.global_state import RandomState
 
         self.seed()
         self._after_setup = RandomState()
 
     @contextmanager
     def running_body(self, fixtures: Sequence[FixtureWork]) -> Iterator[None]:
-        """Around the test function. Without the fixture, check the model that it called."""
+        """Wrap the test function. Without the fixture, check the model that it called."""
         __tracebackhide__ = True
         # pytest-randomly seeds again between the fixtures and the body.
         if self._after_setup:
@@ -142,48 +127,51 @@ class MarkedTest:
         is_checked = self._checked_programs() and not capture.saw_one_model()
         # The body can still ask for the fixture by name.
         if not self.uses_fixture and not is_checked:
-            with capture.request() as (request, warnings):
-                self.run(request, warnings)
+            with capture.found() as (model, inputs, warnings):
+                args, kwargs = inputs.arguments()
+                self.run(model, args, warnings, kwargs=kwargs)
 
     def require_checked(self) -> None:
         if any(result.layout for result in self.results) or self._undecided is not None:
             return
         if not (programs := self._checked_programs()):
             raise DelegationSetupError(
-                f"Nothing was checked in this {MARKER} test. Call delegation.check(model, inputs)."
+                f"Nothing was checked in this {MARKER_NAME} test. "
+                "Call delegation.check(model, inputs)."
             )
-        require_marker_covered(marked_keys(list(self._item.iter_markers(MARKER))), programs)
+        require_marker_covered(marked_keys(list(self._item.iter_markers(MARKER_NAME))), programs)
 
     def take_undecided(self) -> BaseException | None:
         """What a check without a verdict has raised since the last call of this, if any has."""
         undecided, self._undecided = self._undecided, None
         return undecided
 
-    def run(self, request: Request, warnings: Sequence[str] = ()) -> Result:
+    def run(
+        self, model: Any, inputs: Any, warnings: Sequence[str] = (), **arguments: Any
+    ) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True
-        from ..api.cases import run_case
-        from ..api.prepare import prepared
+        from ..pipeline.prepare import prepared
+        from ..run_case import run_and_record
 
-        case, policy = self.require_case()
+        case, session = self._next_case(), self._session
         try:
-            with prepared(request, [case], self._resources) as model:
-                folder, compare = self._artifacts_folder(), self._against_baseline
-                inquiry = replace(self._inquiry, scope=self._scope())
-                result = run_case(model, case, policy, self._resources, inquiry, folder, compare)
+            with prepared([case], session, model, inputs, **arguments) as ready:
+                folder = self._artifacts_folder()
+                result = run_and_record(ready, case, session, folder, self._against_baseline)
         except DelegationSetupError as error:
-            self.note_setup_error(error, request.model)
+            self.note_setup_error(error, model)
             raise
         except (Exception, SystemExit, pytest.fail.Exception) as error:
             # The user's data could not be read, or pytest-timeout struck.
             self._undecided = error
             raise
-        result = replace(result, warnings=(*result.warnings, *warnings))
+        result = result.with_warnings(*warnings)
         self.results.append(result)
         if result.error and result.error.inconclusive:
             self._undecided = DelegationError(describe_failure(result), result)
             raise self._undecided
-        require_passed(result, strict=self._strict)
+        require_passed(result, strict=self._options.strict)
         return result
 
     def note_setup_error(self, error: DelegationSetupError, model: object) -> None:
@@ -193,11 +181,41 @@ class MarkedTest:
             unchecked_result(error, target=case.target.id, layout=case.layout, model=name)
         )
 
-    def _scope(self) -> str:
-        return key_of(self._item.nodeid, self.case.target.id, len(self.results)).test
+    def _next_case(self) -> Case:
+        case = self.case
+        name = key_of(self._item.nodeid, case.target.id, len(self.results)).test
+        # Nobody reads the fixes of a failure that is expected.
+        fixes = case.options.fixes and not _is_xfail(self._item)
+        return replace(case, check_name=name, options=replace(case.options, fixes=fixes))
 
     def _artifacts_folder(self) -> Path | None:
         from ..artifacts.folder import folder_name
 
-        root = self._artifacts
+        root = self._options.artifacts
         return root / folder_name(self._item.nodeid, len(self.results)) if root else None
+
+
+# The values with which a key asks for nothing.
+_OFF = (None, "off", -math.inf)
+
+
+def require_marker_covered(keys: Mapping[str, Any], results: Sequence[Result]) -> None:
+    """Refuse to pass on finished programs alone if the marker asks for more than they show."""
+    for result in results:
+        if result.error and result.error.inconclusive:
+            raise DelegationSetupError(f"The test hid a setup error: {result.error.message}")
+    measured = set.intersection(*({budget.name for budget in r.budgets} for r in results))
+    for key in ("numerics", "tolerance", *ACCURACY_LIMITS, *BUDGETS):
+        if keys.get(key) not in _OFF and key not in measured:
+            raise DelegationSetupError(
+                f"The marker's {key} was not checked, because the finished program does not show "
+                f"it. {USE_LOWER}, or drop {key} for this test."
+            )
+
+
+def _is_xfail(item: pytest.Item) -> bool:
+    xfail = None if item.config.getoption("runxfail") else evaluate_xfail_marks(item)
+    if xfail is None:
+        return False
+    kinds = xfail.raises if isinstance(xfail.raises, type | tuple) else BaseException
+    return issubclass(DelegationError, kinds)

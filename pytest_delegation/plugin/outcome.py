@@ -4,14 +4,14 @@ from typing import Any
 
 import pytest
 
-from ..records.errors import DelegationError, DelegationSetupError
+from ..errors import DelegationError, DelegationSetupError
 
 _HIDDEN = "The test hid a setup error, or a check that came to no verdict:"
 _NOT_EXCUSED = "xfail does not excuse a check that came to no verdict."
 
 
 def show_diagnosis_alone(report: pytest.TestReport, call: pytest.CallInfo[Any]) -> None:
-    """A traceback through the plugin would bury it."""
+    """Drop the traceback through the plugin, which would bury the diagnosis."""
     if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
         report.longrepr = bare = call.excinfo.getrepr(style="value", chain=False)
         if bare.reprcrash and isinstance(call.excinfo.value, DelegationError):

@@ -6,13 +6,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..engine.case import Case
-from ..records.result import Result
+from ..case import Case
 from ..report.failure import signature
+from ..result import Result, Status
+from .marker import case_parameter
 
 if TYPE_CHECKING:
     from cattrs.preconf.json import JsonConverter
@@ -31,7 +32,7 @@ class Payload:
     @property
     def entries(self) -> tuple[Result, ...]:
         return self.results or (
-            Result(target=self.target, layout=self.layout, status="not_checked"),
+            Result(target=self.target, layout=self.layout, status=Status.NOT_CHECKED),
         )
 
 
@@ -73,9 +74,48 @@ def _junit_properties(result: Result) -> list[tuple[str, object]]:
     return [
         ("delegation_target", result.target or ""),
         ("delegation_layout", result.layout or ""),
-        ("delegation_status", result.status),
+        ("delegation_status", str(result.status)),
         ("delegation_cpu_ops", " ".join(op.op for op in result.cpu_ops)),
         ("delegation_model", signature(result)),
         ("delegation_reused", str(result.reused).lower()),
         *(("delegation_warning", warning) for warning in result.warnings),
     ]
+
+
+# xdist's workers tell the controller their marked tests before any of them runs.
+# A worker that dies in a fixture has sent no report yet, and an id does not say which part of it is
+# the target: a `Backend` can have any name.
+
+_CHANNEL = "delegation_channel"
+
+
+class AnnouncedCases:
+    """The xdist controller's record of the cases that its workers have announced."""
+
+    def __init__(self) -> None:
+        self._by_nodeid: dict[str, dict[str, Any]] = {}
+
+    def listen_to(self, node: Any) -> None:
+        channel = node.workerinput[_CHANNEL] = node.gateway.newchannel()
+        channel.setcallback(lambda text: self._by_nodeid.update(json.loads(text)))
+
+    def payload_for(self, nodeid: str) -> Payload | None:
+        fields = self._by_nodeid.get(nodeid)
+        return Payload(fields["test"], fields["target"], fields["layout"]) if fields else None
+
+
+class Announcer:
+    """A plugin in each xdist worker that announces its cases to the controller."""
+
+    def __init__(self, workerinput: dict[str, Any]) -> None:
+        # It is taken out, because other plugins expect only plain data there.
+        self._channel = workerinput.pop(_CHANNEL, None)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        cases = {
+            item.nodeid: asdict(payload_of(item, parameter.case))
+            for item in session.items
+            if (parameter := case_parameter(item))
+        }
+        if self._channel and cases:
+            self._channel.send(json.dumps(cases))

@@ -1,32 +1,18 @@
-"""Figures and their changes as text, the same in every format."""
+"""The tables of figures that the reports show: by test, by case and by target."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from ..records.figures import UNITS
-from ..records.result import Change, Result, VersionChange
-
-LABELS = {
-    "delegates": "Delegates",
-    "cpu_ops": "CPU ops",
-    "cycles": "Cycles",
-    "ram_bytes": "RAM",
-    "pte_bytes": ".pte",
-    "scratch_bytes": "NPU scratch",
-    "sram_bytes": "NPU SRAM",
-    "dram_bytes": "NPU DRAM",
-    "flash_bytes": "NPU flash",
-    "sqnr_db": "SQNR",
-    "agreement": "Agreement",
-    "metric": "Metric",
-}
-_LAYER_LABELS = {"cycles": "cycles", "sram_bytes": "SRAM in use", "weight_bytes": "weights"}
+from ..figures import BUDGET_FIGURES, FIGURES, delta, figures_of, shown
+from ..result import Budget, Result
+from .run import Entry, Row, Run
 
 
 @dataclass(frozen=True)
 class Cell:
     value: str = ""
-    # Against the baseline.
+    # The change against the baseline.
     change: str = ""
     is_worse: bool = False
     is_better: bool = False
@@ -42,45 +28,129 @@ def cell_of(figure: str, measured: Mapping[str, float], result: Result) -> Cell:
     return Cell(value, change, figure in against.worse, figure in against.better)
 
 
-def shown(figure: str, value: float) -> str:
-    return {
-        "decibels": f"{value:.1f} dB",
-        "share": f"{100 * value:.3g} %",
-        "score": f"{value:.4g}",
-    }.get(UNITS[figure], f"{value:,.0f}")
+# What each test's model costs on each target.
+
+_BY_TEST = [key for key, figure in FIGURES.items() if figure.by_test]
+NOTE = (
+    "Sizes are in bytes. Cycles are estimated, and leave out CPU ops. "
+    "+N: that many more layouts have the same figures."
+)
 
 
-def delta(change: Change) -> str:
-    step = change.after - change.before
-    if UNITS[change.figure] in ("cycles", "bytes") and change.before:
-        percent = 100 * step / change.before
-        return f"{percent:+,.0f} %" if abs(percent) >= 10 else f"{percent:+.2g} %"
-    sign = "+" if step > 0 else ""
-    return sign + shown(change.figure, step).replace("%", "pt")
+@dataclass(frozen=True)
+class FigureRow:
+    row: Row
+    # Layouts with the same cells.
+    entries: list[Entry]
+    cells: dict[str, Cell]
+
+    @property
+    def layouts(self) -> str:
+        """The first layout, and how many more have the same figures."""
+        first, others = self.entries[0].layout or "", len(self.entries) - 1
+        return f"{first} +{others}" if others else first
+
+    @property
+    def has_baseline(self) -> bool:
+        return any(cell.change for cell in self.cells.values())
+
+    @property
+    def has_moved(self) -> bool:
+        return any(cell.is_worse or cell.is_better for cell in self.cells.values())
 
 
-def change_cells(change: Change) -> list[str]:
-    figure = change.figure
-    return [
-        LABELS[figure],
-        shown(figure, change.before),
-        shown(figure, change.after),
-        delta(change),
+class FigureTable:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @cached_property
+    def rows(self) -> list[FigureRow]:
+        """For each test and target its first layout, and others that got worse or better."""
+        return [each for row in self._run.rows for each in _figure_rows(row)]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return [name for name in _BY_TEST if any(row.cells[name].value for row in self.rows)]
+
+
+def _figure_rows(row: Row) -> Iterator[FigureRow]:
+    groups: dict[tuple[Cell, ...], list[Entry]] = {}
+    for entry in row.entries:
+        if entry.memory or entry.estimates:
+            measured = figures_of(entry).measured
+            cells = tuple(cell_of(name, measured, entry) for name in _BY_TEST)
+            groups.setdefault(cells, []).append(entry)
+    for position, (cells, entries) in enumerate(groups.items()):
+        each = FigureRow(row, entries, dict(zip(_BY_TEST, cells, strict=True)))
+        if position == 0 or each.has_moved:
+            yield each
+
+
+# All figures of one case, beside their budgets and the baseline.
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    cell: Cell
+    budget: Budget | None
+
+
+def case_figures(result: Result) -> list[Line]:
+    budgets = {BUDGET_FIGURES[budget.name]: budget for budget in result.budgets}
+    measured = figures_of(result).measured
+    lines = []
+    for name, figure in FIGURES.items():
+        budget = budgets.get(name)
+        # No board has every kind of memory.
+        if name in measured and (measured[name] or figure.unit != "bytes" or budget):
+            lines.append(Line(figure.label, cell_of(name, measured, result), budget))
+        elif budget:
+            lines.append(Line(figure.label, Cell(shown(name, budget.figure)), budget))
+    return lines
+
+
+# The targets side by side: how each fared, and what the model costs on it.
+
+
+def target_table(results: Sequence[Result]) -> list[str]:
+    """A row per target and status, so that a failure's figures never mix with a pass's."""
+    groups: dict[str, dict[str, list[Result]]] = {}
+    for result in results:
+        groups.setdefault(str(result.target), {}).setdefault(result.status, []).append(result)
+    figures = [
+        key for key, each in FIGURES.items() if each.by_target and any(_values(key, results))
     ]
+    rows = [["Target", "Status", "Layouts", *(FIGURES[name].label for name in figures)]]
+    for target, by_status in groups.items():
+        total = sum(map(len, by_status.values()))
+        for status, alike in by_status.items():
+            layouts = f"{len(alike)} of {total}" if alike[0].layout else "-"
+            spans = (_span(_values(name, alike)) for name in figures)
+            rows.append([target, status, layouts, *spans])
+    note = "Sizes are in bytes."
+    if "cycles" in figures:
+        note += " Cycles are the NPU's, estimated. Ranges span the layouts."
+    return [*_aligned(rows), *([note] if figures else [])]
 
 
-def change_lines(changes: Sequence[Change]) -> list[str]:
-    rows = [change_cells(change) for change in changes]
+def _values(name: str, results: Iterable[Result]) -> list[int | None]:
+    return [getattr(figures_of(result), name) for result in results]
+
+
+def _span(values: Iterable[int | None]) -> str:
+    ordered = sorted(value for value in values if value is not None)
+    ends = dict.fromkeys([*ordered[:1], *ordered[-1:]])
+    return "-".join(f"{end:,}" for end in ends) or "-"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """The target and the status to the left, and numbers to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        f"{label:<{widths[0]}}  {before:>{widths[1]}} -> {after:>{widths[2]}}  {step:>{widths[3]}}"
-        for label, before, after, step in rows
+        "  ".join(
+            cell.ljust(width) if position < 2 else cell.rjust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
     ]
-
-
-def layer_growth(changes: Iterable[Change]) -> str:
-    return "; ".join(f"{_LAYER_LABELS[c.figure]} {c.before:,} -> {c.after:,}" for c in changes)
-
-
-def version_changes(changes: Iterable[VersionChange]) -> str:
-    return ", ".join(f"{c.package} {c.before} -> {c.after}" for c in changes)

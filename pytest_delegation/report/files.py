@@ -9,11 +9,9 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
-from ..records.errors import DelegationSetupError
+from ..errors import DelegationSetupError
 from .run import Run
 
-# Each is a module beside this one, with a `render(run)`.
-REPORT_FORMATS = ("json", "markdown", "html")
 _NOT_BEGUN = Run((), complete=False, versions={})
 
 # How the reports of every release begin. Git or an editor may have changed their white space.

@@ -1,13 +1,10 @@
 """The HTML report: one file, with no scripts and nothing to fetch."""
 
-from ..records.case_key import describe_keys
-from .case_figures import case_figures
-from .cheaper_layouts import cheaper_layouts
+from ..baseline.keys import describe_keys
+from ..figures import FIGURES
 from .failure import signature
-from .figure_table import NOTE, FigureTable
-from .figures import LABELS
-from .moved import moved_from_baseline
-from .run import Run, list_places
+from .figures import NOTE, FigureTable, case_figures
+from .run import Run, cheaper_layouts, list_places, moved_from_baseline
 from .templating import template
 
 
@@ -18,7 +15,7 @@ def render(run: Run) -> str:
         number_of=lambda entry: numbers[entry.nodeid, entry.index],
         table=FigureTable(run),
         table_note=NOTE,
-        labels=LABELS,
+        figures=FIGURES,
         moved=moved_from_baseline(run),
         cheaper=cheaper_layouts(run),
         gone=describe_keys(run.unused_entries),

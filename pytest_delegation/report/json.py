@@ -1,4 +1,4 @@
-"""The JSON report. docs/reports.md describes its schema."""
+"""The JSON report. docs/reference/formats.md describes its schema."""
 
 import json
 from dataclasses import asdict

@@ -2,13 +2,11 @@
 
 import html
 
-from ..records.case_key import describe_keys
-from .cheaper_layouts import cheaper_layouts
-from .figure_table import NOTE, FigureRow, FigureTable
-from .figures import LABELS, Cell
-from .markup import backticks, code, code_cell, table_head, table_line
-from .moved import moved_from_baseline
-from .run import Entry, Failure, Row, Run, list_places
+from ..baseline.keys import describe_keys
+from ..figures import FIGURES
+from ..wording import backticks, code, code_cell, table_head, table_line
+from .figures import NOTE, Cell, FigureRow, FigureTable
+from .run import Entry, Failure, Row, Run, cheaper_layouts, list_places, moved_from_baseline
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
 _MATRIX_BYTES = 16_000
@@ -60,10 +58,11 @@ def _matrix(run: Run) -> str:
 def _figures(table: FigureTable) -> str:
     if not table.rows:
         return ""
-    head = table_head(["Test", "Target", "Layout"], [LABELS[name] for name in table.columns])
+    head = table_head(["Test", "Target", "Layout"], [FIGURES[name].label for name in table.columns])
     lines = [(each.has_moved, _figure_row(each, table.columns)) for each in table.rows]
-    has_baseline = any(each.has_baseline for each in table.rows)
-    note = NOTE + " In brackets: against the baseline, bold beyond `max_regression`." * has_baseline
+    note = NOTE
+    if any(each.has_baseline for each in table.rows):
+        note += " In brackets: against the baseline, bold beyond `max_regression`."
     return f"{head}\n{_fitted_rows(lines, _FIGURE_BYTES)}\n\n{note}"
 
 
@@ -86,7 +85,7 @@ def _cell(entry: Entry | None) -> str:
     if entry is None:
         return ""
     mark = f"**{entry.mark}**" if entry.outcome == "failed" else entry.mark
-    return mark + r"\*" * entry.reused
+    return rf"{mark}\*" if entry.reused else mark
 
 
 def _folded(failure: Failure) -> str:
@@ -96,12 +95,13 @@ def _folded(failure: Failure) -> str:
     fence = backticks(text, at_least=3)
     count = len(failure.entries)
     title = html.escape(" ".join(failure.title.split()))
-    summary = f"<summary>{title}{f', and {count - 1} alike' * (count > 1)}</summary>"
+    alike = f", and {count - 1} alike" if count > 1 else ""
+    summary = f"<summary>{title}{alike}</summary>"
     return f"<details>\n{summary}\n\n{fence}text\n{text}\n{fence}\n\n</details>"
 
 
 def _fitted_rows(lines: list[tuple[bool, str]], room: int) -> str:
-    """Each comes with whether it matters. If not all fit, those that do not are cut first."""
+    """Each line comes with whether it matters. If not all fit, those that do not go first."""
     if sum(_size(line) for _, line in lines) > room:
         lines = sorted(lines, key=lambda pair: not pair[0])
     return _fitted([line for _, line in lines], room)

@@ -7,42 +7,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
-from ..records.case_key import NO_LAYOUT, CaseKey, describe_keys, key_of
-from ..records.faults import allowed_families
-from ..records.figures import lacks_entry
-from ..records.layout_names import LAYOUT_NAMES
-from ..records.policy import op_family
-from ..records.result import Result, Status
-from .failure import describe_failure, failure_identity, headline, signature
-from .wording import at_most, tallied
+from ..baseline.keys import NO_LAYOUT, CaseKey, describe_keys, key_of
+from ..figures import FIGURES, delta
+from ..findings import op_family
+from ..options import LAYOUT_NAMES
+from ..result import Result, Status, failure_identity
+from ..wording import counted, tallied
+from .failure import describe_failure, headline, signature
 
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
+# What each mark in the matrix means.
 LEGEND = {
-    "ok": "passed",
-    "CPU": "an operation fell back to the CPU",
-    "WRONG": "computes wrong numbers, or would not run",
-    "LOSSY": "loses too much to quantization",
-    "OVER": "over budget",
-    "WORSE": "worse than the baseline",
+    **{status.mark: status.legend for status in Status if status.mark},
     "NEW": "no entry in the baseline",
-    "ERROR": "could not be converted or checked",
     "FAIL": "the test failed outside the check",
     "xfail": "expected failure",
     "skip": "skipped",
 }
+_FAILING = set(Status) - {Status.DELEGATED, Status.NOT_CHECKED}
 _NO_KERNEL = (
     "ExecuTorch has no kernel for {}, so it was not tried. "
     "The program loads only if your firmware registers one."
 )
-_MARKS = {
-    "fallback": "CPU",
-    "mismatch": "WRONG",
-    "degraded": "LOSSY",
-    "over_budget": "OVER",
-    "regressed": "WORSE",
-    "error": "ERROR",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +50,7 @@ class Entry(Result):
 
     @property
     def check_failed(self) -> bool:
-        return self.status in _MARKS
+        return self.status in _FAILING
 
     @property
     def was_caught(self) -> bool:
@@ -74,12 +61,18 @@ class Entry(Result):
 
     @property
     def mark(self) -> str:
+        if self.outcome == "failed" and not self.check_failed:
+            return "FAIL"
         if self.outcome == "failed":
-            return "NEW" if lacks_entry(self) else _MARKS.get(self.status, "FAIL")
+            return "NEW" if self.lacks_entry else self.status.mark
         if self.outcome == "skipped":
             return "skip"
         # A test that passes with a failed check has caught the error on purpose.
-        return "ok" if self.status == "delegated" and self.outcome != "xfailed" else "xfail"
+        return self.status.mark if self.passed and self.outcome != "xfailed" else "xfail"
+
+    def starred(self, text: str) -> str:
+        """The reports put a star on a case whose findings were reused."""
+        return f"{text}*" if self.reused else text
 
     @property
     def diagnosis(self) -> str | None:
@@ -93,7 +86,7 @@ class Entry(Result):
     def title(self) -> str:
         if self.check_failed:
             return headline(self)
-        if self.status == "delegated":
+        if self.passed:
             return f"{self.model} is delegated, but the test failed"
         return "The test failed, and nothing was checked"
 
@@ -113,7 +106,7 @@ class Row:
 
     @property
     def entries(self) -> list[Entry]:
-        """In the order of the matrix, so that `given` comes first."""
+        """The entries in the order of the matrix's columns, so that `given` comes first."""
         return [self.cells[layout] for layout in (*LAYOUT_NAMES, None) if layout in self.cells]
 
     @property
@@ -137,7 +130,8 @@ class Failure:
 
     @property
     def title(self) -> str:
-        return f"{'Expected: ' * self.expected}{self.entries[0].title}"
+        title = self.entries[0].title
+        return f"Expected: {title}" if self.expected else title
 
 
 @dataclass(frozen=True)
@@ -155,7 +149,7 @@ class Run:
     @cached_property
     def statuses(self) -> dict[str, int]:
         counts = Counter(entry.status for entry in self.entries)
-        return {status: counts[status] for status in get_args(Status)}
+        return {str(status): counts[status] for status in Status}
 
     @cached_property
     def outcomes(self) -> dict[str, int]:
@@ -168,7 +162,9 @@ class Run:
             return "failed"
         if not self.complete:
             return "partial"
-        return "passed" if len(self.entries) > self.statuses["not_checked"] else "nothing checked"
+        return (
+            "passed" if len(self.entries) > self.statuses[Status.NOT_CHECKED] else "nothing checked"
+        )
 
     @property
     def narrowing(self) -> list[str]:
@@ -181,7 +177,7 @@ class Run:
         if not self.complete:
             lines.append("This report is partial: the run was interrupted or stopped early.")
         if total := len(self.entries):
-            lines.append(f"{total} case{'s' * (total != 1)}: {tallied(self.statuses)}")
+            lines.append(f"{counted(total, 'case')}: {tallied(self.statuses)}")
             lines.append(f"Outcomes: {tallied(self.outcomes)}")
         else:
             lines.append("No test marked fully_delegated ran, so nothing was checked.")
@@ -234,7 +230,7 @@ class Run:
         """
         needed: dict[str, list[Entry]] = {}
         for entry in self.entries:
-            allowed = allowed_families(entry)
+            allowed = entry.allowed_families
             for kernel in entry.missing_kernels:
                 if op_family(kernel) in allowed:
                     needed.setdefault(_NO_KERNEL.format(kernel), []).append(entry)
@@ -261,4 +257,71 @@ def list_places(entries: Iterable[Entry], most: int) -> list[str]:
     lines = describe_keys(
         CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries
     )
-    return at_most(lines, most)
+    hidden = len(lines) - most
+    return [*lines[:most], counted(hidden, "more place")] if hidden > 0 else lines
+
+
+def moved_from_baseline(run: Run) -> dict[str, list[Entry]]:
+    """The cases that pass with other figures than the baseline's, by a line that says how.
+
+    The worse come first. Only an update of the baseline lets them pass.
+    """
+    moved: dict[str, list[Entry]] = {}
+    for direction in ("worse", "better"):
+        for entry in run.entries:
+            if entry.baseline and not entry.check_failed:
+                names = getattr(entry.baseline, direction)
+                steps = [
+                    f"{FIGURES[c.figure].label} {delta(c)}"
+                    for c in entry.changes
+                    if c.figure in names
+                ]
+                if steps:
+                    line = f"{direction.capitalize()} than the baseline: {', '.join(steps)}"
+                    moved.setdefault(line, []).append(entry)
+    return moved
+
+
+_CLEARLY_FEWER = 0.1
+
+
+def cheaper_layouts(run: Run) -> dict[str, str]:
+    """By test and target, a sentence on a layout that takes clearly fewer cycles than the first."""
+    hints = {f"{row.name} on {row.target}": _cheaper_layout(row) for row in run.rows}
+    return {place: hint for place, hint in hints.items() if hint}
+
+
+def _cheaper_layout(row: Row) -> str | None:
+    first, *others = row.entries
+    # After a fallback, fewer cycles can mean that the CPU does more.
+    if not first.estimates or first.own_status not in (Status.DELEGATED, Status.OVER_BUDGET):
+        return None
+    cycles = {
+        str(entry.layout): entry.estimates.cycles
+        for entry in others
+        if entry.estimates
+        and entry.own_status == Status.DELEGATED
+        and len(entry.cpu_ops) <= len(first.cpu_ops)
+    }
+    usual = first.estimates.cycles
+    least = min(cycles.values(), default=usual)
+    if usual - least < max(_CLEARLY_FEWER * usual, 1):
+        return None
+    cheapest = [layout for layout in cycles if cycles[layout] == least]
+    name = "channels_last" if "channels_last" in cheapest else cheapest[0]
+    hint = (
+        f"{name} takes {100 - 100 * least / usual:.0f} % fewer cycles than {first.layout} "
+        f"({least:,} against {usual:,})."
+    )
+    other = row.cells[name]
+    reordered = [
+        side
+        for side, theirs, ours in (
+            ("input", other.program_inputs, first.program_inputs),
+            ("output", other.program_outputs, first.program_outputs),
+        )
+        if [t and t.dim_order for t in theirs] != [t and t.dim_order for t in ours]
+    ]
+    if reordered:
+        hint += f" The firmware then has the {' and '.join(reordered)} in another order."
+    return hint

@@ -2,6 +2,8 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template, select_autoescape
 
+from ..wording import module_name
+
 _ENVIRONMENT = Environment(
     loader=PackageLoader("pytest_delegation", "."),
     autoescape=select_autoescape(["html.jinja"]),
@@ -12,6 +14,7 @@ _ENVIRONMENT = Environment(
 )
 # The only way that a value gets into a Python script.
 _ENVIRONMENT.filters["literal"] = repr
+_ENVIRONMENT.filters["module_name"] = module_name
 
 
 def template(name: str) -> Template:

@@ -1,21 +1,20 @@
 """The terminal summary, in 80 columns."""
 
 import textwrap
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from ..records.case_key import describe_keys
-from .cheaper_layouts import cheaper_layouts
-from .figure_table import NOTE, FigureTable
-from .figures import LABELS
-from .fixes import code_lines
-from .moved import moved_from_baseline
-from .run import Entry, Row, Run, list_places
+from ..baseline.keys import describe_keys
+from ..figures import FIGURES
+from ..wording import Verbatim
+from .failure import failure_body
+from .figures import NOTE, FigureTable
+from .run import Entry, Row, Run, cheaper_layouts, list_places, moved_from_baseline
 
 _WIDTH = 80
 _CELL = 7
 _LABEL = 17
 _MOST_MOVED = 10
-_FIGURE_WIDTHS = {"cycles": 12, "ram_bytes": 11, "pte_bytes": 11, "sqnr_db": 9, "agreement": 10}
+_WIDTH_BY_UNIT = {"cycles": 12, "bytes": 11, "decibels": 9, "share": 10}
 _HEADINGS = {
     "contiguous": ("conti-", "guous"),
     "permute": ("per-", "mute"),
@@ -35,21 +34,24 @@ def render(run: Run) -> list[str]:
 def failures_and_verdict(run: Run) -> list[str]:
     lines: list[str] = []
     for failure in run.failures:
-        body = str(failure.entries[0].diagnosis).splitlines()[1:]
+        first = failure.entries[0]
+        body = failure_body(first) if first.check_failed else ["", *str(first.message).splitlines()]
         lines += ["-" * _WIDTH, *_note(failure.title, failure.entries), *body]
     if run.failures:
         lines += ["-" * _WIDTH]
     lines += [*_warnings(run), *_against_baseline(run)]
     for place, hint in cheaper_layouts(run).items():
-        lines += [f"Cheaper layout: {hint}", f"  in {place}"]
+        lines += [f"Cheaper layout: {hint}", Verbatim(f"  in {place}")]
     for test, ops in run.unused_allow.items():
-        lines += [f"Unused allow in {test}: no case in this run needed {', '.join(ops)}"]
-    code = {line for failure in run.failures for line in code_lines(failure.entries[0])}
-    return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary], code)
+        lines += [
+            f"Unused allow: no case in this run needed {', '.join(ops)}",
+            Verbatim(f"  in {test}"),
+        ]
+    return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
 
 
 def notices(run: Run) -> list[str]:
-    """Shown even without `--delegation-report`, since a bare pass would hide them."""
+    """What is shown even without `--delegation-report`, since a bare pass would hide it."""
     update = [run.baseline_update] if run.baseline_update else []
     return _wrapped(
         [*_caught(run), *_warnings(run), *_against_baseline(run), *update, *run.narrowing]
@@ -57,7 +59,7 @@ def notices(run: Run) -> list[str]:
 
 
 def _note(text: str, entries: list[Entry]) -> list[str]:
-    return [text, *(f"  in {place}" for place in list_places(entries, 5))]
+    return [text, *(Verbatim(f"  in {place}") for place in list_places(entries, 5))]
 
 
 def _caught(run: Run) -> Iterator[str]:
@@ -84,24 +86,24 @@ def _against_baseline(run: Run) -> Iterator[str]:
         yield f"and {len(moved) - _MOST_MOVED} more changes; the HTML and JSON reports have all."
     if run.unused_entries:
         yield "The tests of these entries in the baseline are gone. Delete them from the file:"
-        yield from (f"  {place}" for place in describe_keys(run.unused_entries))
+        yield from (Verbatim(f"  {place}") for place in describe_keys(run.unused_entries))
 
 
 def _figures(run: Run) -> Iterator[str]:
     table = FigureTable(run)
 
     def line(label: str, cells: Iterable[str]) -> str:
-        widths = (_FIGURE_WIDTHS.get(name, 8) for name in table.columns)
+        widths = (_WIDTH_BY_UNIT.get(FIGURES[name].unit, 8) for name in table.columns)
         texts = (f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
         return (label.ljust(_LABEL + 2) + "".join(texts)).rstrip()
 
     if not table.rows:
         return
-    yield from ["", line("", (LABELS[name] for name in table.columns))]
+    yield from ["", line("", (FIGURES[name].label for name in table.columns))]
     previous = None
     for each in table.rows:
         if each.row is not previous:
-            yield f"{each.row.name} on {each.row.target}"
+            yield Verbatim(f"{each.row.name} on {each.row.target}")
         previous = each.row
         cells = [each.cells[name] for name in table.columns]
         yield line(f"  {each.layouts}", (cell.value or "-" for cell in cells))
@@ -119,7 +121,7 @@ def _matrix(run: Run) -> Iterator[str]:
     previous = None
     for row in run.rows:
         if (row.name, row.models) != previous:
-            yield row.name
+            yield Verbatim(row.name)
             yield from [f"  {row.models}"] if row.models else []
         previous = row.name, row.models
         yield from _cells(row, layouts)
@@ -136,21 +138,22 @@ def _cells(row: Row, layouts: list[str]) -> Iterator[str]:
         yield _line(label, [entry.mark, "(no layout)"])
     else:
         entries = map(row.cells.get, layouts)
-        yield _line(label, (f"{e.mark}{'*' * e.reused}" if e else "." for e in entries))
+        yield _line(label, (entry.starred(entry.mark) if entry else "." for entry in entries))
 
 
 def _line(label: str, cells: Iterable[str]) -> str:
     return (label.ljust(_LABEL) + "".join(cell.ljust(_CELL) for cell in cells)).rstrip()
 
 
-def _wrapped(lines: Iterable[str], code: Container[str] = ()) -> list[str]:
-    wrapped = []
+def _wrapped(lines: Iterable[str]) -> list[str]:
+    wrapped: list[str] = []
     for line in lines:
-        # Commands and code stay whole, so that they can be pasted.
-        if line.strip() in code or line.endswith(" --delegation-update-baseline"):
+        if isinstance(line, Verbatim):
             wrapped.append(line)
             continue
         margin = " " * min(len(line) - len(line.lstrip()) + 4, _WIDTH // 2)
-        pieces = textwrap.wrap(line, _WIDTH, subsequent_indent=margin, break_on_hyphens=False)
+        pieces = textwrap.wrap(
+            line, _WIDTH, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
+        )
         wrapped += pieces or [""]
     return wrapped

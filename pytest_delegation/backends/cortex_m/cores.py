@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.fx import Graph
 
-from ...graphs.placement import Step
+from ...errors import DamagedProgram
+from ...findings import ProgramTensor
 from ...isolation.blame import call_out
-from ...records.errors import DamagedProgram
-from ...records.result import ProgramTensor
+from ...placement.roles import Step
 from ..requirements import require_release
 
 # Positions among the arguments of `quantized_linear`.
@@ -45,7 +45,7 @@ def _problem(core: str, step: Step) -> str | None:
 
 
 def _require_known_call(step: Step) -> None:
-    """Its arguments are read by position, which another release may have changed."""
+    """Refuse a call whose arguments are not where the installed ExecuTorch has them."""
     import executorch.backends.cortex_m.ops.operators  # noqa: F401
 
     kernel = getattr(getattr(torch.ops.cortex_m, step.op.split(".")[1], None), "out", None)
@@ -75,7 +75,7 @@ def _of_linear(core: str, step: Step) -> str | None:
 
 
 def _sums_hold_a_bias(step: Step) -> bool:
-    """Without a bias, each is the input's offset times the sum of a row of weights."""
+    """Without a bias, each kernel sum is the input's offset times the sum of a row of weights."""
     if not {_WEIGHTS, _KERNEL_SUM} <= step.constants.keys():
         return True
     sums = np.frombuffer(step.constants[_KERNEL_SUM], np.int32)

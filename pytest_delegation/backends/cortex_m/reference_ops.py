@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...graphs.exported import called_op, named_arguments, schema_of
 from ...isolation.blame import call_out
-from ..interpreter import Device
+from ...runtime.interpreter import Device
 
 
 class ReferenceDevice(Device):

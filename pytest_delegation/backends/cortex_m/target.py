@@ -6,36 +6,38 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...graphs.placement import Role, Step
+from ...findings import CpuOp
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...records.result import CpuOp
-from ..protocol import Lowered, Target
+from ...placement.roles import ChecksSteps, Role, Step
 from ..requirements import require_release
-from . import roles
+from ..target import ExplainsFallbacks, Lowered, PreparesForQuantizing, Target, Traits
+from .roles import as_unquantized, role_of
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.fx import GraphModule
 
     from ...inputs.example import Inputs
-    from ...records.recipe import Recipe
+    from ...recipe import Recipe
 
 _CORES = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
 
 
-class CortexMTarget(Target):
+class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallbacks):
     names = tuple(f"cortex-m{core}" for core in _CORES)
-    device = "CMSIS-NN"
-    repro_template = "backends/cortex_m/repro.py.jinja"
-    host_runner = "reference ops"
-    best_layout = "channels_last"
-    default_layouts = (best_layout,)
-    has_delegates = False
-    most_input_elements = 30_000_000
-    most_weights = 250_000_000
+    traits = Traits(
+        device="CMSIS-NN",
+        repro_template="backends/cortex_m/repro.py.jinja",
+        host_runner="reference ops",
+        best_layout="channels_last",
+        default_layouts=("channels_last",),
+        has_delegates=False,
+        most_input_elements=30_000_000,
+        most_weights=250_000_000,
+    )
 
-    def require_ready(self, child: Child) -> None:
+    def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         require_release(self.name, (1, 6))
 
     def compile_spec(self, *, quantized: bool = True) -> Any:
@@ -62,7 +64,9 @@ class CortexMTarget(Target):
 
         from ...graphs.exported import as_module
 
-        pairs = zip(example.tensors, example.in_layout(self.best_layout).tensors, strict=True)
+        pairs = zip(
+            example.tensors, example.in_layout(self.traits.best_layout).tensors, strict=True
+        )
         if any(given.ndim == 4 and given.stride() != best.stride() for given, best in pairs):
             return exported
         module = as_module(exported)
@@ -76,7 +80,7 @@ class CortexMTarget(Target):
         from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
         from executorch.exir import to_edge_transform_and_lower
 
-        from ..quantized_io import strip_lowered
+        from ..edge import strip_lowered
 
         edge = call_out(
             to_edge_transform_and_lower,
@@ -85,13 +89,13 @@ class CortexMTarget(Target):
             compile_config=cortex_m_edge_compile_config(),
         )
         if recipe.quantized_io:
-            # Now, because upstream's passes for it do not know the Cortex-M conversions.
+            # This comes first, because upstream's passes do not know the Cortex-M conversions.
             edge = strip_lowered(edge)
         passes = CortexMPassManager(target_config=spec)
         return self.lower_by(lambda: call_out(edge.transform, passes), child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
-        from ..interpreter import runner_on
+        from ...runtime.interpreter import runner_on
         from .reference_ops import ReferenceDevice
 
         edge = make_edge()
@@ -101,7 +105,7 @@ class CortexMTarget(Target):
         return f"this delegate belongs to {backend_id}, and a Cortex-M alone runs no delegate"
 
     def role_of(self, step: Step) -> Role:
-        role = roles.role_of(step)
+        role = role_of(step)
         # A graph's steps have no arguments. It is the serialized program that is judged.
         if role.kind == "kernel" and not role.fault and step.arguments:
             from .cores import why_not_on
@@ -113,7 +117,7 @@ class CortexMTarget(Target):
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
     ) -> tuple[CpuOp, ...]:
-        return tuple(ops if quantized else map(roles.as_unquantized, ops))
+        return tuple(ops if quantized else map(as_unquantized, ops))
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         return {"name": self.name}

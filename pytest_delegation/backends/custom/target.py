@@ -1,40 +1,85 @@
-"""Quantize and lower with the user's own quantizer and partitioner."""
+"""`Backend`, which describes any other ExecuTorch backend, and the target made from it."""
 
 from __future__ import annotations
 
+import inspect
 import pickle
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...errors import DelegationSetupError, require_bool, with_constructor_checked
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...records.errors import DelegationSetupError
-from ..protocol import Lowered, Target, of_another_backend
-from .backend import Backend
+from ..target import Lowered, Target, Traits, of_another_backend
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...records.recipe import Recipe
+    from ...recipe import Recipe
+
+
+@with_constructor_checked
+@dataclass(frozen=True)
+class Backend:
+    """Any ExecuTorch backend. `name` stands for it in test ids and reports.
+
+    `partitioner()` returns its partitioner, or a list of them. `quantizer()` returns its
+    quantizer; without one, the model is lowered as it is. `fold_quantize` is `convert_pt2e`'s.
+    """
+
+    name: str
+    _: KW_ONLY
+    partitioner: Callable[[], Any]
+    quantizer: Callable[[], Any] | None = None
+    fold_quantize: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
+            raise DelegationSetupError(
+                "A Backend's name goes into test ids, so it takes only ASCII letters, digits, "
+                f'"_", "." and "-", as in "core-ml": {self.name!r}.'
+            )
+        require_bool("fold_quantize", self.fold_quantize)
+        _require_function("partitioner", self.partitioner, method="partition")
+        if self.quantizer is not None:
+            _require_function("quantizer", self.quantizer, method="annotate")
+
+
+def _require_function(role: str, given: Any, method: str) -> None:
+    wanted = f"{role} must be a function without arguments, as in {role}=lambda: My{role.title()}()"
+    # A partitioner can itself be called. Each lowering needs a new one, since they keep state.
+    if not callable(given) or (hasattr(given, method) and not inspect.isclass(given)):
+        raise DelegationSetupError(f"{wanted}, not {type(given).__name__}.")
+    try:
+        # Not every callable has a signature.
+        with suppress(ValueError):
+            inspect.signature(given).bind()
+    except TypeError as error:
+        raise DelegationSetupError(f"{wanted}: {error}.") from None
 
 
 class CustomTarget(Target):
     described_by = Backend
-    takes_dynamic_shapes = True
-    repro_template = "backends/custom/repro.py.jinja"
-    # Many backends take no other dim order: Core ML refuses one, and OpenVINO ignores it.
-    default_layouts = ("given", "contiguous")
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name)
-        self.device = f"{backend.name} backend"
-        self.has_quantizer = backend.quantizer is not None
-        self.fold_quantize = backend.fold_quantize
+        self.traits = Traits(
+            device=f"{backend.name} backend",
+            repro_template="backends/custom/repro.py.jinja",
+            # Many backends take no other dim order: Core ML refuses one, and OpenVINO ignores it.
+            default_layouts=("given", "contiguous"),
+            has_quantizer=backend.quantizer is not None,
+            takes_dynamic_shapes=True,
+            fold_quantize=backend.fold_quantize,
+        )
         self._backend = backend
 
-    def require_ready(self, child: Child) -> None:
+    def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         self._partitioners()
 
     def fingerprint(self) -> None:
@@ -45,8 +90,7 @@ class CustomTarget(Target):
         return self._made_by("quantizer")
 
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
-        from ..edge import to_edge
-        from ..quantized_io import strip_exported
+        from ..edge import strip_exported, to_edge
 
         if recipe.quantized_io:
             strip_exported(program)
@@ -54,8 +98,8 @@ class CustomTarget(Target):
         return self.lower_by(make_edge, child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
-        from ...graphs.lowered import delegate_calls, delegate_of
-        from ..runtime import run_on_runtime, runtime_has
+        from ...placement.graph import delegate_calls, delegate_of
+        from ...runtime.host import run_on_runtime, runtime_has
 
         edge = make_edge()
         calls = delegate_calls(edge.exported_program().graph_module)
@@ -78,14 +122,14 @@ class CustomTarget(Target):
             _saved(each, folder / f"partitioner_{n}.pickle")
             for n, each in enumerate(self._partitioners())
         ]
-        quantizer = self.has_quantizer and _saved(
+        quantizer = self.traits.has_quantizer and _saved(
             self._made_by("quantizer"), folder / "quantizer.pickle"
         )
         return {"partitioners": partitioners, "quantizer": quantizer}
 
     @cached_property
     def _backend_ids(self) -> set[str | None]:
-        """With None for a partitioner that does not say."""
+        """The backends of the partitioners. None stands for a partitioner that does not say."""
         specs = (getattr(each, "delegation_spec", None) for each in self._partitioners())
         return {getattr(spec, "backend_id", None) for spec in specs}
 

@@ -1,10 +1,11 @@
-"""Run a `.pte` on a Corstone FVP, through Arm's semihosting runner."""
+"""Run a `.pte` on a Corstone FVP, Arm's simulator, through its semihosting runner."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,21 +17,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...inputs.dim_order import from_memory, to_memory
+from ...errors import DelegationSetupError, ToolError
+from ...findings import ProgramTensor
+from ...inputs.layouts import from_memory, to_memory
 from ...isolation.child import describe_exit, with_last_output
-from ...records.errors import DelegationSetupError, ToolError
-from ...records.result import ProgramTensor
-from ...records.settings import TIMEOUT_SETTING, Settings
-from ..protocol import Serialized, Target
-from .corstone import Corstone, corstone_for
-from .fvp_log import logged_failure, missing_sign
+from ...options import TIMEOUT_SETTING, Options
+from ...runtime.calls import Serialized
+from ..target import Target
+
+
+@dataclass(frozen=True)
+class Corstone:
+    executable: str
+    macs: int
+    board_prefix: str
+    subsystem_prefix: str = ""
+    parameters: tuple[str, ...] = ()
+
+
+def corstone_for(name: str) -> Corstone:
+    _, family, macs = name.split("-")
+    if family != "u85":
+        return Corstone(f"FVP_Corstone_SSE-300_Ethos-{family.upper()}", int(macs), "mps3_board.")
+    return Corstone(
+        "FVP_Corstone_SSE-320",
+        int(macs),
+        board_prefix="mps4_board.",
+        subsystem_prefix="mps4_board.subsystem.",
+        parameters=("vis_hdlcd.disable_visualisation=1", "mps4_board.uart0.unbuffered_output=1"),
+    )
+
 
 # A longer command line reaches the runner as no arguments at all.
 _MAX_COMMAND_LINE = 254
 _SECONDS_TO_STOP = 3
 _GUIDE = (
     "Without pytest, the options are fvp and fvp_runner (--fvp, --fvp-runner). "
-    "docs/fvp.md in pytest-delegation has the steps."
+    "docs/guides/fvp.md in pytest-delegation has the steps."
 )
 
 
@@ -43,11 +66,11 @@ class FvpRunner:
     log: str = field(default="", init=False)
 
     @classmethod
-    def locate(cls, target: Target, settings: Settings) -> FvpRunner:
+    def locate(cls, target: Target, options: Options) -> FvpRunner:
         simulator = corstone_for(target.name)
-        wanted = settings.fvp or simulator.executable
-        if settings.fvp and settings.fvp.is_dir():
-            wanted = settings.fvp / simulator.executable
+        wanted = options.fvp.absolute() if options.fvp else simulator.executable
+        if isinstance(wanted, Path) and wanted.is_dir():
+            wanted /= simulator.executable
         executable = shutil.which(wanted)
         if executable is None:
             raise DelegationSetupError(
@@ -55,7 +78,8 @@ class FvpRunner:
                 f"{wanted}. Download it from Arm (ExecuTorch's examples/arm/setup.sh does), then "
                 f"put it on PATH or give --delegation-fvp=PATH. {_GUIDE}"
             )
-        elf = settings.runner_for(target.id, target.name)
+        runners = options.fvp_runners or {}
+        elf = options.fvp_runner or runners.get(target.id) or runners.get(target.name)
         if elf is None or not elf.is_file():
             problem = f"{elf} does not exist" if elf else "is not set"
             release = " (1.4 or later, for the U65)" if "u65" in target.name else ""
@@ -65,7 +89,7 @@ class FvpRunner:
                 f"{release}, then give --delegation-fvp-runner=PATH or the ini key "
                 f"delegation_fvp_runner. {_GUIDE}"
             )
-        return cls(simulator, Path(executable).absolute(), elf, settings.timeout)
+        return cls(simulator, Path(executable).absolute(), elf.absolute(), options.timeout)
 
     def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]:
         names = [f"i{index}.bin" for index in range(len(inputs))]
@@ -79,12 +103,14 @@ class FvpRunner:
         with tempfile.TemporaryDirectory(prefix="delegation-fvp-") as name:
             folder = Path(name).absolute()
             (folder / "program.pte").write_bytes(program.pte)
-            for file, value, spec in zip(names, inputs, program.inputs, strict=True):
+            for file, value, spec in zip(
+                names, inputs, program.findings.program_inputs, strict=True
+            ):
                 (folder / file).write_bytes(_encode(value, spec))
             log = self._simulate(folder, command_line)
             return [
                 _decode(folder / f"out-{index}.bin", spec, log) if spec else None
-                for index, spec in enumerate(program.outputs)
+                for index, spec in enumerate(program.findings.program_outputs)
             ]
 
     def _command(self, folder: Path, command_line: str) -> list[str]:
@@ -116,7 +142,7 @@ class FvpRunner:
             log = output.read().decode(errors="replace").replace("\r", "")
         self.log += log
         if failure := logged_failure(log):
-            raise ToolError(failure, inconclusive=TIMEOUT_SETTING in failure)
+            raise failure
         if status is None:
             problem = (
                 f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}, "
@@ -179,3 +205,105 @@ def _decode(file: Path, spec: ProgramTensor, log: str) -> Tensor:
         )
     elements = torch.frombuffer(data, dtype=dtype) if size else torch.empty(0, dtype=dtype)
     return from_memory(elements, spec.shape, spec.dim_order)
+
+
+# Name the cause and the remedy of a failed run from the simulator's output.
+
+_OUT_OF_TIME = r"CPU time has been exceeded"
+_BUILD = "Rebuild the runner with"
+_KNOWN_CONFIG = "Its build knows only some of Vela's own system configs, and none of yours."
+_POOL = "--extra_build_flags=-DET_ARM_BAREMETAL"
+
+# The first row that matches wins: one failure prints lines of the more general rows too.
+_FAILURES = (
+    (
+        r"Missing operator",
+        "The runner lacks a CPU kernel that the program needs.",
+        f"{_BUILD} --select_ops_list set to the result's `kernels`.",
+    ),
+    (
+        r"Failed to allocate scratch buffer",
+        "The runner's NPU scratch pool is too small.",
+        f"{_BUILD} {_POOL}_SCRATCH_TEMP_ALLOCATOR_POOL_SIZE=BYTES. ExecuTorch 1.1 overwrites that "
+        "value: edit it in examples/arm/executor_runner/CMakeLists.txt there.",
+    ),
+    (
+        r"Failed to allocate input file",
+        "The runner's memory pool for the .pte and the input files is too small.",
+        "Shrink the model or its inputs. From ExecuTorch 1.4.1, you can instead rebuild the runner "
+        f"with {_POOL}_SEMIHOSTING_FILE_ALLOCATOR_POOL_SIZE=BYTES.",
+    ),
+    (
+        r"Memory allocation failed",
+        "The runner's memory pool is too small.",
+        f"{_BUILD} {_POOL}_METHOD_ALLOCATOR_POOL_SIZE=BYTES.",
+    ),
+    (
+        r"NPU config mismatch",
+        "The simulated NPU or its MAC count is not the one that the program was compiled for.",
+        "Use the FVP of this target's family, and a runner built for this target.",
+    ),
+    (
+        r"input size \(\d+\) and tensor size \(\d+\) mismatch",
+        "The runner expected an input of another size.",
+        "Build the runner from the ExecuTorch release that is installed here.",
+    ),
+    (
+        r"Wrong number of inputs|Not right number of parameters",
+        "The runner did not get one input file per input of the program.",
+        f"{_BUILD} --pte=semihosting, from the ExecuTorch release that is installed here.",
+    ),
+    (
+        r"Hard fault",
+        "The simulated CPU took a hard fault.",
+        "Check that the runner was built for this target, system config and memory mode. "
+        f"{_KNOWN_CONFIG}",
+    ),
+    (
+        r"\[critical\](?!.*Op=4: Invalid data type, ifm=5 ofm=1\s*$)",
+        "The simulated NPU reported an error.",
+        "Check that the runner was built for this system config and memory mode. "
+        f"{_KNOWN_CONFIG} If they agree, report the program to ExecuTorch.",
+    ),
+    (
+        _OUT_OF_TIME,
+        "The simulator reached its time limit.",
+        f"Raise {TIMEOUT_SETTING}, and check that the runner was built with --pte=semihosting.",
+    ),
+    (
+        r"libpython3[\d.]*\.so",
+        "The simulator cannot find its Python library.",
+        "Add the python/lib folder of the FVP's installation to LD_LIBRARY_PATH.",
+    ),
+    (
+        r"cannot enable executable stack",
+        "This glibc refuses a library of the simulator.",
+        "Set GLIBC_TUNABLES=glibc.rtld.execstack=2, or run on a glibc before 2.41.",
+    ),
+    (
+        r"assert failed|Assertion",
+        "A check failed inside the runner.",
+        "Build the runner from the ExecuTorch release that is installed here, for this target.",
+    ),
+    (
+        r"^[EF][: ]",
+        "The runner logged an error.",
+        "Build the runner from the ExecuTorch release that is installed here, for this target.",
+    ),
+)
+_HARMLESS = re.compile(r"Failed to initialize timing-adapter|Timing adapter has no effect")
+_SIGNS_OF_SUCCESS = (r"Model run: 1\b", r"Program complete, exiting\.")
+
+
+def logged_failure(log: str) -> ToolError | None:
+    lines = [line for line in log.splitlines() if not _HARMLESS.search(line)]
+    for pattern, cause, remedy in _FAILURES:
+        if line := next((line for line in lines if re.search(pattern, line)), None):
+            message = f"{cause}\n    {line.strip()[:300]}\n{remedy}"
+            return ToolError(message, inconclusive=pattern == _OUT_OF_TIME)
+    return None
+
+
+def missing_sign(log: str) -> str | None:
+    missing = (sign for sign in _SIGNS_OF_SUCCESS if not re.search(sign, log))
+    return next((sign.removesuffix(r"\b").replace("\\", "") for sign in missing), None)

@@ -1,16 +1,25 @@
 """Collect Vela's figures and TOSA graphs while a program is lowered for an Ethos-U."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-from ...graphs.lowered import delegate_calls, delegate_of
+from executorch.backends.arm import arm_vela
+from executorch.backends.arm.ethosu import EthosUBackend
+from executorch.backends.arm.tosa import backend as tosa_backend
+from torch.fx import Node
+
+from ...graphs.exported import called_op
+from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ..interpreter import runner_on
-from ..protocol import Lowered
-from ..quantized_io import strip_lowered
-from .patches import delegates_reported, nodes_reported, vela_replaced
+from ...placement.graph import delegate_calls, delegate_of
+from ...runtime.interpreter import runner_on
+from ..edge import strip_lowered
+from ..target import Lowered
 from .tosa_runner import TosaDevice
 from .vela import VelaSession, combine, printed_failure
 
@@ -57,3 +66,63 @@ def lower_with_vela(
 
 def _log_file(session: VelaSession) -> dict[str, bytes]:
     return {"vela.log": session.log.encode(errors="replace")}
+
+
+# The places at which the Arm backend's work is intercepted on its way to Vela.
+
+# A key of our own, which passes carry along and none acts on.
+_ORIGIN_KEY = "pytest_delegation_origin"
+_ORIGIN = ("nn_module_stack", "stack_trace", "torch_fn")
+
+
+def vela_replaced(main: Callable[[list[str]], None]) -> AbstractContextManager[Any]:
+    """Have the backend call `main` in place of Vela's own, for probes too."""
+    return patch.object(arm_vela, "vela", SimpleNamespace(main=main))
+
+
+@contextmanager
+def nodes_reported(report: Callable[[Node], None]) -> Iterator[None]:
+    """Call `report(node)` for each node that the backend has written into a TOSA graph.
+
+    A lookup table does not know which activation it stands for, so that is noted as it replaces it.
+    """
+    write, replace_uses = tosa_backend.process_call_function, Node.replace_all_uses_with
+
+    def replace_and_note(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
+        users = call_out(replace_uses, old, replace_with, *args, **kwargs)
+        is_tosa = called_op(replace_with).startswith("tosa.")
+        if is_tosa and "nn_module_stack" not in replace_with.meta:
+            replace_with.meta[_ORIGIN_KEY] = {k: old.meta[k] for k in _ORIGIN if k in old.meta}
+        return users
+
+    def write_and_report(node: Node, *args: Any, **kwargs: Any) -> None:
+        call_out(write, node, *args, **kwargs)
+        node.meta.update(node.meta.get(_ORIGIN_KEY, {}))
+        report(node)
+
+    with (
+        patch.object(Node, "replace_all_uses_with", replace_and_note),
+        patch.object(tosa_backend, "process_call_function", write_and_report),
+    ):
+        yield
+
+
+def delegates_reported(
+    report: Callable[[bytes], None], scratch_budget: int | None = None
+) -> AbstractContextManager[Any]:
+    """Call `report(payload)` right after Vela has compiled a delegate.
+
+    The backend would raise for a delegate over `scratch_budget`. The gate says more about it.
+    """
+    compile_tosa = EthosUBackend._compile_tosa_flatbuffer
+
+    def compile_and_report(tosa: bytes, compile_spec: Any) -> Any:
+        if scratch_budget and getattr(compile_spec, "max_scratch_size", None) == scratch_budget:
+            # The backend made this spec for this call alone.
+            compile_spec.max_scratch_size = None
+        compiled = call_out(compile_tosa, tosa, compile_spec)
+        # Up to ExecuTorch 1.4, the result is plain bytes.
+        report(getattr(compiled, "processed_bytes", compiled))
+        return compiled
+
+    return patch.object(EthosUBackend, "_compile_tosa_flatbuffer", staticmethod(compile_and_report))

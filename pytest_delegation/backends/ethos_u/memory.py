@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...graphs.placement import Delegate
-from ...records.result import DelegateMemory, Estimates
-from .compiled_for import Flags, flags_of
+from ...findings import DelegateMemory, Estimates
+from ...placement.roles import Delegate
+from .board import Flags, flags_of
 from .payload import read_sizes
-from .placement import read_placement
+from .vela_config import read_placement
 
 # What Arm's `aot_arm_compiler` allows a U55 with these settings, unless it is told otherwise.
 _DEFAULT_SCRATCH_LIMIT = 2 * 2**20

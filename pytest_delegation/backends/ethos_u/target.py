@@ -11,40 +11,51 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ...graphs.placement import Delegate, Operand, Role, Step
+from ...errors import DelegationSetupError, ToolError
+from ...findings import CpuOp, DelegateMemory, DeviceFault, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...records.errors import DelegationSetupError, ToolError
-from ...records.result import CpuOp, DelegateMemory, DeviceFault, Estimates
-from ...records.settings import Settings
-from ..cortex_m.layouts import why_misread
-from ..protocol import Lowered, Simulator, Target, of_another_backend
+from ...options import Options
+from ...placement.roles import ChecksSteps, Delegate, Operand, Role, Step
+from ..cortex_m.roles import why_misread
 from ..requirements import executorch_release, require_module, require_release
+from ..target import (
+    ExplainsFallbacks,
+    HasCosts,
+    HasSimulator,
+    Lowered,
+    Simulator,
+    SuggestsSettings,
+    Target,
+    Traits,
+    of_another_backend,
+)
 from . import vela, vela_config
-from .board import ACCELERATORS, EthosU
-from .bus import misleading_name_warning
-from .compiled_for import Flags, flags_of, why_not_for
+from .board import ACCELERATORS, EthosU, Flags, flags_of, why_not_for
+from .vela_config import misleading_name_warning
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...records.recipe import Recipe
+    from ...recipe import Recipe
 
 _BACKEND_ID = "EthosUBackend"
 
 
-class EthosUTarget(Target):
+class EthosUTarget(
+    Target, HasSimulator, HasCosts, SuggestsSettings, ChecksSteps, ExplainsFallbacks
+):
     names = ACCELERATORS
     described_by = EthosU
     tools: ClassVar = {"ethos-u-vela": "ethosu.vela", "tosa-tools": "tosa_reference_model"}
-    device = "NPU"
-    host_runner = "tosa"
-    quantizer_ignores_gaps = True
-    has_estimates = True
-    has_simulator = True
-    most_input_elements = 30_000_000
-    most_weights = 250_000_000
-    repro_template = "backends/ethos_u/repro.py.jinja"
+    traits = Traits(
+        device="NPU",
+        host_runner="tosa",
+        quantizer_ignores_gaps=True,
+        most_input_elements=30_000_000,
+        most_weights=250_000_000,
+        repro_template="backends/ethos_u/repro.py.jinja",
+    )
     sixteen_bits = (
         "from executorch.backends.arm.quantizer import arm_quantizer",
         "def sixteen_bits(spec):\n"
@@ -72,7 +83,7 @@ class EthosUTarget(Target):
         is_boards = given == vela_config.given_ini(self._board)
         return vela_config.locate_ini(given, self._working_folder if is_boards else Path.cwd())
 
-    def require_ready(self, child: Child) -> None:
+    def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         if "u65" in self.name:
             require_release(self.name, (1, 2))
         release = executorch_release()
@@ -104,10 +115,10 @@ class EthosUTarget(Target):
                 f"Vela refuses extra_flags={self._flags}: {reason}"
             ) from None
 
-    def find_simulator(self, settings: Settings) -> Simulator:
+    def find_simulator(self, options: Options) -> Simulator:
         from .fvp import FvpRunner
 
-        return FvpRunner.locate(self, settings)
+        return FvpRunner.locate(self, options)
 
     def fingerprint(self) -> str:
         board = self._board
@@ -178,7 +189,7 @@ class EthosUTarget(Target):
     def faults_of_call(
         self, delegate: Delegate, inputs: Sequence[Operand], outputs: Sequence[Operand]
     ) -> list[DeviceFault]:
-        from .binding import faults_of_call
+        from .payload import faults_of_call
 
         return faults_of_call(delegate.payload, inputs, outputs, self.name)
 
@@ -187,7 +198,7 @@ class EthosUTarget(Target):
     ) -> tuple[CpuOp, ...]:
         from ..tosa_reasons import in_plain_words
 
-        plain = in_plain_words(ops, exported, root, self.device)
+        plain = in_plain_words(ops, exported, root, self.traits.device)
         return plain if quantized else tuple(map(_as_unquantized, plain))
 
     def delegate_memory(
@@ -221,7 +232,7 @@ def _board_id(board: EthosU) -> str:
     ini = Path(board.config_ini).stem if board.config_ini else None
     parts = [board.name, ini, board.system_config, board.memory_mode, *(board.extra_flags or ())]
     parts.append(f"scratch_{board.max_scratch_size}" if board.max_scratch_size else None)
-    # Only characters that `-k` accepts.
+    # An id has only characters that pytest's `-k` accepts.
     return "-".join(
         re.sub(r"[^\w-]+", "_", part, flags=re.ASCII).strip("-") for part in parts if part
     )

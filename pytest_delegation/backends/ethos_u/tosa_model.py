@@ -3,8 +3,8 @@
 import struct
 from typing import Any
 
+from ...errors import ToolError
 from ...isolation.blame import call_out
-from ...records.errors import ToolError
 
 # Where a basic block's table keeps its `outputs`, as in `TosaBasicBlock.Outputs`.
 _OUTPUTS_SLOT = 12

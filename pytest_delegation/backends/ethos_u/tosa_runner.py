@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ...graphs.exported import called_op, is_quantize
-from ...graphs.lowered import CALL_DELEGATE
-from ...inputs.dim_order import dim_order_of, from_memory, to_memory
+from ...inputs.layouts import dim_order_of, from_memory, to_memory
 from ...isolation.child import Child
-from ..interpreter import Device
+from ...placement.graph import CALL_DELEGATE
+from ...runtime.interpreter import Device
 from .tosa_model import run_tosa
 
 

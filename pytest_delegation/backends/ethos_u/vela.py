@@ -5,21 +5,25 @@ from __future__ import annotations
 import csv
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+from xml.etree import ElementTree
 
+from ...errors import ToolError
+from ...findings import Estimate, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...records.errors import ToolError
-from ...records.result import Estimate, Estimates
-from ..protocol import OpCost
-from .bus import fitting_name, with_section_renamed
-from .compiled_for import Flags, parse_flags
-from .op_costs import DATABASE_FLAGS, op_costs, read_database
-from .placement import Placement, read_placement
-from .vela_config import builtin_folder
+from ..target import OpCost
+from .board import Flags, parse_flags
+from .vela_config import (
+    Placement,
+    builtin_folder,
+    fitting_name,
+    read_placement,
+    with_section_renamed,
+)
 
 if TYPE_CHECKING:
     from torch.fx import Node
@@ -57,18 +61,21 @@ class Compiled:
 
 
 class VelaSession:
-    """The Vela calls of one lowering: one per delegate, and any that passes make to probe."""
+    """The Vela calls of one lowering: one for each delegate, and the probes.
+
+    A probe is a call that one of the backend's passes makes to see whether Vela takes a graph.
+    """
 
     def __init__(self, child: Child, locate_ini: Callable[[str], Path]) -> None:
         self.by_payload: dict[bytes, Compiled] = {}
         self.log = ""
         self.last_input = b""
-        # Passes that call Vela to test a graph swallow every error. One that is no answer is kept.
+        # A probe swallows every error. A crash says nothing about its graph, so it is kept here.
         self.crash: Exception | None = None
         self._child = child
         self._locate_ini = locate_ini
         self._last: Compiled | None = None
-        # Those of the delegate that is being compiled, by name.
+        # The nodes of the delegate that is being compiled, by name.
         self._nodes: dict[str, Node] = {}
 
     def main(self, words: list[str]) -> None:
@@ -145,7 +152,7 @@ class VelaSession:
 
 
 def printed_failure(compiled: list[Compiled]) -> ToolError | None:
-    """For the delegates of the program. A probe must end as it does in the user's own script."""
+    """An error that Vela printed for a delegate. A probe's errors do not count."""
     if not (errors := [line for each in compiled for line in each.printed_errors]):
         return None
     first = "Vela printed an error and went on, so its commands for the NPU cannot be trusted:"
@@ -189,3 +196,61 @@ def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate,
         cycles=round(float(row["cycles_total"])),
     )
     return estimate, sram_weights
+
+
+# What each operation of the NPU costs, from Vela's debug database.
+
+# These flags go to Vela alone. In the compile spec, they would end up in the `.pte`.
+DATABASE_FLAGS = ("--verbose-performance", "--enable-debug-db")
+
+# By a table's name, its rows by their ids.
+Database = dict[str, dict[str, dict[str, str]]]
+
+
+def read_database(folder: Path) -> Database:
+    tables = ElementTree.parse(folder / "out_debug.xml").getroot()
+    return {
+        table.attrib["name"]: {
+            row["id"]: row for row in csv.DictReader((table.text or "").strip().splitlines())
+        }
+        for table in tables
+        if table.attrib["name"] in ("source", "perf", "perf_debug")
+    }
+
+
+def op_costs(database: Database, tosa: bytes, nodes: Mapping[str, Node]) -> list[OpCost]:
+    """`nodes` are those that the TOSA graph was written from, by name."""
+    origins = _origins(tosa, nodes)
+    costs = []
+    for key, row in database.get("perf", {}).items():
+        source = database["source"].get(row["source_id"], {})
+        weights = database.get("perf_debug", {}).get(key, {}).get("weight_total_bytes")
+        costs.append(
+            OpCost(
+                name=f"vela.{row['operator']}",
+                node=origins.get(source.get("ext_key", "")),
+                cycles=int(row["op_cycles"]),
+                sram_bytes=int(row["staging_usage"]),
+                weight_bytes=int(weights or 0),
+            )
+        )
+    return costs
+
+
+def _origins(tosa: bytes, nodes: Mapping[str, Node]) -> dict[str, Node | None]:
+    """The node behind each TOSA operator, by its position, which Vela calls its `ext_key`."""
+    from tosa.TosaGraph import TosaGraph
+
+    graph = TosaGraph.GetRootAs(tosa)
+    # With control flow, a position does not say which block is meant.
+    if graph.RegionsLength() > 1:
+        return {}
+    block = graph.Regions(0).Blocks(0)
+    origins, node = {}, None
+    # A node's last operator writes a tensor with its name. Those before it are its helpers.
+    for position in reversed(range(block.OperatorsLength())):
+        operator = block.Operators(position)
+        if operator.OutputsLength():
+            node = nodes.get(operator.Outputs(0).decode(), node)
+        origins[str(position)] = node
+    return origins

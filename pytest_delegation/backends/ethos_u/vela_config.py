@@ -1,16 +1,16 @@
-"""Find a board's Vela ini file, and catch the mistakes that Vela accepts or reports late."""
+"""Find a board's Vela ini file, catch its mistakes, and read what it means for the NPU."""
 
 import configparser
 import os
 import re
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from ...errors import DelegationSetupError, require_known
 from ...isolation.output import muted
-from ...records.errors import DelegationSetupError, require_known
-from .board import EthosU
-from .ini_file import IniFile
-from .ini_settings import lineage, require_effective
+from .board import EthosU, Flags
+from .ini_file import IniFile, lineage, require_effective
 
 
 def given_ini(board: EthosU) -> str:
@@ -27,7 +27,7 @@ def builtin_folder() -> Path:
 
 
 def locate_ini(given: str, working_folder: Path) -> Path:
-    """By Vela's rule: a relative path of two parts names one of its own files."""
+    """Find the file as Vela does: a relative path of two parts names one of Vela's own."""
     path = Path(os.path.normpath(given))
     is_velas = len(path.parts) == 2 and not given.startswith(("/", ".", "~"))
     return (builtin_folder() if is_velas else working_folder) / path
@@ -122,3 +122,67 @@ def _require_accepted(board: EthosU, file: Path, system_config: str, memory_mode
             f"Vela refuses {system_config} with {memory_mode} in {file}: "
             f"{getattr(error, 'data', repr(error))}"
         ) from None
+
+
+@dataclass(frozen=True)
+class Placement:
+    # Vela's own figures call such weights "on-chip flash".
+    weights_in_sram: bool
+    # The scratch arena is in DRAM, and SRAM only caches it.
+    has_cache: bool
+
+
+def read_placement(ini: Path, flags: Flags) -> Placement | None:
+    """Which memory holds what, or None if the ini file is not here or does not say."""
+    parser = configparser.ConfigParser(interpolation=None)
+
+    def setting(section: str, key: str) -> str:
+        found = parser[section]
+        return found[key] if key in found else setting(found["inherit"], key)
+
+    def memory_of(area: str) -> str:
+        port = setting(f"Memory_Mode.{flags['--memory-mode']}", f"{area}_mem_area")
+        return setting(f"System_Config.{flags['--system-config']}", f"{port}_port")
+
+    try:
+        parser.read(ini, encoding="utf-8")
+        return Placement(memory_of("const") == "Sram", memory_of("arena") != "Sram")
+    except (configparser.Error, KeyError, RecursionError, UnicodeDecodeError):
+        return None
+
+
+# Vela takes the width of the NPU's bus from the name of the system config, and not from the NPU.
+# It is 8 bytes for a name that begins with `Ethos_U55`, and 16 for any other.
+
+_U55_PREFIX = "Ethos_U55"
+
+
+def fitting_name(flags: Flags) -> str | None:
+    """A name that gives the NPU's own bus, or None if the system config has one."""
+    name, npu = flags.get("--system-config"), flags.get("--accelerator-config", "")
+    if name is None or name.startswith(_U55_PREFIX) == ("u55" in npu):
+        return None
+    family = "".join(re.findall(r"u\d+", npu)).upper()
+    return f"Ethos_{family}_{name.removeprefix(_U55_PREFIX).lstrip('_')}"
+
+
+def with_section_renamed(ini: bytes, old: str, new: str) -> bytes:
+    """A section that already has the new name steps aside."""
+    for before, after in ((new, f"{new}.unused"), (old, new)):
+        # It stands in its own header, and wherever another section inherits from it.
+        name = re.escape(f"System_Config.{before}".encode()) + rb"(?=\]|[ \t\r]*$)"
+        replacement = f"System_Config.{after}".encode().replace(b"\\", rb"\\")
+        ini = re.sub(name, replacement, ini, flags=re.MULTILINE)
+    return ini
+
+
+def misleading_name_warning(flags: Flags) -> str | None:
+    if (better := fitting_name(flags)) is None:
+        return None
+    has, assumed = (8, 16) if better.startswith(_U55_PREFIX) else (16, 8)
+    return (
+        f"The name of the system config {flags['--system-config']} misleads Vela: it schedules the "
+        f"program for a bus of {assumed} bytes, and this NPU's has {has}. A check reports the "
+        f"cycles for the NPU's own bus. Rename the section to {better}, so that the schedule "
+        "suits it too."
+    )

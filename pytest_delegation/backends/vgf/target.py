@@ -2,49 +2,56 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ...errors import DelegationSetupError, ToolError
+from ...findings import CpuOp
 from ...isolation.blame import call_out, causes_of
 from ...isolation.child import Child, describe_exit, with_last_output
-from ...records.errors import DelegationSetupError, ToolError
-from ...records.result import CpuOp
-from ..protocol import Lowered, Target, of_another_backend
 from ..requirements import require_module, require_release
-from . import emulation
+from ..target import ExplainsFallbacks, Lowered, Target, Traits, of_another_backend
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...records.recipe import Recipe
+    from ...recipe import Recipe
 
 _BACKEND_ID = "VgfBackend"
 
 
-class VgfTarget(Target):
+class VgfTarget(Target, ExplainsFallbacks):
     names = ("vgf",)
     tools: ClassVar = {
         "tosa-tools": "tosa_reference_model",
         "ai-ml-sdk-model-converter": "model_converter",
         "ai-ml-emulation-layer-for-vulkan": "emulation_layer",
     }
-    device = "GPU"
-    host_runner = "vulkan"
-    repro_template = "backends/vgf/repro.py.jinja"
+    traits = Traits(
+        device="GPU",
+        host_runner="vulkan",
+        repro_template="backends/vgf/repro.py.jinja",
+    )
 
-    def require_ready(self, child: Child) -> None:
+    def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         require_release(self.name, (1, 6))
         require_module("tosa_serializer", "tosa-tools", _extra())
         require_module("model_converter", "Arm's model converter", _extra())
+        if runs_on_host:
+            self._require_driver(child)
 
-    def require_host_runner(self, child: Child) -> None:
-        from ..runtime import runtime_has
+    def _require_driver(self, child: Child) -> None:
+        from ...runtime.host import runtime_has
 
         require_module("emulation_layer", "Arm's Vulkan emulation layer", _extra())
-        emulating = child.with_variables(emulation.variables())
+        emulating = child.with_variables(emulation_variables())
         try:
             if runtime_has(emulating, _BACKEND_ID):
                 return
@@ -53,7 +60,7 @@ class VgfTarget(Target):
             problem = str(error)
         raise DelegationSetupError(
             f"Comparing numbers on vgf needs a Vulkan driver. Install one with:\n"
-            f"    {emulation.install_command()}\n{problem}"
+            f"    {_install_command()}\n{problem}"
         )
 
     def compile_spec(self, *, quantized: bool = True) -> Any:
@@ -69,8 +76,7 @@ class VgfTarget(Target):
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.arm.vgf import VgfPartitioner
 
-        from ..edge import to_edge
-        from ..quantized_io import strip_lowered
+        from ..edge import strip_lowered, to_edge
 
         def make_edge() -> Any:
             edge = to_edge(program, [VgfPartitioner(spec)], recipe.transform_passes)
@@ -79,7 +85,7 @@ class VgfTarget(Target):
         return self.lower_by(make_edge, child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
-        from ..runtime import run_on_runtime
+        from ...runtime.host import run_on_runtime
 
         try:
             edge = make_edge()
@@ -87,7 +93,7 @@ class VgfTarget(Target):
             return Lowered(error=_converters_failure(error) or error)
 
         def run(*call: Any) -> Any:
-            return run_on_runtime(child.with_variables(emulation.variables()), *call)
+            return run_on_runtime(child.with_variables(emulation_variables()), *call)
 
         return Lowered(edge=edge, run_on_host=run)
 
@@ -101,7 +107,7 @@ class VgfTarget(Target):
     ) -> tuple[CpuOp, ...]:
         from ..tosa_reasons import in_plain_words
 
-        return in_plain_words(ops, exported, root, self.device)
+        return in_plain_words(ops, exported, root, self.traits.device)
 
 
 def _extra() -> str:
@@ -116,3 +122,38 @@ def _converters_failure(error: BaseException) -> ToolError | None:
     output = (cause.stdout + cause.stderr).decode(errors="replace")
     message = f"Arm's model converter {describe_exit(cause.returncode)}."
     return ToolError(with_last_output(message, output), transient=cause.returncode < 0)
+
+
+# The environment in which Arm's emulation layer runs VGF on any Vulkan driver.
+
+_LAYERS = "VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation"
+# Lavapipe, Mesa's driver for the CPU.
+_DRIVER = "share/vulkan/icd.d/lvp_icd*.json"
+
+
+def _install_command() -> str:
+    """The driver gets a folder of its own, since the Python environment need not be conda's."""
+    folder = shlex.quote(str(_own_prefix()))
+    return f"micromamba create -y -p {folder} -c conda-forge mesa-lavapipe libvulkan-loader"
+
+
+def emulation_variables() -> dict[str, str]:
+    """Without a driver in the Python environment, the system's Vulkan loader picks one."""
+    deployed = import_module("emulation_layer.cli").get_deploy_paths()
+    libraries, driver = [deployed["LD_LIBRARY_PATH"]], {}
+    for prefix in (_own_prefix(), Path(sys.prefix)):
+        if manifest := next(prefix.glob(_DRIVER), None):
+            libraries.append(str(prefix / "lib"))
+            driver = {"VK_DRIVER_FILES": str(manifest)}
+            break
+    inherited = os.environ.get("LD_LIBRARY_PATH")
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*libraries, inherited])),
+        "VK_LAYER_PATH": deployed["VK_LAYER_PATH"],
+        "VK_INSTANCE_LAYERS": _LAYERS,
+        **driver,
+    }
+
+
+def _own_prefix() -> Path:
+    return Path(sys.prefix) / "vulkan"

@@ -7,22 +7,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...isolation.child import Child
-from ...records.layout_names import LAYOUT_NAMES
-from ..protocol import Lowered, Target, of_another_backend
+from ...options import LAYOUT_NAMES
+from ..target import Lowered, Target, Traits, of_another_backend
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...records.recipe import Recipe
+    from ...recipe import Recipe
 
 
 class XnnpackTarget(Target):
     names = ("xnnpack",)
-    device = "XNNPACK"
-    # Under `transpose`, ordinary models come out wrong or fail to run.
-    default_layouts = tuple(name for name in LAYOUT_NAMES if name != "transpose")
-    takes_dynamic_shapes = True
-    repro_template = "backends/xnnpack/repro.py.jinja"
+    traits = Traits(
+        device="XNNPACK",
+        # Under `transpose`, ordinary models come out wrong or fail to run.
+        default_layouts=tuple(name for name in LAYOUT_NAMES if name != "transpose"),
+        takes_dynamic_shapes=True,
+        repro_template="backends/xnnpack/repro.py.jinja",
+    )
 
     def default_quantizer(self, compile_spec: Any) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -32,8 +34,7 @@ class XnnpackTarget(Target):
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        from ..edge import to_edge
-        from ..quantized_io import strip_exported
+        from ..edge import strip_exported, to_edge
 
         if recipe.quantized_io:
             strip_exported(program)
@@ -41,7 +42,7 @@ class XnnpackTarget(Target):
         return self.lower_by(make_edge, child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
-        from ..runtime import run_on_runtime
+        from ...runtime.host import run_on_runtime
 
         return Lowered(edge=make_edge(), run_on_host=partial(run_on_runtime, child))
 

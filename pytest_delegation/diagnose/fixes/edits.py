@@ -9,7 +9,7 @@ from ..ops import Op
 from ..rewrites import COPIES, REWRITES, Code, Rewrite
 from ..rewrites.registry import names_in
 from .layers import Layer, is_whole_layer, layer_of
-from .written_calls import WrittenCall, WrittenCalls
+from .source import WrittenCall, WrittenCalls
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...graphs.sources import place_of
 from ..rewrites.registry import names_in
 from .edits import Edit, used_tensors
 from .layers import attribute_of
-from .source_files import SourceFile, is_dotted_name
+from .source import SourceFile, is_dotted_name
 
 _FUNCTIONAL = "torch.nn.functional"
 _BINDS_TIGHTLY = (ast.Attribute, ast.BinOp, ast.Subscript, ast.UnaryOp)
@@ -60,7 +60,7 @@ class Pastes:
             names = used_tensors(edit.code, edit.ops[0])
             uses = Counter(names_in(expression))
             if any(uses[name] > 1 and not is_dotted_name(arguments[name]) for name in names):
-                # Or the argument would be computed twice.
+                # A helper function keeps the argument from being computed twice.
                 call = f"{self._name(edit.code.name, expression)}({', '.join(names)})"
                 definitions.append(f"def {call}:\n    return {expression}")
                 expression = call
@@ -142,7 +142,7 @@ def _filled_in(expression: str, arguments: Mapping[str, ast.AST]) -> ast.AST:
 
 def _edited_lines(file: SourceFile, changes: dict[ast.expr, ast.AST]) -> tuple[str, str]:
     """The lines that hold the expressions, before and after. The rest of them is left alone."""
-    # Columns count bytes.
+    # The columns in Python's syntax tree count bytes, not characters.
     lines = [line.encode() for line in file.lines]
     first = min(each.lineno for each in changes) - 1
     last = max(_lines(each)[-1] for each in changes)

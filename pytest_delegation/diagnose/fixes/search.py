@@ -1,20 +1,21 @@
 """Rewrite the ops at fault, round after round, and keep what helps."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import get_args
 
-from ...graphs.sizes import size_ranges
+from ...findings import CpuOp, DeviceFault, Divergence, Place, Stage
+from ...graphs.exported import short_name, size_ranges, upstream
+from ...graphs.sources import called_function, place_of
 from ...inputs.dynamic import at_extreme_sizes
 from ...isolation.output import muted
-from ...records.faults import faults_to_mend, is_broken, unwanted_ops, wrong_layer
-from ...records.result import Result, Stage
-from ..alike import fails_alike
-from ..ops import ops_of
-from ..subject import Subject
-from ..trials import Trials
+from ...result import Result, Status
+from ..failure import FailedCase, Trials, fails_alike
+from ..ops import Op, ops_of
+from ..rewrites.constants import is_finished_grid
 from .edits import Edit, Edits
 from .splice import REWRITTEN, computes_the_same, spliced
-from .suspects import faults_of, is_dragged_along, is_relu, layout_faults, suspects_of
 
 _STAGES = get_args(Stage)
 
@@ -22,28 +23,28 @@ _STAGES = get_args(Stage)
 class Search:
     """`result` is always what the check gave for exactly the edits in `kept`."""
 
-    def __init__(self, subject: Subject, trials: Trials) -> None:
+    def __init__(self, failed: FailedCase, trials: Trials) -> None:
         self.kept: list[Edit] = []
-        self.result = subject.failure
-        # With what the check gave, or None if they never got that far.
+        self.result = failed.result
+        # The edits that did not help, each with its result, or None if it was never lowered.
         self.refused: dict[Edit, Result | None] = {}
-        self._subject = subject
+        self._failed = failed
         self._trials = trials
-        self._original = subject.module()
+        self._original = failed.module()
         self._ops = ops_of(self._original.graph)
-        self._edits = Edits(self._ops, subject.model.module)
+        self._edits = Edits(self._ops, failed.model.module)
         self._one_kind_at_a_time = False
 
     def run(self) -> None:
         self._mend()
-        failure = self._subject.failure
+        failure = self._failed.result
         if self.result.error and _distance(self.result) == _distance(failure):
             # It has another error now, for which the rewrites themselves may be to blame.
             self.refused |= dict.fromkeys(self.kept, self.result)
             self.kept, self.result = [], failure
 
     def _mend(self) -> None:
-        while is_broken(self.result) and (batch := self._batch()):
+        while self.result.is_broken and (batch := self._batch()):
             outcome = self._check([*self.kept, *batch])
             if self._trials.cut_short:
                 return
@@ -62,7 +63,7 @@ class Search:
         is_blind = not faults_of(self.result)
         if is_blind and not (self.result.error or (numerics and not numerics.matches)):
             return []
-        root = self._subject.resources.root
+        root = self._failed.session.root
         suspects = self._ops if is_blind else suspects_of(faults_of(self.result), self._ops, root)
         misread = suspects_of(layout_faults(self.result), self._ops, root)
         batch: list[Edit] = []
@@ -79,15 +80,15 @@ class Search:
         return batch
 
     def _check(self, edits: list[Edit]) -> Result | None:
-        model, case = self._subject.model, self._subject.case
+        model, case = self._failed.model, self._failed.case
         laid_out = model.in_layout(case.layout)
         # A rewrite may have the example's sizes written into it.
-        ranges = size_ranges(self._subject.exported)
+        ranges = size_ranges(self._failed.program)
         resized = at_extreme_sizes(laid_out.example, model.dynamic_dims, ranges)
         samples = (laid_out.compared_samples() | resized).values()
         try:
             with muted():
-                module = spliced(self._subject.module(), edits)
+                module = spliced(self._failed.module(), edits)
                 if not computes_the_same(self._original, module, samples):
                     return None
         except Exception:
@@ -102,9 +103,9 @@ class Search:
 
 
 def _distance(result: Result) -> tuple[int, int, int]:
-    """From a pass."""
+    """How far a result is from a pass: stages not reached, ops on the CPU, and other faults."""
     stages_left = len(_STAGES) - _STAGES.index(result.error.stage) if result.error else 0
-    return stages_left, len(unwanted_ops(result)), len(faults_to_mend(result))
+    return stages_left, len(result.unwanted_ops), len(result.faults_to_mend)
 
 
 def _is_progress(before: Result, after: Result) -> bool:
@@ -115,7 +116,63 @@ def _is_progress(before: Result, after: Result) -> bool:
     # Only the first error or wrong layer is known, so mending it can bring another to light.
     if before.error:
         return not fails_alike(before, after)
-    if before.status == "mismatch" and after.status != "mismatch":
+    if before.status == Status.MISMATCH and after.status != Status.MISMATCH:
         return True
-    first, then = wrong_layer(before), wrong_layer(after)
+    first, then = before.wrong_layer, after.wrong_layer
     return first is not None and (then is None or then.title != first.title)
+
+
+def faults_of(result: Result) -> list[Place]:
+    """The faults that another way to write an op can mend."""
+    at_ops = (fault for fault in result.faults_to_mend if fault.kind in ("layout", "kernel"))
+    return [*result.unwanted_ops, *at_ops, *filter(None, [result.wrong_layer])]
+
+
+def layout_faults(result: Result) -> list[Place]:
+    """A copy brings no op into a delegate, but can get it one of CMSIS-NN's kernels."""
+    faults = result.faults_to_mend if result.target_has_delegates else result.device_faults
+    return [fault for fault in faults if fault.kind == "layout"]
+
+
+def suspects_of(faults: Sequence[Place], ops: Sequence[Op], root: Path) -> list[Op]:
+    """The ops of the exported graph that the faults point to, in the order of the graph."""
+    places = {op: place_of(op.result, root) for op in ops}
+    found = set()
+    for fault in faults:
+        nearby = [op for op in ops if not fault.where or places[op].layer_key == fault.layer_key]
+        named = [op for op in nearby if _names(op) & _names_of_fault(fault)]
+        found |= {*named} if named or not fault.where else {*nearby}
+        if isinstance(fault, Divergence):
+            # An activation is compared only after the op that it is fused with.
+            found |= {op for op in ops if any(_feeds(op, each) for each in named)}
+    grids = (op for op in ops if is_finished_grid(op.result))
+    found |= {grid for grid in grids if any(_shares_in(grid, op) for op in found)}
+    return [op for op in ops if op in found]
+
+
+def is_relu(op: Op) -> bool:
+    return op.name in ("relu", "relu6", "hardtanh")
+
+
+def is_dragged_along(op: Op, others: Sequence[Op]) -> bool:
+    """A ReLU is fused with the op before it, and so goes to the CPU with that."""
+    return is_relu(op) and any(_feeds(other, op) for other in others)
+
+
+def _names(op: Op) -> set[str]:
+    # Attention can leave its softmax on the CPU with no trace of where it came from.
+    inner = ["safe_softmax"] if op.name == "scaled_dot_product_attention" else []
+    return {called_function(op.result), *map(short_name, op.calls), *inner}
+
+
+def _names_of_fault(fault: Place) -> set[str | None]:
+    origin = fault.decomposed_from if isinstance(fault, CpuOp | DeviceFault) else None
+    return {origin, [*fault.op.split("."), ""][1].rstrip("_").removesuffix("_copy")}
+
+
+def _feeds(op: Op, other: Op) -> bool:
+    return any(user in other.nodes for node in op.nodes for user in node.users)
+
+
+def _shares_in(grid: Op, op: Op) -> bool:
+    return op.result in upstream(grid.result) or _feeds(grid, op)

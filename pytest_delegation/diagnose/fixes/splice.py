@@ -11,10 +11,9 @@ from torch.export import Dim, ShapesCollection
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from ...engine.eager import private_copy
-from ...graphs.exported import as_module
-from ...graphs.sizes import traced_size
+from ...graphs.exported import as_module, traced_size
 from ...inputs.example import Inputs
+from ...model import private_copy
 from ..ops import Op, stored_value
 from .edits import Edit, used_tensors
 
@@ -34,8 +33,8 @@ class _Fragment(nn.Module):
 
 
 def spliced(module: GraphModule, edits: Sequence[Edit]) -> GraphModule:
-    """Changes `module`, whose nodes must have the names that those of the edits have."""
-    # One namespace, as there is in the user's file.
+    """Put the edits into `module`, whose nodes must have the same names as the edits' nodes."""
+    # All definitions share one namespace, as they will in the user's file.
     namespace: dict[str, Any] = {"torch": torch, "F": F}
     for definition in (each for edit in edits for each in edit.code.definitions):
         exec(definition, namespace)
@@ -99,7 +98,7 @@ def _replace(
 
 
 def computes_the_same(one: nn.Module, other: nn.Module, samples: Iterable[Inputs]) -> bool:
-    # Copies, since a call may change a buffer.
+    # A call may change a buffer, so copies are run.
     one, other = private_copy(one), private_copy(other)
     with torch.no_grad():
         return all(

@@ -1,6 +1,7 @@
 """Other ways to write an op, which give the same floats. Importing a module registers its own."""
 
-from . import (  # noqa: F401
+# ruff: noqa: F401
+from . import (
     activations,
     arithmetic,
     constants,

@@ -29,7 +29,9 @@ def batch_norm_written_out(op: Op) -> str | None:
     if op["training"]:
         return None
     per_channel = f".reshape(-1{', 1' * (len(op.shape) - 2)})"
-    scale = f"(running_var + {op['eps']}).rsqrt(){' * weight' * ('weight' in op.tensors)}"
+    scale = f"(running_var + {op['eps']}).rsqrt()"
+    if "weight" in op.tensors:
+        scale += " * weight"
     shift = f" + bias{per_channel}" if "bias" in op.tensors else ""
     return f"(x - running_mean{per_channel}) * ({scale}){per_channel}{shift}"
 

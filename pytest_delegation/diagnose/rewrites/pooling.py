@@ -61,7 +61,7 @@ def _small_factors(size: int) -> list[int]:
     for factor in range(_LARGEST_STRIDE, 1, -1):
         if size % factor == 0:
             return [factor, *_small_factors(size // factor)]
-    return [size] * (size > 1)
+    return [size] if size > 1 else []
 
 
 def _in_2d(op: Op, steps: list[tuple[Sizes, Sizes]]) -> str:

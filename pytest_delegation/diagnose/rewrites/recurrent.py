@@ -62,7 +62,7 @@ def recurrent_layers(
 
 
 def _start(op: Op) -> str:
-    """Without a state, the layer makes one of zeros itself."""
+    """The code for the first state. Without one, the layer makes a state of zeros itself."""
     parts: list[Node] = tree_leaves(op["hx"])
     return "None" if all(short_name(part) == "zeros" for part in parts) else "hx"
 

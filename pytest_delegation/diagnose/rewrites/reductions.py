@@ -32,7 +32,7 @@ def largest_by_halving(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
 @rewrite("by comparing halves", "amax", "amin")
 def extreme_by_halving(op: Op) -> str:
     dims = op["dim"] or list(range(len(op.shape)))
-    sign = "-" * (op.name == "amin")
+    sign = "-" if op.name == "amin" else ""
     return f"{sign}largest_by_halving({sign}x, {dims}){_squeezed(op, dims)}"
 
 

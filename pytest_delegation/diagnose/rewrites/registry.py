@@ -21,7 +21,7 @@ class Code:
     name: str
     summary: str
     expression: str
-    # In an order in which they can be run.
+    # They stand in an order in which they can be run.
     definitions: tuple[str, ...]
 
 

@@ -59,8 +59,8 @@ def bilinear_as_blur(op: Op) -> str | None:
 def _matrix(op: Op, dim: int) -> tuple[str, str]:
     """The name and definition of the matrix that resizes one dimension."""
     mode, before, after = _MODES[op.name], op.shape[dim], op.result_shape[dim]
-    name = f"{mode}_{before}_to_{after}{'_aligned' * bool(op.get('align_corners'))}"
-    name = name.upper().replace("-", "_")
+    aligned = "_aligned" if op.get("align_corners") else ""
+    name = f"{mode}_{before}_to_{after}{aligned}".upper().replace("-", "_")
     # Resizing the identity gives the matrix. Two-dimensional modes need a dimension to spare.
     spare = [1] * (len(op.shape) - 3)
     scales = op.get("scale_factors")

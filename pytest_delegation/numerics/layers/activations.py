@@ -10,9 +10,9 @@ from itertools import permutations
 
 import numpy as np
 
-from ..calls import Array
+from ...runtime.calls import Array
 
-# So many elements of an arrangement are looked at before all of them are.
+# An arrangement is compared in full only if this many of its elements agree.
 _PROBES = 256
 _MOST_PERMUTED_DIMS = 5
 
@@ -42,7 +42,7 @@ class Activation:
 @dataclass(frozen=True, eq=False)
 class Match:
     activation: Activation
-    # In the shape of the expected value.
+    # The activation's elements, in the shape of the expected value.
     values: Array
     mean_steps: float
 

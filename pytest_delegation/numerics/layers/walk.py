@@ -3,19 +3,20 @@
 Differences in rounding then cannot add up with depth, so each layer is held to about one step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..calls import Array
-from ..layer import Layer, layers_of, quantize_behind
-from ..programs import Program, Run
+from ...graphs.exported import called_op
+from ...graphs.run import Program, Run
+from ...runtime.calls import Array
+from ..quantization import Layer, layers_of, quantize_behind
 from .activations import Activation, Match, matches, steps_between
-from .leeway import Leeway
 
 # Sixteen-bit layers are rescaled with multipliers that have no more bits than their results.
 _ROUNDING_STEPS = {torch.int16: 4}
@@ -30,7 +31,7 @@ Key = tuple[int, Node]
 
 @dataclass(frozen=True)
 class Seen:
-    """One call of the lowered program."""
+    """What a runner saw of one call of the lowered program."""
 
     leaves: Sequence[Any]
     activations: list[Activation]
@@ -40,6 +41,8 @@ class Seen:
 
 @dataclass(frozen=True, eq=False)
 class Visit:
+    """One layer in one call: what it should hold, and what the lowered program has for it."""
+
     call: int
     layer: Layer
     expected: Array
@@ -60,7 +63,7 @@ class Visit:
 
     @property
     def is_tight(self) -> bool:
-        """It was not found, or agrees with no allowance for the layers before it."""
+        """Whether the layer, if found, agrees with no allowance for the layers before it."""
         return self.limit is not None and self.steps.max() <= self.own_limit
 
     def is_beyond(self, tolerance: float = 0) -> bool:
@@ -82,7 +85,7 @@ class Walk:
         self._integers: dict[Node, Tensor] = {}
         # The activations that some layer was found in.
         self._taken: set[Activation] = set()
-        # Those among them that may belong to the layer before.
+        # The taken activations that may really belong to the layer before.
         self._borrowed: set[Activation] = set()
         # Where each computation was found, in case the model makes it twice.
         self._twins: dict[object, Activation] = {}
@@ -207,3 +210,68 @@ def _restart(run: Run, node: Node, values: Array | None) -> None:
     if values is not None:
         # Into the tensor that is there, because later views need its strides.
         run.env[node].copy_(torch.tensor(values))
+
+
+# How far a layer may lie from PyTorch's value when the one before it could not be looked at.
+# A layer that lowering fused away was rounded in another way, or not at all. Two more runs of the
+# model carry that doubt along, one step to either side, until a layer is found again.
+
+
+class Leeway:
+    """Call `step` for every node that the main run yields."""
+
+    def __init__(self, program: Program) -> None:
+        self._runs = [Run(program), Run(program)]
+        self._calls: list[Iterator[Node]] = []
+        # For a quantize node, what each run dequantizes in its place.
+        self._loose: dict[Node, list[Tensor]] = {}
+        self._doubtful: set[Node] = set()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def start_call(self, leaves: Sequence[Any]) -> None:
+        self._calls = [run.steps(leaves) for run in self._runs]
+
+    def step(self, node: Node) -> None:
+        if called_op(node).startswith("higher_order."):
+            # The layers in a branch are out of reach, and so is their rounding.
+            self._doubtful.add(node)
+        if self._doubtful.intersection(node.all_input_nodes):
+            self._doubtful.add(node)
+        try:
+            for call in self._calls:
+                next(call)
+        except (RuntimeError, IndexError):
+            # A value that is off by a step may be invalid here, as an index for one.
+            self._runs, self._calls = [], []
+        if (source := quantize_behind(node)) in self._loose:
+            for run, value in zip(self._runs, self._loose[source], strict=False):
+                run.env[node] = torch.empty_like(run.env[node]).copy_(value)
+
+    def steps_at(self, layer: Layer, computed: Tensor) -> Tensor | None:
+        """The leeway of each element, or None if unknown. `computed` is the main run's value."""
+        values = [run.env[layer.last_op] for run in self._runs]
+        if layer.node in self._doubtful or {value.shape for value in values} != {computed.shape}:
+            return None
+        one, other = (
+            (value - computed).abs().masked_fill(value == computed, 0) for value in values
+        )
+        steps = torch.maximum(one, other) / layer.quantization.scale
+        return steps if steps.isfinite().all() else None
+
+    def found(self, layer: Layer, candidates: Sequence[Array]) -> None:
+        """Carry on from the lowered program's value, or around all that might be it."""
+        self._doubtful.discard(layer.node)
+        ends = np.min(candidates, axis=0), np.max(candidates, axis=0)
+        self._loose[layer.node] = [layer.quantization.dequantize(torch.tensor(x)) for x in ends]
+
+    def not_found(self, layer: Layer, rounded: Tensor) -> None:
+        """Carry on unrounded and unclipped. `rounded` marks the elements that rounding changes."""
+        values = [run.env[layer.last_op].clone() for run in self._runs]
+        if {value.shape for value in values} != {rounded.shape}:
+            self._loose.pop(layer.node, None)
+            return
+        if rounded.any():
+            signs = torch.randint(2, rounded.shape, generator=self._generator) * 2 - 1
+            offset = signs * rounded * layer.quantization.scale
+            values = [values[0] + offset, values[1] - offset]
+        self._loose[layer.node] = values

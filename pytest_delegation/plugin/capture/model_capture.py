@@ -1,17 +1,22 @@
 """Find the model that a test body calls, when the test does not name it."""
 
+from __future__ import annotations
+
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
-from ...api.request import Request
-from ...records.errors import DelegationSetupError
+from ...errors import DelegationSetupError
+from ...inputs.example import Inputs
 from .activity import Activity
 from .model_calls import ModelCalls
-from .origins import FixtureWork, comes_from_other_weights, has_weights
 
 _ADVICE = "Add the `delegation` fixture to the test and say what to check"
 
@@ -33,14 +38,14 @@ class ModelCapture:
         return len(called) == 1 and not isinstance(called[0], GraphModule)
 
     @contextmanager
-    def request(self) -> Iterator[tuple[Request, list[str]]]:
-        """What to check, and warnings of what else the test ran. Check it inside this block."""
+    def found(self) -> Iterator[tuple[nn.Module, Inputs, list[str]]]:
+        """The model, its inputs, and warnings of what else ran. Check it inside this block."""
         calls = self._only_model()
         self._require_all_layers_seen(calls)
         self._require_more_than_a_last_step(calls.model)
         warnings = self._warnings(calls)
         with calls.as_called() as call:
-            yield Request(calls.model, *call.inputs.arguments()), warnings
+            yield calls.model, call.inputs, warnings
 
     def _on_call(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -70,12 +75,10 @@ class ModelCapture:
                     [_check_line(use.variable)],
                 )
         if not called:
-            hidden = " Calls inside a compiled function cannot be seen."
-            raise _asking_for_a_check(
-                "Nothing was checked: this fully_delegated test called no nn.Module."
-                + hidden * bool(self._activity.compiled_functions),
-                [_check_line("model")],
-            )
+            problem = "Nothing was checked: this fully_delegated test called no nn.Module."
+            if self._activity.compiled_functions:
+                problem += " Calls inside a compiled function cannot be seen."
+            raise _asking_for_a_check(problem, [_check_line("model")])
         first, *others = called.values()
         if others:
             names = [(c.variable, type(c.model).__name__) for c in called.values()][:8]
@@ -133,3 +136,85 @@ def _check_line(variable: str) -> str:
 
 def _asking_for_a_check(problem: str, lines: list[str]) -> DelegationSetupError:
     return DelegationSetupError("\n    ".join([f"{problem}\n{_ADVICE}:", *lines]))
+
+
+# Find out whether a model's input is another model's output.
+
+
+def has_weights(model: nn.Module) -> bool:
+    """Buffers count too, since a converted model keeps its weights in them."""
+    return any(True for _ in (*model.parameters(), *model.buffers()))
+
+
+@dataclass(frozen=True)
+class _Ran:
+    """Something that a fixture ran. This keeps no model alive, since it may last the whole run."""
+
+    name: str
+    model: Callable[[], nn.Module | None]
+    # Unlike `Normalize` or a spectrogram, which only prepare the data.
+    is_trainable: bool
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        return cls(type(model).__name__, weakref.ref(model), any(True for _ in model.parameters()))
+
+
+class FixtureWork:
+    def __init__(self, fixture: str) -> None:
+        self.fixture = fixture
+        self._models: dict[int, _Ran] = {}
+        self._makers = weakref.WeakKeyDictionary[torch.UntypedStorage, _Ran]()
+        # What ran without its output being seen.
+        self._unseen: list[str] = []
+
+    @contextmanager
+    def recording(self, *, closely: bool) -> Iterator[None]:
+        activity = Activity(self._on_call)
+        with activity.recording(closely=closely):
+            yield
+        methods = [use.title for use in activity.methods.values()]
+        self._unseen = [*methods, *activity.compiled_functions]
+
+    def possible_models(self) -> list[str]:
+        trainable = [ran.name for ran in self._models.values() if ran.is_trainable]
+        return [f"{name} in the fixture {self.fixture}" for name in (*trainable, *self._unseen)]
+
+    def maker_of(self, inputs: Any, model: nn.Module) -> str | None:
+        """The other model whose output is among the inputs of this one."""
+        for ran in filter(None, map(self._makers.get, _storages(inputs))):
+            if ran.model() is not model and (ran.is_trainable or not has_weights(model)):
+                return f"{ran.name} in the fixture {self.fixture}"
+        return None
+
+    def _on_call(self, model: nn.Module, *arguments: Any) -> Callable[[Any], None]:
+        def on_output(output: Any) -> None:
+            ran = self._models[id(model)] = _Ran.of(model)
+            self._makers.update(dict.fromkeys(_storages(output), ran))
+
+        return on_output
+
+
+def comes_from_other_weights(inputs: Any, model: nn.Module) -> bool:
+    """Autograd remembers that, wherever and however it happened, unless gradients were off."""
+    own = set(map(id, model.parameters()))
+    waiting: list[Any] = [x.grad_fn for x in tree_leaves(inputs) if isinstance(x, Tensor)]
+    seen = set()
+    while waiting:
+        step = waiting.pop()
+        if step is None or step in seen:
+            continue
+        seen.add(step)
+        leaf = getattr(step, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+            return True
+        waiting += [earlier for earlier, _ in step.next_functions]
+    return False
+
+
+def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
+    for leaf in tree_leaves(tree):
+        # Sparse tensors and those inside `vmap` have none.
+        with suppress(NotImplementedError, RuntimeError):
+            if isinstance(leaf, Tensor):
+                yield leaf.untyped_storage()

@@ -1,0 +1,1 @@
+"""Does the quantized model still do what the float model does?"""

@@ -1,0 +1,69 @@
+"""Hold the quantized model's accuracy against its limits."""
+
+from collections.abc import Mapping
+
+from ..errors import DelegationSetupError
+from ..findings import Accuracy, OutputAccuracy
+from ..options import DEFAULT_MIN_SQNR, POOR_SQNR
+from ..result import Shortfall
+
+# Scores are floats, so a drop that equals its limit can come out a hair above it.
+_METRIC_DECIMALS = 9
+
+
+def shortfalls(accuracy: Accuracy, limits: Mapping[str, float]) -> tuple[Shortfall, ...]:
+    least = limits.get("min_sqnr", DEFAULT_MIN_SQNR)
+    # Whoever asks for more than the default has said that the weights and data are real.
+    judged = [o for o in accuracy.outputs if least > DEFAULT_MIN_SQNR or not o.proves_little]
+    missed = []
+    if judged and (worst := min(output.sqnr_db for output in judged)) < least:
+        missed.append(Shortfall(name="min_sqnr", limit=least, figure=worst))
+    if "min_agreement" in limits and accuracy.agreement is not None:
+        limit = limits["min_agreement"]
+        if accuracy.agreement < limit:
+            missed.append(Shortfall(name="min_agreement", limit=limit, figure=accuracy.agreement))
+    if accuracy.metric_float is not None and accuracy.metric_quantized is not None:
+        drop = round(accuracy.metric_float - accuracy.metric_quantized, _METRIC_DECIMALS)
+        if drop > (limit := limits.get("max_metric_drop", drop)):
+            missed.append(Shortfall(name="max_metric_drop", limit=limit, figure=drop))
+    return tuple(missed)
+
+
+def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> list[str]:
+    """Warn of outputs that pass with a poor SQNR, unless the user has said how much is enough."""
+    if limits.get("min_sqnr", DEFAULT_MIN_SQNR) != DEFAULT_MIN_SQNR:
+        return []
+    poor = [output for output in accuracy.outputs if output.sqnr_db < POOR_SQNR]
+    warnings = []
+    if unjudged := [output for output in poor if output.proves_little]:
+        warnings.append(
+            f"{_worst(unjudged)} It is not judged, because the float output has itself vanished "
+            "or the input is constant, so a pass proves little. Use trained weights and real data."
+        )
+    judged = [output for output in poor if not output.proves_little]
+    if judged and all(output.sqnr_db >= DEFAULT_MIN_SQNR for output in judged):
+        causes = [accuracy.calibration_problem]
+        for layer in accuracy.worst_layers[:1]:
+            causes += [f"The most is lost at {layer.title}.", layer.cause]
+        advice = "Set min_sqnr to say how much is enough."
+        warnings.append(" ".join(filter(None, (_worst(judged), *causes, advice))))
+    return warnings
+
+
+def _worst(outputs: list[OutputAccuracy]) -> str:
+    worst = min(outputs, key=lambda output: output.sqnr_db)
+    figure = f"SQNR is only {worst.sqnr_db:g} dB (quantized against float)"
+    return f"{worst.name.capitalize()}: {figure}."
+
+
+def require_measured(accuracy: Accuracy, limits: Mapping[str, float]) -> None:
+    if "min_agreement" in limits and accuracy.agreement is None:
+        raise DelegationSetupError(
+            "min_agreement needs a first output with class scores or class numbers, and this "
+            "model has none. Use min_sqnr, or metric with max_metric_drop."
+        )
+    if limits.get("min_sqnr", DEFAULT_MIN_SQNR) > DEFAULT_MIN_SQNR and not accuracy.outputs:
+        raise DelegationSetupError(
+            'min_sqnr needs a float output, and this model has none. Set min_sqnr="off", and use '
+            "min_agreement, or metric with max_metric_drop."
+        )

@@ -1,0 +1,165 @@
+"""Call the user's own metric on the float model and on the quantized one."""
+
+import inspect
+import math
+from collections.abc import Container
+from dataclasses import replace
+from inspect import Signature
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from ..errors import DelegationSetupError, StageFailure
+from ..findings import Findings
+from ..graphs.run import Program, Run
+from ..inputs.dynamic import resized
+from ..inputs.example import Inputs
+from ..isolation.blame import call_out
+from ..isolation.global_state import seed_all
+from ..model import ModelUnderTest, private_copy
+from ..programs import Quantized
+from ..stage_errors import errors_blamed_on
+
+
+def with_metric(
+    findings: Findings, quantized: Quantized, model: ModelUnderTest, root: Path
+) -> Findings:
+    if findings.accuracy is None or quantized.float_program is None:
+        return findings
+    signature = inspect.signature(model.module.forward)
+    # A module that came from an exported program is bound to one batch size too.
+    is_exported = isinstance(model.module, GraphModule)
+    modules = {
+        "float": AnyBatch(quantized.float_program, model.example, signature)
+        if is_exported
+        else private_copy(model.module),
+        "quantized": AnyBatch(quantized.runnable, model.example, signature),
+    }
+    scores = {}
+    for kind, module in modules.items():
+        # A metric that draws its data must get the same for both models, and in every run.
+        seed_all()
+        scores[kind] = _score(model, module, kind, root)
+    scored = replace(
+        findings.accuracy, metric_float=scores["float"], metric_quantized=scores["quantized"]
+    )
+    return replace(findings, accuracy=scored)
+
+
+def _score(model: ModelUnderTest, module: nn.Module, kind: str, root: Path) -> float:
+    assert model.metric is not None
+    try:
+        with errors_blamed_on("numerics", root, mute=False), torch.no_grad():
+            returned = call_out(model.metric, module)
+    except StageFailure as failure:
+        place = f" at {failure.error.source}" if failure.error.source else ""
+        message = f"metric raised{place}, on the {kind} model: {failure.error.message}"
+        raise DelegationSetupError(message) from failure.__cause__
+    try:
+        score = math.nan if isinstance(returned, str | bytes) else float(returned)
+    except (TypeError, ValueError, RuntimeError):
+        score = math.nan
+    if not math.isfinite(score):
+        raise DelegationSetupError(
+            f"metric must return one finite number, and gave {returned!r:.80} for the {kind} model."
+        )
+    return score
+
+
+class AnyBatch(nn.Module):
+    """A program that was exported for one batch size, as a module that takes any.
+
+    It runs the rows in batches of the example's size. State carries over from call to call.
+    """
+
+    def __init__(self, program: Program, example: Inputs, signature: Signature) -> None:
+        super().__init__()
+        self.training = False
+        # Many loops find the device with `next(model.parameters())`.
+        self.unused = nn.Parameter(torch.empty(0))
+        self._program = program
+        self._run = Run(program)
+        self._example = example
+        self._signature = signature
+
+    def train(self, mode: bool = True) -> Self:
+        """The graph is that of eval mode, whatever a loop asks for."""
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._like_example(args, kwargs)
+        example = self._example_for(given)
+        batch = example.batch_size or 1
+        pairs = list(zip(given.tensors, example.tensors, strict=True))
+        rows = next((x.shape[0] for x, like in pairs if x.ndim and x.shape != like.shape), batch)
+        for tensor, like in pairs:
+            has_rows = like.shape[:1] == (batch,) and tensor.shape == (rows, *like.shape[1:])
+            if not rows or not (has_rows or tensor.shape == like.shape):
+                raise DelegationSetupError(
+                    f"metric called the model with shape {tuple(tensor.shape)}, and the example "
+                    f"input has {tuple(like.shape)}. Only the batch size, in dim 0, may differ."
+                )
+        calls = []
+        for start in range(0, rows, batch):
+            # The last batch is filled up with its last row.
+            chosen = torch.arange(start, start + batch).clamp(max=rows - 1)
+            part = given.with_tensors(_rows_of(tensor, chosen, like) for tensor, like in pairs)
+            calls.append(self._run.values_of(part.leaves, self._program.outputs))
+        if rows != batch:
+            calls = [[_joined(values, batch, rows) for values in zip(*calls, strict=True)]]
+        return self._program.out_spec.unflatten(calls[0])
+
+    def _example_for(self, given: Inputs) -> Inputs:
+        """The example input, with the given input's size in each dynamic dim."""
+
+        def sized(like: Tensor, tensor: Tensor, dims: Container[int]) -> Tensor:
+            if tensor.ndim != like.ndim:
+                return like
+            return resized(
+                like, [(tensor if n in dims else like).shape[n] for n in range(like.ndim)]
+            )
+
+        example, ranges = self._example, self._program.size_ranges
+        if not ranges:
+            return example
+        return example.with_tensors(map(sized, example.tensors, given.tensors, ranges))
+
+    def _like_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        """The same arguments by position or by name, as the example has them."""
+        own_args, own_kwargs = self._example.arguments()
+        bound = call_out(self._signature.bind, *args, **kwargs)
+        named = dict(zip(self._signature.parameters, bound.args, strict=False)) | bound.kwargs
+        given = Inputs.of(
+            bound.args[: len(own_args)],
+            {name: named.get(name, v) for name, v in own_kwargs.items()},
+        )
+        extra = len(bound.args) + len(bound.kwargs) > len(own_args) + len(own_kwargs)
+        if extra or _without_tensors(given) != _without_tensors(self._example):
+            raise DelegationSetupError(
+                "metric called the model with other arguments than the example's. The quantized "
+                "model was exported for those, so only the values of tensors may differ."
+            )
+        return given
+
+
+def _without_tensors(inputs: Inputs) -> object:
+    return inputs.structure, [Tensor if isinstance(x, Tensor) else x for x in inputs.leaves]
+
+
+def _rows_of(tensor: Tensor, rows: Tensor, like: Tensor) -> Tensor:
+    """These rows of the tensor, in the example's dim order, which the graph's views need."""
+    return torch.empty_like(like).copy_(tensor if tensor.shape == like.shape else tensor[rows])
+
+
+def _joined(values: tuple[Any, ...], batch: int, rows: int) -> Any:
+    if not isinstance(values[0], Tensor):
+        return values[0]
+    if values[0].shape[:1] != (batch,):
+        raise DelegationSetupError(
+            f"An output of shape {tuple(values[0].shape)} has no batch in dim 0, so metric must "
+            f"call the model with the example's batch size of {batch}."
+        )
+    return torch.cat(values)[:rows]

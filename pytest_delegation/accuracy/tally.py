@@ -1,0 +1,156 @@
+"""Collect signal and noise of one output, or one part of it, sample by sample."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..findings import OutputAccuracy
+from ..graphs.exported import traced_size
+from ..numerics.sqnr import decibels, energy, error
+from ..options import DEFAULT_MIN_SQNR, POOR_SQNR
+from .ranges import Span
+
+# The smallest scale that the common quantizers choose is 2 ** -12.
+_VANISHED = 2**-11
+# With fewer values than this, all of them may lie near zero by chance.
+_FEW_VALUES = 8
+# They are then taken to have at least this share of the energy that they have on like inputs.
+_SHARE_OF_TYPICAL = 1 / 16
+
+
+@dataclass(frozen=True)
+class Row:
+    sample: int
+    signal: float
+    noise: float
+
+
+class Tally:
+    def __init__(self, output: int, part: str | None, mask: Tensor | None) -> None:
+        self.output = output
+        self._part = part
+        # A part's mask for each shape that the whole output has had.
+        self.masks = {} if mask is None else {mask.shape: mask}
+        self._rows: list[Row] = []
+        self._values = 0
+        self._least_signal = 0.0
+        self._exact = self._rounded = Span(math.inf, -math.inf)
+
+    def select(self, output: Tensor) -> Tensor:
+        mask = self.masks.get(output.shape)
+        return output if mask is None else output[mask]
+
+    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
+        """Each row of a batch counts as a sample of its own."""
+        rows = batch if exact.shape[:1] == (batch,) else 1
+        mask = (
+            self.masks.get(exact.shape) if self.masks else torch.ones_like(exact, dtype=torch.bool)
+        )
+        if mask is None:
+            # The part was not found at this size.
+            return
+        split = (tensor.reshape(rows, -1)[:real_rows] for tensor in (exact, rounded, mask))
+        for exact_row, rounded_row, kept in zip(*split, strict=True):
+            one, other = exact_row[kept], rounded_row[kept]
+            if one.numel():
+                self._rows.append(Row(sample, energy(one), energy(error(one, other))))
+                self._values += one.numel()
+                self._exact |= Span.of(one)
+                self._rounded |= Span.of(other)
+
+    @property
+    def is_worth_reporting(self) -> bool:
+        return bool(self._rows)
+
+    @property
+    def has_few_values(self) -> bool:
+        return self._values < _FEW_VALUES
+
+    @property
+    def typical_power(self) -> float:
+        """The signal of one value, in the median row."""
+        return statistics.median(row.signal for row in self._rows) * len(self._rows) / self._values
+
+    def note_typical(self, outputs: list[Tensor]) -> None:
+        typical = statistics.fmean(energy(self.select(output)) for output in outputs)
+        self._least_signal = typical * _SHARE_OF_TYPICAL
+
+    def median(self) -> tuple[float, int]:
+        """The median SQNR, which no one sample can sway, and the sample that has it."""
+        least = self._least_signal
+        if self._exact.low >= 0 and 0.5 <= self._exact.high <= 1:
+            # A probability is rightly lost where it is near zero, which may be on most samples.
+            least = max(least, statistics.fmean(row.signal for row in self._rows))
+        rows = [row for row in self._rows if row.signal] or self._rows
+        return statistics.median_low(
+            (round(decibels(max(row.signal, least), row.noise), 1) + 0.0, row.sample)
+            for row in rows
+        )
+
+    def result(self, *, input_is_constant: bool) -> OutputAccuracy:
+        exact, rounded = self._exact, self._rounded
+        collapsed = exact.width and not rounded.width
+        return OutputAccuracy(
+            output=self.output,
+            part=self._part,
+            sqnr_db=self.median()[0],
+            values=self._values,
+            collapsed_to=f"{rounded.low + 0.0:.3g}" if collapsed else None,
+            proves_little=input_is_constant or exact.peak < _VANISHED,
+        )
+
+
+# Other ways to count an output, for losses that its plain SQNR hides.
+
+# Fewer values than this are as likely to be coordinates as scores or features.
+_LEAST_WIDTH = 8
+# What is counted must have this share of the output's energy, or it may rightly be lost.
+_CLEAR_SHARE = 1 / 64
+_HIDDEN_DB = 3.0
+
+
+def second_looks(whole: Tally, value: Tensor) -> Iterator[Tally]:
+    if value.ndim in (2, 3) and traced_size(value.shape[-1]) >= _LEAST_WIDTH:
+        yield _Centred(whole, "around its mean") if value.ndim == 2 else _ByRow(whole, "most rows")
+
+
+class _SecondLook(Tally):
+    def __init__(self, whole: Tally, name: str) -> None:
+        super().__init__(whole.output, name, None)
+        self._whole = whole
+
+    @property
+    def is_worth_reporting(self) -> bool:
+        return (
+            super().is_worth_reporting
+            and self.typical_power >= self._whole.typical_power * _CLEAR_SHARE
+            and self._finds_more(self.median()[0], self._whole.median()[0])
+        )
+
+    @staticmethod
+    def _finds_more(own: float, whole: float) -> bool:
+        return own < DEFAULT_MIN_SQNR <= whole or own < min(POOR_SQNR, whole - _HIDDEN_DB)
+
+
+class _Centred(_SecondLook):
+    """An offset that all scores share picks no class, but counts as signal."""
+
+    def select(self, output: Tensor) -> Tensor:
+        return output - output.mean(1, keepdim=True)
+
+    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
+        super().add(sample, self.select(exact), self.select(rounded), batch, real_rows)
+
+
+class _ByRow(_SecondLook):
+    """A few large tokens of a sequence can drown all the others."""
+
+    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
+        if exact.numel():
+            rows = exact.shape[0] * exact.shape[1]
+            real = rows * real_rows // batch
+            super().add(sample, exact.flatten(0, 1), rounded.flatten(0, 1), rows, real)

@@ -1,0 +1,66 @@
+"""The paragraphs of a failure that say what quantization has cost, and where."""
+
+from collections.abc import Iterator
+
+from ..findings import Accuracy, LayerLoss, OutputAccuracy
+from ..options import DEFAULT_MIN_SQNR
+from ..result import Result, Shortfall
+from ..wording import at_most, counted, indented, verbatim
+
+_MAX_OUTPUTS = 3
+
+
+def is_ruined(result: Result) -> bool:
+    return any(s.name == "min_sqnr" and s.figure < DEFAULT_MIN_SQNR for s in result.shortfalls)
+
+
+def degradation(result: Result) -> Iterator[list[str]]:
+    accuracy = result.accuracy
+    if accuracy is None or not result.shortfalls:
+        return
+    yield [line for missed in result.shortfalls for line in _missed(missed, accuracy)]
+    if accuracy.calibration_problem:
+        yield [accuracy.calibration_problem]
+    yield worst_layers(accuracy)
+    if is_ruined(result):
+        yield ['If the weights or the data are only placeholders, set min_sqnr="off".']
+
+
+def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
+    data = counted(accuracy.samples, f"{accuracy.data} sample")
+    if accuracy.data == "example":
+        data = "the example input"
+    if missed.name == "min_agreement":
+        yield (
+            f"The top class is the float model's on {100 * missed.figure:.3g} % of {data} "
+            f"(min_agreement: {missed.limit:g})."
+        )
+    elif missed.name == "max_metric_drop":
+        yield (
+            f"The metric falls by {missed.figure:.4g}, from {accuracy.metric_float:.4g} to "
+            f"{accuracy.metric_quantized:.4g} (max_metric_drop: {missed.limit:g})."
+        )
+    else:
+        yield f"SQNR, quantized against float, on {data}:"
+        below = [output for output in accuracy.outputs if output.sqnr_db < missed.limit]
+        below.sort(key=lambda output: (output.proves_little, output.sqnr_db))
+        yield from indented(at_most([_output(each, missed.limit) for each in below], _MAX_OUTPUTS))
+
+
+def _output(output: OutputAccuracy, least: float) -> str:
+    collapsed = f" Every value became {output.collapsed_to}." if output.collapsed_to else ""
+    return f"{output.name}: {output.sqnr_db:g} dB (min_sqnr: {least:g}).{collapsed}"
+
+
+def worst_layers(accuracy: Accuracy) -> list[str]:
+    lines = list(_layers(accuracy.worst_layers))
+    return ["The layers that lose the most:", *lines] if lines else []
+
+
+def _layers(layers: tuple[LayerLoss, ...]) -> Iterator[str]:
+    for layer in layers:
+        figure = f"Its own SQNR is {layer.sqnr_db:g} dB."
+        if layer.output_sqnr_db is not None:
+            figure = f"Quantizing it alone leaves the output {layer.output_sqnr_db:g} dB."
+        yield layer.title
+        yield from indented([verbatim(layer.source_line), figure, layer.cause])

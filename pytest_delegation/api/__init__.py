@@ -1,1 +1,0 @@
-"""The checks as Python functions, for users, the plugin and the command."""

@@ -1,0 +1,190 @@
+"""What a backend implements: a `Target`, and any of the capabilities below it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from ..findings import DelegateMemory, Findings
+from ..options import LAYOUT_NAMES, Options
+from ..placement.roles import Delegate
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.fx import GraphModule, Node
+
+    from ..findings import CpuOp, Estimates
+    from ..inputs.example import Inputs
+    from ..isolation.child import Child
+    from ..recipe import Recipe
+    from ..runtime.calls import Runner, Serialized
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpCost:
+    """One operation of the device, and the node that it was compiled from, if that is known."""
+
+    name: str
+    node: Node | None
+    cycles: int
+    sram_bytes: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lowered:
+    """What a backend made of a program. With an `error`, as much as it had made by then."""
+
+    # An `EdgeProgramManager`.
+    edge: Any = None
+    # Its `ExecutorchProgramManager`, if the user's own function has made that too.
+    manager: Any = None
+    estimates: Estimates | None = None
+    # The device's operations, in the order in which they run.
+    costs: Sequence[OpCost] = ()
+    run_on_host: Runner | None = None
+    # If this gives a reason, the program is not run, and a warning says so.
+    why_not_run: Callable[[], str | None] = lambda: None
+    # The tools' inputs and logs, by the names that they get among the artifacts.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    error: BaseException | None = None
+    # The lower stage fills this in, not the backend.
+    findings: Findings = field(default_factory=Findings)
+
+
+class Simulator(Protocol):
+    """Models the device itself. Each call starts it anew, and returns the flat outputs."""
+
+    # What all its runs have printed.
+    log: str
+
+    def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """Plain facts about a target. The defaults suit a delegate in ExecuTorch's runtime."""
+
+    # What a report calls the place where delegates run.
+    device: str
+    # The path in the package of the template for `repro.py`.
+    repro_template: str
+    # What a report calls the runner of `numerics="host"`.
+    host_runner: str = "runtime"
+    default_layouts: tuple[str, ...] = LAYOUT_NAMES
+    # A failure in any other layout is checked again in this one.
+    best_layout: str = "contiguous"
+    # Without delegates, `ChecksSteps.role_of` says which ops are the optimized ones.
+    has_delegates: bool = True
+    has_quantizer: bool = True
+    # Its default quantizer treats a slice like a dense input, and no float layer is delegated.
+    quantizer_ignores_gaps: bool = False
+    takes_dynamic_shapes: bool = False
+    # This is passed to `convert_pt2e`.
+    fold_quantize: bool = True
+    # These lie far beyond any real device. They keep a slip from using up the host's memory.
+    most_input_elements: int = 250_000_000
+    most_weights: int = 4_000_000_000
+
+
+class Target(ABC):
+    """One backend on one device. It needs `traits` and the four abstract methods."""
+
+    # What `target=` takes for it: these names, or an instance of this public class.
+    names: ClassVar[tuple[str, ...]] = ()
+    described_by: ClassVar[type | None] = None
+    # Distribution name to top-level module, for each tool whose version can change a finding.
+    tools: ClassVar[Mapping[str, str]] = {}
+    traits: Traits
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # The id tells boards with the same NPU apart.
+        self.id = name
+        # Limits that the board itself sets, by the names that a failure gives them.
+        self.budgets: dict[str, int] = {}
+
+    @abstractmethod
+    def default_quantizer(self, compile_spec: Any) -> Any: ...
+
+    @abstractmethod
+    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+        """Raise on failure, or return the error if there is anything to show with it."""
+
+    @abstractmethod
+    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+        """Like `lower`, around the user's own lowering, which gives an `EdgeProgramManager`."""
+
+    @abstractmethod
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        """Why a delegate would not run on this target, or None if it would."""
+
+    def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:  # noqa: B027
+        """Raise a setup error for a missing tool or a bad setting. Called for cached cases too."""
+
+    def fingerprint(self) -> str | None:
+        """Every setting that can change a finding, for the cache's keys. None if it cannot tell."""
+        return self.name
+
+    def compile_spec(self, *, quantized: bool = True) -> Any:
+        """What the quantizer is made from, and `lower` gets."""
+        return None
+
+    def prepare_repro(self, folder: Path) -> dict[str, Any]:
+        """Write what `repro_template` needs beside it, and return the template's variables."""
+        return {}
+
+
+# A target has a capability if it inherits from its class. `ChecksSteps` in placement/ is one more.
+
+
+class HasSimulator(ABC):
+    @abstractmethod
+    def find_simulator(self, options: Options) -> Simulator:
+        """The runner for `numerics="fvp"`. Raises a setup error if a part of it is missing."""
+
+
+class HasCosts(ABC):
+    """A target whose `Lowered` has estimates, and that knows what memory its delegates need."""
+
+    @abstractmethod
+    def delegate_memory(
+        self, delegates: Sequence[Delegate], estimates: Estimates | None
+    ) -> tuple[DelegateMemory, list[str]]:
+        """What the delegates of a `.pte` need beyond its planned buffers, and warnings of it."""
+
+
+class SuggestsSettings:
+    """A target with settings that are tried as fixes."""
+
+    # The name of a target that takes more ops, which is tried for a model that fails on this one.
+    other_family: str | None
+    # Code that defines `sixteen_bits`, a `quantizer` function for activations of that width.
+    sixteen_bits: tuple[str, ...]
+
+
+class PreparesForQuantizing(ABC):
+    @abstractmethod
+    def before_quantizing(
+        self,
+        exported: ExportedProgram,
+        example: Inputs,
+        export: Callable[[GraphModule], ExportedProgram],
+    ) -> ExportedProgram:
+        """The program that the quantizer gets."""
+
+
+class ExplainsFallbacks(ABC):
+    @abstractmethod
+    def in_plain_words(
+        self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
+    ) -> tuple[CpuOp, ...]:
+        """The same ops, with better reasons and places where the backend's own would mislead."""
+
+
+def of_another_backend(backend_id: str, own_name: str) -> str:
+    """The usual answer of `Target.why_foreign`."""
+    return f"this delegate belongs to {backend_id}, not to the {own_name} backend"

@@ -1,0 +1,1 @@
+"""Is the program no worse than before? The baseline file, and comparisons with it."""

@@ -1,0 +1,67 @@
+"""The memory that a serialized program has the runtime set aside."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from executorch.exir import schema
+
+from ..findings import DelegateMemory, Memory
+from ..graphs.pte import is_float, size_of
+from ..placement.roles import Delegate, delegate_in
+
+
+def delegates_of(program: Any) -> list[Delegate]:
+    """Each delegate once, however many calls share it."""
+    by_index = {d.processed.index: d for plan in program.execution_plan for d in plan.delegates}
+    return [delegate_in(program, each) for each in by_index.values()]
+
+
+def planned_bytes(program: Any) -> int:
+    """Every method that is loaded gets buffers of its own. The format leaves entry 0 unused."""
+    return sum(sum(plan.non_const_buffer_sizes[1:]) for plan in program.execution_plan)
+
+
+def unplanned_io_bytes(program: Any) -> int:
+    return sum(
+        size_of(tensor)
+        for plan in program.execution_plan
+        for tensor in _boundary(plan)
+        if not tensor.allocation_info and not tensor.data_buffer_idx
+    )
+
+
+def float_io_bytes(program: Any) -> int:
+    """An output may reuse the memory of an input, and such bytes count once."""
+    total = 0
+    for plan in program.execution_plan:
+        ends: dict[int, int] = {}
+        for buffer, start, size in sorted(
+            (place.memory_id, place.memory_offset, size_of(tensor))
+            for tensor in _boundary(plan)
+            if (place := tensor.allocation_info) and is_float(tensor)
+        ):
+            counted_up_to = max(start, ends.get(buffer, 0))
+            ends[buffer] = max(counted_up_to, start + size)
+            total += ends[buffer] - counted_up_to
+    return total
+
+
+def _boundary(plan: Any) -> Iterator[Any]:
+    values = (plan.values[index].val for index in {*plan.inputs, *plan.outputs})
+    return (value for value in values if isinstance(value, schema.Tensor))
+
+
+def memory_of_program(program: Any, size: int, needs: DelegateMemory) -> Memory:
+    planned, unplanned = planned_bytes(program), unplanned_io_bytes(program)
+    ram = None
+    if needs.cache_bytes is not None and needs.sram_weight_bytes is not None:
+        working = needs.scratch_bytes + needs.cache_bytes + needs.state_bytes
+        ram = planned + unplanned + working + needs.sram_weight_bytes
+    return Memory(
+        **vars(needs),
+        ram_bytes=ram,
+        pte_bytes=size,
+        planned_bytes=planned,
+        float_io_bytes=float_io_bytes(program),
+        unplanned_io_bytes=unplanned,
+    )

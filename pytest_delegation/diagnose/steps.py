@@ -1,0 +1,64 @@
+"""What is found out about a failure: its cause, the smallest part that has it, and fixes."""
+
+from dataclasses import replace
+
+from ..case import Case
+from ..errors import InternalError
+from ..findings import TransientError
+from ..inputs.example import Inputs
+from ..isolation.blame import bugs_as_internal_errors
+from ..model import ModelUnderTest
+from ..pipeline.files import StageFiles
+from ..result import Result, Status
+from .failure import FailedCase
+from .fixes.find import with_fixes
+from .shrink import smallest_part
+
+
+def diagnose(failed: FailedCase, files: StageFiles, *, find_causes: bool) -> Result:
+    # What quantization loses does not depend on layout or batch size.
+    if find_causes and failed.result.status != Status.DEGRADED:
+        failed = replace(failed, result=_with_causes(failed))
+    result, options = failed.result, failed.case.options
+    try:
+        with bugs_as_internal_errors():
+            if options.shrink and failed.exported and (part := smallest_part(failed)):
+                result = replace(result, shrunk=part.described)
+                files.narrow_to(part.model, part.case)
+            if options.fixes and failed.exported:
+                result = with_fixes(result, failed)
+    except InternalError as error:
+        # The verdict stands, and is worth more to the user than our traceback alone.
+        return result.with_warnings(f"Looking further into the failure crashed. {error}")
+    return result
+
+
+def _with_causes(failed: FailedCase) -> Result:
+    """Blame the layout or the batch size, but only after a variant without it has passed."""
+    result, model, case = failed.result, replace(failed.model, metric=None), failed.case
+
+    def passes(model: ModelUnderTest, case: Case) -> bool | None:
+        variant = failed.try_variant(model, case)
+        # No conclusion follows from a crash, or from an input that the model itself refuses.
+        if variant is None or isinstance(variant.error, TransientError):
+            return None
+        if _fails_eagerly(variant) and not _fails_eagerly(result):
+            return None
+        # The question is about the other faults, which a loss of accuracy must not hide.
+        fits = not any(budget.excess for budget in variant.budgets)
+        return variant.passed or (variant.status == Status.DEGRADED and fits)
+
+    layout_is_cause: bool | None = False
+    best = case.target.traits.best_layout
+    if result.inputs != model.example.in_layout(best).describe():
+        layout_is_cause = passes(model, replace(case, layout=best))
+    batch_one_passes = None
+    # Export takes a size of 1 for a constant, so it proves nothing about a dynamic batch.
+    is_dynamic = any(0 in dims for dims in model.on(case.target).dynamic_dims)
+    if (model.example.batch_size or 1) > 1 and not is_dynamic:
+        batch_one_passes = passes(model.with_inputs(Inputs.first_row), case)
+    return replace(result, layout_is_cause=layout_is_cause, batch_one_passes=batch_one_passes)
+
+
+def _fails_eagerly(result: Result) -> bool:
+    return result.error is not None and result.error.stage == "eager"

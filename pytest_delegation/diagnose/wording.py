@@ -1,0 +1,268 @@
+"""The paragraphs of a failure on its cause, its smallest part, and the fixes that were tried."""
+
+from collections.abc import Iterator, Sequence
+
+from ..figures import BUDGET_FIGURES, FIGURES, figures_of, shown
+from ..findings import op_family
+from ..placement.wording import nothing_runs
+from ..result import Fix, Result, Status
+from ..wording import Verbatim, at_most, counted, indented, module_name, verbatim
+
+_NOT_THE_LAYOUT = "The input's layout is not the cause"
+_CANONICAL_COPY = "x.clone(memory_format=torch.contiguous_format)"
+
+
+def layout_cause(result: Result) -> list[str]:
+    if result.layout_is_cause is None or not (result.layout_is_cause or _suspects_input(result)):
+        return []
+    if result.best_layout == "channels_last":
+        return _against_channels_last(result)
+    odd = [(n, tensor) for n, tensor in enumerate(result.inputs) if not tensor.is_canonical]
+    if not result.layout_is_cause:
+        # Nobody suspects a layout whose strides are the usual ones.
+        return [f"{_NOT_THE_LAYOUT}: it fails with canonical strides too."] if odd else []
+    lines = [f"The input's layout causes this: with canonical strides {_passes(result)}."]
+    for position, tensor in odd:
+        offset = f", storage offset {tensor.storage_offset}" if tensor.storage_offset else ""
+        lines += [
+            f"    input {position}, shape {tensor.shape}:",
+            f"    strides {tensor.strides}{offset}, canonical {tensor.canonical_strides}",
+        ]
+    if any(tensor.is_contiguous for _, tensor in odd):
+        lines.append("    .contiguous() leaves these strides as they are.")
+    return [*lines, f"    Export with {_CANONICAL_COPY}."]
+
+
+def _against_channels_last(result: Result) -> list[str]:
+    if not result.layout_is_cause:
+        is_the_best = result.layout == result.best_layout
+        return [] if is_the_best else [f"{_NOT_THE_LAYOUT}: it fails in channels_last too."]
+    lines = [f"The input's layout causes this: in channels_last {_passes(result)}."]
+    for position, tensor in enumerate(result.inputs):
+        if len(tensor.shape) == 4:
+            mended = "x.to(memory_format=torch.channels_last)"
+        elif not tensor.is_canonical:
+            mended = _CANONICAL_COPY
+        else:
+            continue
+        lines += [
+            f"    input {position}, shape {tensor.shape}, strides {tensor.strides}:",
+            f"    Export with {mended}.",
+        ]
+    return lines
+
+
+def batch_cause(result: Result) -> list[str]:
+    if result.batch_one_passes is None:
+        return []
+    if result.batch_one_passes:
+        return [f"The batch size causes this: with batch 1 {_passes(result)}. Export with x[:1]."]
+    cleared = "The batch size is not the cause: it fails with batch 1 too."
+    return [cleared] if _suspects_input(result) else []
+
+
+def _suspects_input(result: Result) -> bool:
+    """Whether a reader might blame the input, so that clearing it is worth a line."""
+    # A device fault names its own cause, which can be a dim order that the input has no part in.
+    if result.status == Status.OVER_BUDGET or (
+        result.status == Status.MISMATCH and result.device_faults
+    ):
+        return False
+    return not (result.error and result.error.stage == "export")
+
+
+def _passes(result: Result) -> str:
+    return "the model passes, accuracy aside" if result.shortfalls else "the model passes"
+
+
+# The paragraph on the smallest part that fails alike, or on how to find it.
+
+_MOST_LISTED = 10
+_HOW = (
+    "This names no op. To find the ops at fault, run again with --delegation-shrink "
+    "(without pytest, the option shrink)."
+)
+
+
+def shrinking(result: Result) -> list[str]:
+    shrunk = result.shrunk
+    if shrunk is None:
+        return [_HOW] if _names_no_op(result) else []
+    count = len(shrunk.ops)
+    lines = [f"It fails in the same way with only {count} of its {shrunk.ops_before} ops:"]
+    if count == shrunk.ops_before:
+        lines = [f"No smaller part than all of its {counted(count, 'op')} was found to fail alike:"]
+    for place in shrunk.places[:_MOST_LISTED]:
+        lines += indented(
+            [f"{place.op}  {place.where}".rstrip(), *indented([verbatim(place.source_line)])]
+        )
+    if count > _MOST_LISTED:
+        lines.append(f"    and {count - _MOST_LISTED} more")
+    if shrunk.cut_short:
+        lines.append("Shrinking stopped at its limit, so fewer may do.")
+    return lines
+
+
+def _names_no_op(result: Result) -> bool:
+    # A finished program has no layout, and cannot be cut.
+    if result.layout is None or result.cpu_ops:
+        return False
+    if error := result.error:
+        is_lowering = error.stage in ("quantize", "lower", "serialize", "numerics")
+        return is_lowering and not error.source and not error.inconclusive
+    numerics = result.numerics
+    return bool(numerics and not numerics.matches and not numerics.first_divergence)
+
+
+# The paragraphs of a failure that say what was tried, and what came of it.
+
+_MOST_REMAINING = 5
+_LIMITED_FIGURES = {
+    "min_sqnr": "sqnr_db",
+    "min_agreement": "agreement",
+    "max_metric_drop": "metric",
+}
+
+
+def what_remains(result: Result) -> tuple[str, ...]:
+    """A line for each fault of a mended model."""
+    layer = result.wrong_layer
+    lines = [f"on the CPU: {op.title}" for op in result.unwanted_ops]
+    if error := result.error:
+        lines.append(f"an error in stage {error.stage}: {error.message.splitlines()[0]}")
+    lines += [f"would not work: {fault.title}" for fault in result.faults_to_mend]
+    if layer or (result.status == Status.MISMATCH and not result.device_faults):
+        lines.append(f"wrong numbers, first at {layer.title}" if layer else "wrong numbers")
+    if result.status == Status.FALLBACK and not lines:
+        lines.append(nothing_runs(result))
+    lines += [f"too much lost to quantization: {each.name}" for each in result.shortfalls]
+    lines += [f"over {each.name} by {each.excess:,}" for each in result.budgets if each.excess]
+    return tuple(dict.fromkeys(lines))
+
+
+def tried_fixes(result: Result) -> Iterator[list[str]]:
+    helpful = [fix for fix in result.fixes if fix.helps]
+    if rewrites := [fix for fix in helpful if fix.kind == "rewrite"]:
+        yield _tried(rewrites, result)
+    yield from (_tried([fix], result) for fix in helpful if fix.kind == "setting")
+    if any(fix.status == Status.DELEGATED for fix in helpful):
+        return
+    # Once the layout is known to be the cause, what else was tried only distracts.
+    in_vain = [] if result.layout_is_cause else [fix for fix in result.fixes if not fix.helps]
+    if in_vain:
+        yield [f"Tried, and no help: {'; '.join(dict.fromkeys(map(_with_figure, in_vain)))}."]
+    if result.fixes_cut_short:
+        advice = " Make these changes, and run again." if helpful else ""
+        yield [f"Trying stopped at its limit.{advice}"]
+
+
+def _with_figure(fix: Fix) -> str:
+    name = fix.code if fix.kind == "setting" else fix.summary
+    return f"{name} ({fix.figure})" if fix.figure else name
+
+
+def deciding_figure(failure: Result, tried: Result) -> str | None:
+    """What a fix made of the figure by which the model fails."""
+    if tried.error:
+        return f"error in stage {tried.error.stage}"
+    measured = figures_of(tried).measured | {
+        BUDGET_FIGURES[b.name]: b.figure for b in tried.budgets
+    }
+    missed = [_LIMITED_FIGURES[each.name] for each in failure.shortfalls]
+    missed += [BUDGET_FIGURES[each.name] for each in failure.budgets if each.excess]
+    if not failure.is_broken and missed and missed[0] in measured:
+        return f"{FIGURES[missed[0]].label} {shown(missed[0], measured[missed[0]])}"
+    if tried.unwanted_ops:
+        return counted(len(tried.unwanted_ops), "CPU op")
+    if tried.faults_to_mend:
+        return f"{counted(len(tried.faults_to_mend), 'step')} that would not work"
+    if tried.numerics and not tried.numerics.matches:
+        return f"{counted((tried.wrong_layer or tried.numerics).max_steps, 'step')} off"
+    if tried.status == Status.FALLBACK:
+        return nothing_runs(tried)
+    return None if tried.passed else f"status {tried.status}"
+
+
+def _tried(fixes: Sequence[Fix], result: Result) -> list[str]:
+    first = fixes[0]
+    together = " together" if len(fixes) > 1 else ""
+    layout = f" in the layout {first.layout}" if first.layout != result.layout else ""
+    verdict = "it passes" if first.status == Status.DELEGATED else "it mends a part"
+    lines = [f"Tried{together}{layout}, and {verdict}:"]
+    for fix in fixes:
+        place = ", ".join(
+            filter(None, (fix.module and f"in {module_name(fix.module)}", fix.source))
+        )
+        lines += [*indented([f"{fix.summary}  {place}".rstrip()]), *_as_code(_change(fix), 1)]
+    if definitions := _definitions(fixes):
+        lines += ["", "    It needs this below your imports:", *_as_code(definitions, 2), ""]
+    return [*lines, *indented([_figures(first), *_remaining(first)])]
+
+
+def _as_code(lines: Sequence[str], depth: int) -> list[str]:
+    return [Verbatim(f"{'    ' * depth}{line}".rstrip()) for line in lines]
+
+
+def _change(fix: Fix) -> list[str]:
+    if fix.replaces is None:
+        return _as_code(fix.code.splitlines(), 1)
+    marked = {"-": fix.replaces, "+": fix.code}
+    return [f"{mark} {line}" for mark, text in marked.items() for line in text.splitlines()]
+
+
+def _definitions(fixes: Sequence[Fix]) -> list[str]:
+    blocks = list(dict.fromkeys(each for fix in fixes for each in fix.definitions))
+    imports = [each for each in blocks if each.startswith(("import ", "from "))]
+    rest = [each for each in blocks if each not in imports]
+    return "\n\n".join(filter(None, ["\n".join(imports), *rest])).splitlines()
+
+
+def _figures(fix: Fix) -> str:
+    costs = [
+        fix.cycles and f"{fix.cycles:,} cycles",
+        fix.ram_bytes and f"{fix.ram_bytes:,} bytes of RAM",
+    ]
+    sentences = ["The float model's outputs are unchanged."] if fix.kind == "rewrite" else []
+    if known := ", ".join(cost for cost in costs if cost):
+        sentences.append(f"{known}.")
+    return " ".join(sentences)
+
+
+def _remaining(fix: Fix) -> list[str]:
+    lines = at_most(fix.remaining, _MOST_REMAINING)
+    return ["What remains:", *indented(lines)] if fix.remaining else []
+
+
+# What mends a failure only by changing the model's inputs or outputs, and so cannot be tried.
+
+_MASKING = {"aten.where", "aten.masked_fill", "aten.logical_not", "aten.bitwise_not"}
+
+
+def untried_advice(result: Result) -> list[str]:
+    is_mended = any(
+        fix.kind == "rewrite" and fix.status == Status.DELEGATED for fix in result.fixes
+    )
+    advice = [] if is_mended else indented(_advice(result))
+    return (
+        ["Not tried, since it changes what the model takes or returns:", *advice] if advice else []
+    )
+
+
+def _advice(result: Result) -> Iterator[str]:
+    unwanted = result.unwanted_ops
+    names = {op_family(op.op) for op in unwanted} | {op.decomposed_from for op in unwanted}
+    is_converted = any(op.buffer for op in unwanted)
+    if is_converted or result.lost_buffer_updates or result.lost_initial_values:
+        yield "Take the state as an input, and return the new state as an output."
+    if names & {"embedding", "aten.embedding"}:
+        yield (
+            "Look the embedding up before the model, or take one-hot rows and use a Linear. "
+            "A U85 also takes ids of dtype int32."
+        )
+    if names & _MASKING and any(tensor.dtype == "bool" for tensor in result.inputs):
+        yield (
+            "Take the mask as floats of 0 and 1, and multiply by it. Before a softmax, add "
+            "(mask - 1) * 20: a larger number would use up the range of int8."
+        )
+    if names & {"aten.argmax", "aten.argmin"}:
+        yield "Return the scores, and let the firmware find the best of them."

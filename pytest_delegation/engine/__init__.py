@@ -1,1 +1,0 @@
-"""Export, quantize, lower and run a model, and say what was found. It passes no verdict."""

@@ -1,1 +1,0 @@
-"""Findings of earlier lowerings, and the keys under which they are valid."""

@@ -1,0 +1,386 @@
+"""What the stages found out about a program. These records hold no graphs or tensors."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from .wording import module_name
+
+Stage = Literal[
+    "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
+]
+# A tensor that the NPU does not exchange as its call does; a dim order that a kernel cannot take;
+# a kernel that was set up for another core; and any other reason for which a kernel refuses.
+FaultKind = Literal["interface", "layout", "core", "kernel"]
+
+
+# How the names of the ops begin that convert between floats and integers. Arm's compiler and export
+# recipes put the Cortex-M kernels in place of the generic ones.
+QUANTIZE_OPS = ("quantized_decomposed.quantize_", "cortex_m.quantize_per_")
+DEQUANTIZE_OPS = ("quantized_decomposed.dequantize_", "cortex_m.dequantize_per_")
+
+
+def op_family(op: str) -> str:
+    """An op's name without its overload: `aten.mean` for `aten.mean.dim` and `aten::mean.out`."""
+    return ".".join(op.replace("::", ".").split(".")[:2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """An op, and where the user's model has it."""
+
+    op: str
+    module: str | None = None
+    module_class: str | None = None
+    source: str | None = None
+    source_line: str | None = None
+
+    @property
+    def where(self) -> str:
+        """`in pool (AvgPool2d), models.py:14`, or as much of it as is known."""
+        module = f"in {self.module_class}" if self.module_class else None
+        if self.module:
+            module = f"in {module_name(self.module)} ({self.module_class})"
+        return ", ".join(part for part in (module, self.source) if part)
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} {self.where}".rstrip()
+
+    @property
+    def layer_key(self) -> object:
+        """Equal for the ops of one module and source line. Those with neither go by their name."""
+        return (self.module, self.source) if self.where else self.op
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuOp(Place):
+    """One node outside the delegates."""
+
+    decomposed_from: str | None = None
+    reason: str | None = None
+    method: str = "forward"
+    allowed: bool = False
+    # The buffer that this op only converts between float and integers, on every call.
+    buffer: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFault(Place):
+    """A step of the serialized program that the device's runtime would refuse, or get wrong."""
+
+    kind: FaultKind
+    problem: str
+    decomposed_from: str | None = None
+    method: str = "forward"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageError:
+    stage: Stage
+    message: str
+    source: str | None = None
+    source_line: str | None = None
+    # It says nothing about the model, as after a time-out. `xfail` does not excuse it.
+    inconclusive: bool = False
+
+
+class TransientError(StageError):
+    """A crash, a time-out or the like. A second try might end otherwise, so it is never cached."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One output on one sample: the lowered program against the quantized model."""
+
+    output: int
+    sample: str
+    matches: bool
+    max_steps: float
+    limit_steps: float
+    step_size: float
+    elements: int
+    elements_off: int
+    worst_index: tuple[int, ...]
+    # These are text, because JSON has no NaN or infinity.
+    expected: str
+    actual: str
+    channels_off: tuple[int, ...]
+    # Every layer agreed on this sample, so the difference is rounding that has added up.
+    covered_by_layers: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return not self.matches and not self.covered_by_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence(Place):
+    """The first layer that the lowered program computes wrongly, on its worst sample."""
+
+    sample: str
+    max_steps: float
+    limit_steps: float
+    elements: int
+    elements_off: int
+    channels_off: tuple[int, ...]
+    # How many layers were compared before it, and agree.
+    layers_before: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numerics:
+    """`max_steps` and `limit_steps` are those of the comparison that fared worst."""
+
+    runner: str
+    matches: bool
+    max_steps: float
+    limit_steps: float
+    sqnr_db: float | None
+    comparisons: tuple[Comparison, ...]
+    layers_compared: int = 0
+    layers_total: int = 0
+    first_divergence: Divergence | None = None
+
+
+@dataclass(frozen=True)
+class Distances:
+    """How far the elements of a tensor are off, in just the detail that any limit needs."""
+
+    # Each number of steps, and how many elements are off by it.
+    counts: tuple[tuple[float, int], ...]
+    largest_by_channel: tuple[float, ...]
+
+    def elements_beyond(self, limit: float) -> int:
+        return sum(count for steps, count in self.counts if steps > limit)
+
+    def channels_beyond(self, limit: float) -> tuple[int, ...]:
+        return tuple(n for n, steps in enumerate(self.largest_by_channel) if steps > limit)
+
+
+@dataclass(frozen=True)
+class MeasuredOutput:
+    # It is judged by the default limit, which comes from quantization's own error.
+    comparison: Comparison
+    distances: Distances
+    limit_was_capped: bool
+
+
+@dataclass(frozen=True)
+class LayerFault:
+    # The least tolerance under which this layer passes.
+    tolerated_from: float
+    # The layer's position in the order of the graph.
+    position: int
+    # It is judged by the layer's own limit.
+    divergence: Divergence
+    distances: Distances
+
+
+@dataclass(frozen=True)
+class MeasuredLayers:
+    total: int
+    # The fewest layers that were compared on any sample, if all faults are tolerated.
+    compared: int = 0
+    # For each sequence of calls, its first fault under ever wider tolerances.
+    faults: tuple[tuple[LayerFault, ...], ...] = ()
+    # The samples on which the layers account for all that the program returns.
+    covered: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What `Numerics` is made from. It suits any tolerance, so a new one needs no new lowering."""
+
+    runner: str
+    sqnr_db: float | None
+    outputs: tuple[MeasuredOutput, ...]
+    layers: MeasuredLayers
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputAccuracy:
+    """One output, or one part of it: the quantized model against the float model."""
+
+    output: int
+    # A name such as "channels 4-9", or None for the whole output.
+    part: str | None
+    sqnr_db: float
+    # How many values it was measured on, over all samples.
+    values: int = 0
+    # The one value that quantization left of it, as text.
+    collapsed_to: str | None = None
+    # The float output has itself vanished, or the only input is a constant.
+    proves_little: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"output {self.output}, {self.part}" if self.part else f"output {self.output}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerLoss(Place):
+    """What quantizing one activation or constant costs, when all before it is exact."""
+
+    sqnr_db: float
+    # The worst output's SQNR when only this is quantized. It is measured if that output is poor.
+    output_sqnr_db: float | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    data: Literal["evaluation", "calibration", "example"]
+    samples: int
+    # The lowest SQNR among `outputs`.
+    sqnr_db: float | None
+    agreement: float | None
+    metric_float: float | None = None
+    metric_quantized: float | None = None
+    outputs: tuple[OutputAccuracy, ...] = ()
+    worst_layers: tuple[LayerLoss, ...] = ()
+    # The least exact activation of each module and source line, in the order of the graph.
+    layers: tuple[LayerLoss, ...] = ()
+    calibration_problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    sram_bytes: int
+    flash_bytes: int
+    dram_bytes: int
+    cycles: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimates(Estimate):
+    per_delegate: tuple[Estimate, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCost(Place):
+    """All that one source line of one module runs on the NPU. `op` is its slowest function."""
+
+    cycles: int
+    # The most that is in use while it runs, by tensors of other layers too.
+    sram_bytes: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelegateMemory:
+    """What the delegates need beyond the planned buffers. None where the program does not say."""
+
+    scratch_bytes: int = 0
+    cache_bytes: int | None = 0
+    # What the delegates keep from one call to the next.
+    state_bytes: int = 0
+    weight_bytes: int | None = None
+    sram_weight_bytes: int | None = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(DelegateMemory):
+    # All that is writable, or None if a part of it is unknown.
+    ram_bytes: int | None
+    pte_bytes: int
+    planned_bytes: int
+    # The part of the planned buffers that holds float inputs and outputs.
+    float_io_bytes: int = 0
+    # Inputs and outputs for which the firmware has to bring its own buffers.
+    unplanned_io_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramTensor:
+    """An input or output as the `.pte` states it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    dim_order: tuple[int, ...]
+    # For a quantized tensor: real = (integer - zero_point) * scale.
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphNode:
+    """A box in the picture of the lowered graph; `inputs` are positions of earlier boxes."""
+
+    kind: Literal["input", "output", "delegate", "kernel", "cpu"]
+    label: str
+    detail: str
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """The part of the findings that a `Result` has too."""
+
+    delegates: int | None = None
+    # On a target without delegates: how many ops run as its optimized kernels.
+    optimized_ops: int | None = None
+    methods_without_delegate: tuple[str, ...] = ()
+    cpu_ops: tuple[CpuOp, ...] = ()
+    device_faults: tuple[DeviceFault, ...] = ()
+    error: StageError | None = None
+    numerics: Numerics | None = None
+    accuracy: Accuracy | None = None
+    estimates: Estimates | None = None
+    layers: tuple[LayerCost, ...] = ()
+    memory: Memory | None = None
+    lost_buffer_updates: tuple[str, ...] = ()
+    lost_initial_values: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    program_inputs: tuple[ProgramTensor | None, ...] = ()
+    program_outputs: tuple[ProgramTensor | None, ...] = ()
+    kernels: tuple[str, ...] = ()
+    # The kernels among them that ExecuTorch does not come with.
+    missing_kernels: tuple[str, ...] = ()
+    graph: tuple[GraphNode, ...] = ()
+    # Whether the findings came from the cache.
+    reused: bool = False
+
+    @property
+    def target_has_delegates(self) -> bool:
+        """False for a target that has optimized kernels in the place of delegates."""
+        return self.optimized_ops is None
+
+    @property
+    def uses_the_device(self) -> bool:
+        """Whether any of the program runs in a delegate or an optimized kernel."""
+        return bool(self.delegates or self.optimized_ops)
+
+    @property
+    def unwanted_ops(self) -> tuple[CpuOp, ...]:
+        """The ops on the CPU that `allow` does not cover."""
+        return tuple(op for op in self.cpu_ops if not op.allowed)
+
+    @property
+    def allowed_families(self) -> set[str]:
+        return {op_family(op.op) for op in self.cpu_ops if op.allowed}
+
+    @property
+    def faults_to_mend(self) -> tuple[DeviceFault, ...]:
+        """The device faults, less those of ops that have to leave the CPU anyway."""
+        unwanted = {op_family(op.op) for op in self.unwanted_ops}
+        return tuple(
+            fault
+            for fault in self.device_faults
+            # The op of a delegate's lost tensor is on the NPU, whatever others of its name are.
+            if fault.kind == "interface" or op_family(fault.op) not in unwanted
+        )
+
+    @property
+    def wrong_layer(self) -> Divergence | None:
+        return self.numerics.first_divergence if self.numerics else None
+
+    def with_warnings(self, *warnings: str) -> Self:
+        return replace(self, warnings=(*self.warnings, *warnings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings(Facts):
+    """What the stages measured, before any of the user's limits is applied. This is cached."""
+
+    # The verdict turns it into `numerics`, under the user's tolerance.
+    measurement: Measurement | None = None

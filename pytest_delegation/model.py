@@ -1,0 +1,196 @@
+"""The user's model with its inputs and its recipe."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .backends.target import Lowered, Target
+from .case import Case
+from .errors import DelegationSetupError
+from .findings import LayerLoss
+from .graphs.run import Program
+from .inputs.data import spread
+from .inputs.dynamic import DynamicDims
+from .inputs.example import Inputs
+from .recipe import Recipe
+
+_MOST_COMPARED = 8
+_MOST_JUDGED = 32
+
+
+@dataclass(frozen=True)
+class JudgedData:
+    """The samples on which accuracy is judged."""
+
+    name: Literal["evaluation", "calibration", "example"]
+    # They can be iterated over any number of times.
+    samples: Iterable[Inputs]
+    # How many rows of the last sample only fill up its batch.
+    filler_rows: int = 0
+
+    def with_real_rows(self) -> Iterator[tuple[Inputs, int]]:
+        last = sum(1 for _ in self.samples) - 1
+        for number, sample in enumerate(self.samples):
+            filler = self.filler_rows if number == last else 0
+            yield sample, max(1, (sample.batch_size or 1) - filler)
+
+    def sample(self, number: int) -> Inputs:
+        return next(islice(self.samples, number, None))
+
+
+@dataclass(frozen=True)
+class OwnLowering:
+    """What the user's `lower` function did with its copy of the model."""
+
+    # The program that it gave to ExecuTorch, as that was then.
+    source: Program
+    constant_losses: list[LayerLoss]
+    files: Mapping[str, bytes]
+    lowered: Lowered
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelUnderTest:
+    # The name that reports give the model.
+    name: str
+    module: nn.Module
+    example: Inputs
+    # Both can be iterated over any number of times.
+    calibration: Iterable[Inputs] | None
+    evaluation: Iterable[Inputs] | None
+    # How many rows of the last evaluation sample only fill up its batch.
+    filler_rows: int
+    metric: Callable[[nn.Module], Any] | None
+    recipe: Recipe
+    dynamic_dims: DynamicDims
+    # Whether it is exported with gradients on. The user's own code decides.
+    gradients: bool
+    # The user's `lower` gets the inputs in the form in which they were given.
+    inputs_are_a_tuple: bool
+    # It is set once the user's `lower` has been called.
+    own_lowering: OwnLowering | None = None
+
+    def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:
+        """The same model, with `change` applied to the example and to each sample."""
+        calibration, evaluation = (
+            None if samples is None else _Changed(samples, change)
+            for samples in (self.calibration, self.evaluation)
+        )
+        example = change(self.example)
+        return replace(self, example=example, calibration=calibration, evaluation=evaluation)
+
+    def in_layout(self, layout: str) -> ModelUnderTest:
+        return self.with_inputs(lambda inputs: inputs.in_layout(layout))
+
+    def for_case(self, case: Case) -> ModelUnderTest:
+        """The model in the case's layout, and without what the case's target cannot do."""
+        return self.on(case.target).in_layout(case.layout)
+
+    def on(self, target: Target) -> ModelUnderTest:
+        """The model without quantizing or dynamic shapes, if the target has no use for them."""
+        recipe = self.recipe
+        if not (target.traits.has_quantizer or recipe.quantizer or recipe.lower):
+            recipe = replace(recipe, quantize=False)
+        dims = self.dynamic_dims if target.traits.takes_dynamic_shapes else ()
+        return replace(self, recipe=recipe, dynamic_dims=dims)
+
+    @property
+    def accuracy_arguments(self) -> list[str]:
+        """The names of the arguments that were given, and that serve only to measure accuracy."""
+        given = {"evaluation": self.evaluation, "metric": self.metric}
+        return [name for name, value in given.items() if value is not None]
+
+    def measures_accuracy(self, case: Case) -> bool:
+        is_asked_for = bool(case.accuracy_limits or self.accuracy_arguments)
+        return case.options.numerics != "off" or is_asked_for
+
+    def at_one_size(self) -> ModelUnderTest:
+        """The model with static shapes. The samples go too, since they may have other sizes."""
+        if not self.dynamic_dims:
+            return self
+        return replace(self, dynamic_dims=(), calibration=None, evaluation=None, filler_rows=0)
+
+    def calibration_samples(self) -> Iterable[Inputs]:
+        return [self.example] if self.calibration is None else self.calibration
+
+    def compared_samples(self) -> dict[str, Inputs]:
+        """By name, the samples on which the lowered program may be run. The example is first."""
+        samples = {"the example input": self.example}
+        for role, data in (("calibration", self.calibration), ("evaluation", self.evaluation)):
+            room = _MOST_COMPARED - len(samples)
+            for number, sample in spread(data, room) if data is not None and room else ():
+                samples[f"{role} sample {number}" if number else f"the first {role} sample"] = (
+                    sample
+                )
+        return samples
+
+    def judged_data(self) -> JudgedData:
+        if self.evaluation is not None:
+            return JudgedData("evaluation", self.evaluation, self.filler_rows)
+        if self.calibration is not None:
+            samples = [sample for _, sample in spread(self.calibration, _MOST_JUDGED)]
+            return JudgedData("calibration", samples)
+        return JudgedData("example", [self.example])
+
+
+@dataclass(frozen=True)
+class _Changed:
+    """Like `map`, but it can be iterated over again."""
+
+    samples: Iterable[Inputs]
+    change: Callable[[Inputs], Inputs]
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return map(self.change, self.samples)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A copy that running and lowering may change."""
+    with suppress(Exception):
+        return copy.deepcopy(model)
+    # Pruned and weight-normed layers hold computed tensors, and some models hold locks or files.
+    stand_ins: dict[int, Any] = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                stand_ins[id(value)] = value.detach().clone()
+            elif not _holds_model_state(value) and not _can_copy(value):
+                stand_ins[id(value)] = value
+    try:
+        return copy.deepcopy(model, stand_ins)
+    except Exception as error:
+        raise DelegationSetupError(
+            f"The model is checked as a copy, and copy.deepcopy failed on it: {error}"
+        ) from error
+
+
+def _holds_model_state(value: object) -> bool:
+    return isinstance(value, dict) and any(
+        isinstance(v, nn.Module | Tensor) for v in value.values()
+    )
+
+
+def _can_copy(value: object) -> bool:
+    with suppress(Exception):
+        copy.deepcopy(value)
+        return True
+    return False
+
+
+def in_eval_mode(model: nn.Module) -> nn.Module:
+    model = private_copy(model)
+    try:
+        # The model's own methods may do more than clear the flags.
+        model.eval()
+    except Exception:
+        # The `eval` of a converted module raises, also where it is only a part of the model.
+        for module in model.modules():
+            module.training = False
+    return model

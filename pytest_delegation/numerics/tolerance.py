@@ -1,0 +1,91 @@
+"""What a comparison of numbers means under the user's tolerance, or under the default limits."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..findings import (
+    Comparison,
+    Distances,
+    Divergence,
+    Findings,
+    LayerFault,
+    MeasuredLayers,
+    MeasuredOutput,
+    Numerics,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def with_numerics(findings: Findings, tolerance: float | None) -> Findings:
+    measurement = findings.measurement
+    if measurement is None:
+        return findings
+    # A tolerance is the user's own limit for the outputs, and holds whatever the layers show.
+    covered = measurement.layers.covered if tolerance is None else ()
+    outputs = (_output_under(tolerance, output) for output in measurement.outputs)
+    comparisons = tuple(replace(c, covered_by_layers=c.sample in covered) for c in outputs)
+    worst = max(comparisons, key=lambda c: (c.is_fault, c.max_steps / (c.limit_steps or 1)))
+    fault = first_fault(measurement.layers, tolerance)
+    numerics = Numerics(
+        runner=measurement.runner,
+        matches=not worst.is_fault and fault is None,
+        max_steps=worst.max_steps,
+        limit_steps=worst.limit_steps,
+        sqnr_db=measurement.sqnr_db,
+        comparisons=comparisons,
+        layers_compared=fault.divergence.layers_before + 1
+        if fault
+        else measurement.layers.compared,
+        layers_total=measurement.layers.total,
+        first_divergence=_layer_under(tolerance, fault) if fault else None,
+    )
+    findings = replace(findings, numerics=numerics)
+    if tolerance is None and not numerics.layers_compared:
+        capped = {each.comparison.output for each in measurement.outputs if each.limit_was_capped}
+        findings = findings.with_warnings(*map(_capped_limit_warning, sorted(capped)))
+    return findings
+
+
+def first_fault(layers: MeasuredLayers, tolerance: float | None) -> LayerFault | None:
+    """The earliest wrong layer, on the sample on which it is worst."""
+    left = ([f for f in each if f.tolerated_from > (tolerance or 0)] for each in layers.faults)
+    first = [faults[0] for faults in left if faults]
+    return min(first, key=lambda f: (f.position, -f.divergence.max_steps), default=None)
+
+
+def distances_of(steps: "Tensor") -> Distances:
+    values, counts = steps.double().unique(return_counts=True)
+    largest = steps.movedim(1, 0).flatten(1).amax(1).tolist() if steps.ndim > 1 else ()
+    return Distances(tuple(zip(values.tolist(), counts.tolist(), strict=True)), tuple(largest))
+
+
+def _output_under(tolerance: float | None, output: MeasuredOutput) -> Comparison:
+    if tolerance is None:
+        return output.comparison
+    off = output.distances.elements_beyond(tolerance)
+    return replace(
+        output.comparison,
+        matches=not off,
+        limit_steps=float(tolerance),
+        elements_off=off,
+        channels_off=output.distances.channels_beyond(tolerance),
+    )
+
+
+def _layer_under(tolerance: float | None, fault: LayerFault) -> Divergence:
+    limit = float(max(fault.divergence.limit_steps, tolerance or 0))
+    return replace(
+        fault.divergence,
+        limit_steps=limit,
+        elements_off=fault.distances.elements_beyond(limit),
+        channels_off=fault.distances.channels_beyond(limit),
+    )
+
+
+def _capped_limit_warning(output: int) -> str:
+    return (
+        f"Output {output}: quantization's own error is so large that the limit was capped at a "
+        "quarter of the output's range, so the comparison proves little."
+    )

@@ -1,0 +1,85 @@
+"""The paragraphs of a failure that say how the lowered program differs from the quantized model."""
+
+from collections.abc import Iterator, Sequence
+
+from ..findings import Comparison, Divergence, Numerics
+from ..result import Result
+from ..wording import counted, indented, ranges, verbatim
+
+_MAX_OUTPUTS = 3
+
+
+def mismatches(result: Result) -> Iterator[list[str]]:
+    if result.lost_buffer_updates:
+        yield [
+            f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
+            "and the lowered program has lost that update.",
+        ]
+    if result.lost_initial_values:
+        yield [
+            f"The .pte does not hold the initial value of the buffer "
+            f"{', '.join(result.lost_initial_values)}.",
+            "On the device it starts as whatever is in memory.",
+            f"To keep it, {how_to_keep_values(result.lost_initial_values)}.",
+        ]
+    if result.numerics and not result.numerics.matches:
+        yield from _wrong_numbers(result.numerics)
+
+
+def _wrong_numbers(numerics: Numerics) -> Iterator[list[str]]:
+    if numerics.first_divergence:
+        yield _divergence(numerics.first_divergence)
+    faults = sorted((c for c in numerics.comparisons if c.is_fault), key=lambda c: c.max_steps)
+    worst = {comparison.output: comparison for comparison in faults}
+    for output in sorted(worst)[:_MAX_OUTPUTS]:
+        yield _wrong_output(worst[output], numerics.runner)
+    if len(worst) > _MAX_OUTPUTS:
+        yield [f"Also wrong: outputs {ranges(sorted(worst)[_MAX_OUTPUTS:])}."]
+    if numerics.layers_compared and not numerics.first_divergence:
+        compared = f"{numerics.layers_compared} of {numerics.layers_total}"
+        yield [f"{compared} layers could be compared, and those agree."]
+
+
+def _divergence(layer: Divergence) -> list[str]:
+    count = layer.layers_before
+    before = f"the {count} layers compared before it agree"
+    if count < 2:
+        before = (
+            "the layer compared before it agrees" if count else "it is the first layer compared"
+        )
+    details = [
+        verbatim(layer.source_line),
+        f"up to {counted(layer.max_steps, 'step')} off, on {layer.sample}; {before}",
+        _elements(layer),
+        _channels(layer),
+    ]
+    return [f"It first goes wrong at {layer.title}", *indented(details)]
+
+
+def _wrong_output(c: Comparison, runner: str) -> list[str]:
+    worst = (
+        f"worst at index {c.worst_index}: expected {c.expected}, actual {c.actual} "
+        f"({counted(c.max_steps, 'step')})"
+    )
+    details = [_elements(c), worst, _channels(c)]
+    return [f"output {c.output}, on {c.sample} (runner: {runner})", *indented(details)]
+
+
+def _elements(found: Comparison | Divergence) -> str:
+    limit = counted(found.limit_steps, "step")
+    return f"{found.elements_off} of {found.elements} elements are off by over {limit}"
+
+
+def _channels(found: Comparison | Divergence) -> str | None:
+    return (
+        f"channels affected (dim 1): {ranges(found.channels_off)}" if found.channels_off else None
+    )
+
+
+def how_to_keep_values(buffers: Sequence[str]) -> str:
+    # The pass looks for its patterns in the graph's names, which have no dots or capitals.
+    patterns = [name.rpartition(".")[2].lower() for name in buffers]
+    return (
+        f"export with transform_passes=[InitializedMutableBufferPass({patterns})], "
+        "from executorch.exir.passes.init_mutable_pass"
+    )

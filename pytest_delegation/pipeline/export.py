@@ -1,0 +1,117 @@
+"""The export stage, and the mistakes that only an exported graph shows."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from ..accuracy.measure import require_float_model
+from ..case import Case
+from ..errors import DelegationSetupError, StageFailure
+from ..findings import Findings
+from ..graphs.exported import all_nodes, is_quantized, short_name, size_ranges
+from ..inputs.dynamic import for_export
+from ..isolation.blame import call_out
+from ..isolation.global_state import seed_all
+from ..model import ModelUnderTest, private_copy
+from ..placement.reasons import mode_blocks
+from ..programs import Exported
+from ..recipe import Recipe
+from ..session import Session
+from ..stage_errors import errors_blamed_on
+from .eager import eager_failure
+from .files import StageFiles
+from .training_mode import Outcome, require_no_training_ops, require_same_in_eval_mode
+
+# What PyTorch's attention layers turn into without gradients. No backend takes them.
+_FUSED_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_NEEDS_GRADIENTS = (
+    "Under torch.no_grad(), this model's attention is exported as one fused op that no backend "
+    "takes. It was exported with gradients on instead. Do the same in your export script."
+)
+
+
+def export(model: ModelUnderTest, case: Case, session: Session, files: StageFiles) -> Exported:
+    root, warnings = session.root, []
+    program = _attempt(model, root)
+    if not model.gradients and _is_fused(program):
+        # Tests run under no_grad out of habit, which must not fail a sound transformer.
+        model = replace(model, gradients=True)
+        program = _attempt(model, root)
+        warnings = [] if _is_fused(program) else [_NEEDS_GRADIENTS]
+    if isinstance(program, ExportedProgram):
+        require_no_training_ops(program)
+
+    def run_and_export(module: nn.Module) -> Outcome:
+        failure = eager_failure(module, model.example, root)
+        return failure or _attempt(replace(model, module=module), root)
+
+    require_same_in_eval_mode(model.module, program, run_and_export, root)
+    if isinstance(program, StageFailure):
+        raise program
+    _require_fitting_recipe(program, model.recipe)
+    require_float_model(model, case, program)
+    files.keep_program("exported", program)
+    needs_quantizing = model.recipe.quantize and not is_quantized(program)
+    return Exported(
+        program=program,
+        needs_quantizing=needs_quantizing,
+        ends_up_quantized=needs_quantizing or is_quantized(program),
+        mode_blocks=mode_blocks(program, root) if needs_quantizing else {},
+        findings=Findings(warnings=(*warnings, *_unbounded_dims(program))),
+    )
+
+
+def export_module(module: nn.Module, model: ModelUnderTest) -> ExportedProgram:
+    """Export `module` with the example and the settings of `model`."""
+    example = model.example.copy()
+    shapes = for_export(model.dynamic_dims, example)
+    with torch.set_grad_enabled(model.gradients):
+        return call_out(
+            torch.export.export,
+            module,
+            *example.arguments(),
+            dynamic_shapes=shapes,
+            strict=model.recipe.strict,
+        )
+
+
+def _attempt(model: ModelUnderTest, root: Path) -> ExportedProgram | StageFailure:
+    # Lazy layers draw their weights here.
+    seed_all()
+    try:
+        module = private_copy(model.module)
+        with errors_blamed_on("export", root):
+            return export_module(module, model)
+    except StageFailure as failure:
+        return failure
+
+
+def _is_fused(outcome: Outcome) -> bool:
+    nodes = all_nodes(outcome) if isinstance(outcome, ExportedProgram) else ()
+    return any(short_name(node) in _FUSED_OPS for node in nodes)
+
+
+def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:
+    if is_quantized(program) and recipe.quantizer:
+        raise DelegationSetupError(
+            "The model is already quantized, so quantizer would go unused. Drop it, "
+            "or pass the float model."
+        )
+    if recipe.quantized_io and not (recipe.quantize or recipe.lower or is_quantized(program)):
+        raise DelegationSetupError(
+            "quantized_io=True needs a quantized model: drop quantize=False, "
+            "or give a Backend its quantizer."
+        )
+
+
+def _unbounded_dims(exported: ExportedProgram) -> list[str]:
+    return [
+        f"Dim {dim} of input {position} has no max, so ExecuTorch picks one, which can be as low "
+        "as the example's size. No larger size was compared. Give its Dim a max."
+        for position, dims in enumerate(size_ranges(exported))
+        for dim, sizes in dims.items()
+        if sizes.most is None
+    ]

@@ -1,0 +1,46 @@
+"""The graphs, programs and logs that the stages leave, for a case whose artifacts are wanted."""
+
+import io
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+from torch.export import ExportedProgram
+
+from ..case import Case
+from ..isolation.output import muted
+from ..model import ModelUnderTest
+
+# The stages from whose program a failure can be replayed.
+_SAVED_STAGES = ("exported", "quantized")
+
+
+class StageFiles:
+    def __init__(self, *, are_wanted: bool) -> None:
+        self.are_wanted = are_wanted
+        self.by_name: dict[str, bytes] = {}
+        # If the failure was shrunk, the artifacts are to be those of this smaller model and case.
+        self.shrunk_to: tuple[ModelUnderTest, Case] | None = None
+
+    def keep(self, files: Mapping[str, bytes]) -> None:
+        if self.are_wanted:
+            self.by_name |= files
+
+    def narrow_to(self, model: ModelUnderTest, case: Case) -> None:
+        if self.are_wanted:
+            self.shrunk_to = model, case
+
+    def keep_program(self, stage: str, program: ExportedProgram) -> None:
+        """Later stages change a program in place, so it is written down at once."""
+        if not self.are_wanted:
+            return
+        graph = program.graph_module.print_readable(print_output=False, include_stride=True)
+        self.by_name[f"graph_{stage}.txt"] = graph.encode(errors="replace")
+        if stage in _SAVED_STAGES:
+            # Not every program can be saved, and that must not change the verdict.
+            with suppress(Exception), muted():
+                torch.export.save(program, saved := io.BytesIO())
+                self.by_name[f"{stage}.pt2"] = saved.getvalue()
+
+
+NO_FILES = StageFiles(are_wanted=False)

@@ -1,1 +1,0 @@
-"""The baseline in a pytest run: comparing with it, updating it, and its unused entries."""

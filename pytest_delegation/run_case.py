@@ -1,0 +1,142 @@
+"""The whole story of one case. The plugin, `check` and the command all come here."""
+
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .accuracy.measure import with_accuracy
+from .accuracy.metric import with_metric
+from .artifacts.folder import folder_name, write_artifacts
+from .case import Case
+from .diagnose.failure import FailedCase
+from .diagnose.steps import diagnose
+from .errors import DelegationSetupError, StageFailure
+from .findings import TransientError
+from .isolation.blame import bugs_as_internal_errors
+from .isolation.global_state import global_state_restored
+from .model import ModelUnderTest
+from .options import Options
+from .pipeline.compare import compare, expected_outputs
+from .pipeline.eager import run_eagerly
+from .pipeline.export import export
+from .pipeline.files import NO_FILES, StageFiles
+from .pipeline.lower import lower
+from .pipeline.own_function import call_own_function
+from .pipeline.prepare import prepared
+from .pipeline.quantize import quantize
+from .pipeline.run import run
+from .pipeline.serialize import serialize
+from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
+from .result import Result
+from .session import Session
+from .verdict import judge_case
+
+_AFTER_TIMEOUT = (
+    "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
+    "Run this test alone to confirm the failure."
+)
+
+
+@with_room_on_the_stack
+def run_case(
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+    files: StageFiles = NO_FILES,
+    *,
+    is_variant: bool = False,
+) -> Result:
+    """Take the model through every stage, and judge it. A failed stage is a finding too.
+
+    A variant is a changed model or case that `diagnose` tries. Its own failure is not diagnosed.
+    """
+    given, model = model, model.for_case(case)
+    quantized = expected = None
+    # The cache holds no files, so a case whose files are wanted goes through every stage.
+    with session.cache_for(model, case, enabled=not files.are_wanted) as cache, shortcuts():
+        try:
+            findings = cache.before_export()
+            if findings is None:
+                if model.recipe.lower:
+                    # The user's own function goes first, since it decides how to export.
+                    model = call_own_function(model, case, session, files)
+                run_eagerly(model, session)
+                exported = export(model, case, session, files)
+                findings = cache.after_export(exported)
+            if findings is None:
+                quantized = quantize(exported, model, case, session, files)
+                expected = expected_outputs(quantized, model, case, session)
+                findings = cache.after_quantizing(quantized, expected)
+                if findings is None:
+                    lowered = lower(quantized, model, case, session, files)
+                    program = serialize(lowered, quantized, model, case, session, files)
+                    outputs = run(program, lowered, quantized, expected, case, session, files)
+                    findings = compare(outputs, quantized, expected, case, session, files)
+        except StageFailure as failure:
+            findings = failure.findings
+        if quantized and expected and not expected.failure:
+            findings = with_accuracy(findings, quantized, model, case, session.root)
+        cache.store(findings)
+    if quantized and model.metric is not None:
+        # No key covers the user's metric, so it is called on every run.
+        findings = with_metric(findings, quantized, model, session.root)
+
+    result = judge_case(findings, given, case)
+    if result.passed or is_variant:
+        return result
+    run_variant = partial(run_case, session=session, is_variant=True)
+    failed = FailedCase(result, given, case, session, run_variant)
+    # After a crash or a time-out, a second lowering that passes would prove nothing.
+    return diagnose(failed, files, find_causes=not isinstance(findings.error, TransientError))
+
+
+def run_and_record(
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+    folder: Path | None = None,
+    against_baseline: Callable[[Result], Result] | None = None,
+) -> Result:
+    """Run a case, hold it against the baseline, and leave its artifacts in `folder`."""
+    with bugs_as_internal_errors(), global_state_restored():
+        files = StageFiles(are_wanted=folder is not None)
+        result = run_case(model, case, session, files)
+        if not result.passed and session.had_timeout and not result.reused:
+            result = result.with_warnings(_AFTER_TIMEOUT)
+        if against_baseline:
+            result = against_baseline(result)
+        if folder is None:
+            return result
+        shown = result
+        if files.shrunk_to:
+            # The folder gets nothing of the rest of the model, so that it can go into a bug report.
+            (model, case), files = files.shrunk_to, StageFiles(are_wanted=True)
+            shown = run_case(model, case, session, files, is_variant=True)
+        write_artifacts(folder, files.by_name, model, case, replace(shown, shrunk=result.shrunk))
+        return replace(result, artifacts=folder.name)
+
+
+def run_without_pytest(
+    cases: Sequence[Case], options: Options, model: Any, inputs: Any, **arguments: Any
+) -> Generator[Result, None, None]:
+    """A whole run. Its child process and temporary files end with it."""
+    folder = options.cache_dir
+    session = Session(options, Path.cwd(), uuid.uuid4().hex, (lambda: folder) if folder else None)
+    with closing(session), ExitStack() as open_files:
+        try:
+            ready = open_files.enter_context(prepared(cases, session, model, inputs, **arguments))
+        except DelegationSetupError:
+            raise
+        except Exception as error:
+            # Reading a Dataset or a generator runs the user's code.
+            raise DelegationSetupError(
+                f"Reading the inputs or data raised {type(error).__name__}: {error}"
+            ) from error
+        for case in cases:
+            name = folder_name(f"{case.check_name}[{case.id}]", 0)
+            artifacts = options.artifacts / name if options.artifacts else None
+            yield run_and_record(ready, case, session, artifacts)

@@ -1,0 +1,1 @@
+"""Run a lowered program on the host."""

@@ -1,1 +1,0 @@
-"""The files that users keep, and that every later release must still read."""

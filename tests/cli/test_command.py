@@ -1,0 +1,298 @@
+"""`pytest-delegation check`: on ready findings, but for the tests marked `real`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import ready_findings
+from support import main
+from tiny_models import Conv, Sorts, image
+
+pytestmark = pytest.mark.plumbing
+
+U55 = "ethos-u55-128"
+ONCE = ("--target", U55, "--layouts", "given")
+MODELS = """\
+from tiny_models import *
+def good(): return Conv(), image()
+def bad(): return Sorts(), (image(),)
+def only_a_model(): return Conv()
+def broken(): raise OSError("no\\nweights")
+def exits(): raise SystemExit(0)
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("models.py").write_text(MODELS)
+
+    def command(*arguments):
+        try:
+            status = main(["check", *arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return command
+
+
+def report():
+    return json.loads(Path("r.json").read_text())
+
+
+def test_cases_then_targets_then_failures(command, checked_cases):
+    done = command("models.py:bad", "--target", f"{U55},xnnpack", "--layouts=given,channels_last")
+    assert (done.status, done.err) == (1, "")
+    assert done.out.splitlines()[:9] == [
+        "fallback      ethos-u55-128  given",
+        "fallback      ethos-u55-128  channels_last",
+        "fallback      xnnpack  given",
+        "fallback      xnnpack  channels_last",
+        "",
+        "Target         Status    Layouts       Cycles  NPU SRAM  NPU flash",
+        "ethos-u55-128  fallback   2 of 2  1,500-2,000     1,024        512",
+        "xnnpack        fallback   2 of 2            -         -          -",
+        "Sizes are in bytes. Cycles are the NPU's, estimated. Ranges span the layouts.",
+    ]
+    assert done.out.count("Sorts is not fully delegated to ethos-u55-128") == 1
+    assert "in models.py:bad on xnnpack: given, channels_last" in done.out
+
+
+def test_a_target_has_a_row_for_each_status(command, checked_cases):
+    done = command("models.py:good", "--target", U55, "--max-cycles=1500")
+    rows = [line.split()[1:6] for line in done.out.splitlines() if line.startswith(U55)]
+    assert rows == [
+        ["over_budget", "8", "of", "9", "2,000"],
+        ["delegated", "1", "of", "9", "1,500"],
+    ]
+    assert done.status == 1
+
+
+def test_a_line_is_printed_as_its_case_ends_and_ctrl_c_leaves_a_partial_report(
+    command, monkeypatch
+):
+    def find(model, case):
+        if case.layout == "contiguous":
+            raise KeyboardInterrupt
+        return ready_findings.findings_for(model, case)
+
+    monkeypatch.setattr(ready_findings.SEAM, ready_findings.as_lookup(find))
+    done = command("models.py:good", "--target", U55, "--json=r.json")
+    assert (done.status, done.out) == (130, "delegated     ethos-u55-128  given\n")
+    assert (report()["verdict"], len(report()["cases"])) == ("partial", 1)
+
+
+def test_reports_of_a_pass_do_not_survive_a_misuse(command, checked_cases):
+    files = ("--json=r.json", "--markdown=new/r.md", "--html=new/r.html")
+    assert command("models.py:bad", *ONCE, "--allow", "aten.sort=1", *files).status == 0
+    (case,) = report()["cases"]
+    assert (case["nodeid"], case["outcome"]) == (f"models.py:bad[{U55}-given]", "passed")
+    assert all("Delegation: passed" in file.read_text() for file in Path("new").iterdir())
+    assert command("absent.pt2", *ONCE, *files).status == 2
+    assert report()["verdict"] == "failed"
+    assert all("Cannot read absent.pt2" in file.read_text() for file in Path("new").iterdir())
+
+
+@pytest.mark.parametrize("slip", ["--max-sram=lots", "--no-such-option", "--html=models.py"])
+def test_a_pass_does_not_survive_arguments_that_are_refused(command, checked_cases, slip):
+    assert command("models.py:good", *ONCE, "--json", "r.json").status == 0
+    assert command("models.py:good", slip, *ONCE, "--json", "r.json").status == 2
+    assert report()["verdict"] == "partial"
+    assert Path("models.py").read_text() == MODELS
+
+
+def test_a_full_disk_under_one_report(command, checked_cases):
+    done = command("models.py:bad", *ONCE, "--markdown=/dev/full", "--json=r.json")
+    assert (done.status, report()["verdict"]) == (2, "failed")
+    assert "Sorts is not fully delegated" in done.out
+    assert "markdown report could not be written to /dev/full: No space" in done.out
+
+
+def test_options_reach_the_stages(command, checked_cases):
+    data = image(batch=3)
+    np.save("data.npy", data.double().numpy())
+    options = ["--calibration=data.npy", "--quantized-io", "--no-quantize", "--no-strict"]
+    options += ["--tolerance=2.5", "--numerics=off", "--timeout=7", "--memory-mode=Sram_Only"]
+    assert command("models.py::good", *ONCE, "--target=xnnpack", *options).status == 0
+    call, other = checked_cases
+    assert (call.case.target.id, other.case.target.id) == (f"{U55}-Sram_Only", "xnnpack")
+    given = {name: value for name, value in vars(call.model.recipe).items() if value is not None}
+    assert given == {"quantize": False, "quantized_io": True, "strict": False}
+    assert (call.case.options.tolerance, call.case.options.numerics) == (2.5, "off")
+    assert call.case.options.timeout == 7
+    assert torch.equal(torch.cat([x for (x,) in call.samples]), data)
+
+
+def test_accuracy_options(command, checked_cases):
+    np.save("held_out.npy", image(batch=3).numpy())
+    options = ["--evaluation=held_out.npy", "--min-sqnr=off", "--min-agreement=0.9"]
+    assert command("models.py:good", *ONCE, *options).status == 0
+    (call,) = checked_cases
+    assert (len(call.evaluation), call.case.accuracy_limits) == (3, ["min_agreement"])
+
+
+def test_every_run_gets_the_same_random_values(command, checked_cases):
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        command("models.py:good", *ONCE)
+    first, second = (call.model for call in checked_cases)
+    assert torch.equal(first.module.conv.weight, second.module.conv.weight)
+
+
+@pytest.mark.parametrize(
+    ("file", "imports"),
+    [
+        ("my dïr/net-v1.2.py", "from beside import good"),
+        ("my dïr/random.py", "from models import good"),
+        ("package/net.py", "from .beside import good"),
+    ],
+)
+def test_files_as_projects_have_them(command, checked_cases, file, imports):
+    random = sys.modules["random"]
+    Path(file).parent.mkdir()
+    Path(file).write_text(f"{imports}\nif __name__ == '__main__': raise SystemExit(3)")
+    Path(file).with_name("beside.py").write_text(MODELS)
+    if file.startswith("package"):
+        Path("package/__init__.py").touch()
+    assert command(f"{file}:good", *ONCE).status == 0
+    assert sys.modules["random"] is random
+
+
+@pytest.fixture
+def bad_files(command):
+    torch.save(Conv().state_dict(), "checkpoint.pt2")
+    np.save("whole.npy", image().numpy())
+    np.save("objects.npy", np.array([print]), allow_pickle=True)
+    Path("cut.pt2").write_bytes(Path("checkpoint.pt2").read_bytes()[:-30])
+    Path("cut.npy").write_bytes(Path("whole.npy").read_bytes()[:-30])
+    Path("syntax.py").write_text("def good(:\n")
+    for name in ("empty.pt2", "model.onnx", "model.pte"):
+        Path(name).touch()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.pt2", "Cannot read absent.pt2: No such file"),
+        ("absent.pte", "Cannot read absent.pte: No such file"),
+        ("absent.py:good", "Cannot read absent.py: No such file"),
+        (".", "Is a directory"),
+        ("model.onnx", "is not a .pt2, a .pte or a file.py:function"),
+        ("empty.pt2", "is truncated, or not a .pt2"),
+        ("cut.pt2", "is truncated, or not a .pt2"),
+        ("checkpoint.pt2", "cannot load checkpoint.pt2"),
+        ("model.pte", "is not an ExecuTorch .pte"),
+        ("models.py", "as in models.py:build"),
+        ("models.py:goood", "Did you mean 'good'"),
+        ("models.py:only_a_model", "must return (model, inputs), not Conv"),
+        ("models.py:broken", "at models.py:5: OSError: no weights"),
+        ("models.py:exits", "SystemExit"),
+        ("syntax.py:good", "Importing syntax.py raised: SyntaxError"),
+        ("models.py:good --calibration=absent.npy", "Cannot read absent.npy"),
+        ("models.py:good --calibration=cut.npy", "not a whole .npy"),
+        ("models.py:good --calibration=objects.npy", "not a whole .npy"),
+        ("models.py:good --target=ethos-u85", "Did you mean 'ethos-u85-128'"),
+        ("models.py:good --layouts=", "nothing would be checked"),
+        ("models.py:good --max-sram=-1", "--max-sram must be a number, 0 or more"),
+        ("models.py:good --timeout=0", "--timeout must be above 0"),
+        ("models.py:good --json=models.py", "would overwrite models.py"),
+        ("models.py:good --html=/proc/report", "--html: cannot write"),
+        ("models.py:good --cache-dir=models.py", "--cache-dir: cannot write"),
+        ("model.pte --max-cycles=1", "--max-cycles does not apply to a .pte"),
+        ("model.pte --layouts=given", "--layouts does not apply to a .pte"),
+    ],
+)
+def test_misuse_gets_one_line(command, bad_files, checked_cases, arguments, message):
+    done = command(*arguments.split(), "--target", U55)
+    assert (done.status, done.out, checked_cases) == (2, "", [])
+    (line,) = done.err.splitlines()
+    assert message in line
+    assert Path("models.py").read_text() == MODELS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs a target: add --target"),
+        ("--target=xnnpack --max-cycle=1", "unrecognized arguments"),
+        ("--target=xnnpack --allow=aten.sort", "as in aten.argmax=1"),
+        ("--target=xnnpack --memory-mode=Sram_Only", "needs an Ethos-U"),
+    ],
+)
+def test_bad_options(command, arguments, message):
+    done = command("models.py:good", *arguments.split())
+    assert done.status == 2
+    assert message in done.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("--help", 0, "pytest-delegation COMMAND --help"),
+        ("check --help", 0, "Loading one can run code"),
+        ("check absent.pt2 --target xnnpack", 2, "Cannot read absent.pt2"),
+    ],
+)
+def test_help_and_slips_import_neither_torch_nor_pytest(tmp_path, arguments, status, text):
+    command = [sys.executable, "-X", "importtime", "-m", "pytest_delegation", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pytest_delegation.cli" in imported
+    assert not imported & {"torch", "executorch", "numpy", "pytest"}
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
+
+
+@pytest.mark.real
+def test_pt2_then_its_pte(command):
+    torch.export.save(torch.export.export(Sorts(), (image(),)), "model.pt2")
+    done = command("model.pt2", *ONCE, "--artifacts=kept")
+    assert done.status == 1
+    assert "return torch.sort(self.conv(x)).values" in done.out
+
+    (pte,) = map(str, Path("kept").glob("*/model.pte"))
+    assert command(pte, "--target", U55).status == 1
+    allowed = (pte, "--target", U55, "--allow=aten.sort=1")
+    done = command(*allowed)
+    assert done.status == 0
+    assert "Its numbers were not compared." in done.out
+    assert command(*allowed, "--target=ethos-u85-128", "--json=r.json").status == 1
+    assert [case["status"] for case in report()["cases"]] == ["delegated", "fallback"]
+    assert "over_budget" in command(*allowed, "--max-delegates=0").out
+    assert command(*allowed, "--memory-mode=Shared_Sram").status == 0
+    assert "the NPU's scratch arena" in command(*allowed, "--max-ram=9").out
+    assert "max_scratch_size: limit 9" in command(*allowed, "--max-scratch-size=9").out
+    assert "=Shared_Sram" in command(*allowed, "--memory-mode=Sram_Only").out
+    assert "accepts no conversion" in command(*allowed, "--quantized-io").out
+
+    Path("cut.pte").write_bytes(Path(pte).read_bytes()[:600])
+    done = command("cut.pte", "--target", U55)
+    assert (done.status, len(done.err.splitlines())) == (2, 1)
+    assert "truncated or damaged" in done.err
+
+
+@pytest.mark.real
+def test_only_a_cache_dir_outlasts_the_run(command):
+    def first_word(*options):
+        return command("models.py:good", *ONCE, *options).out.split()[0]
+
+    assert first_word() == "delegated"
+    assert {path.name for path in Path().iterdir()} <= {"models.py", "__pycache__"}
+    assert [first_word("--cache-dir=cache") for _ in range(2)] == ["delegated", "delegated*"]
+
+
+@pytest.mark.parametrize("flag", ["--json", "--markdown", "--html"])
+def test_a_report_replaces_no_file_of_the_users(command, flag):
+    Path("index.html").write_text("<!DOCTYPE html><p>Ours")
+    for misspelt in ((), ("--no-such-flag",)):
+        assert command("models.py:good", *ONCE, flag, "index.html", *misspelt).status == 2
+        assert Path("index.html").read_text() == "<!DOCTYPE html><p>Ours"

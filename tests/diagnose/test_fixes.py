@@ -1,0 +1,200 @@
+"""What is tried for a failure, when, and what is said of it."""
+
+import pytest
+import torch
+from torch import nn
+
+import plain_recipe
+from pasting import load, pasted
+from pytest_delegation import run_case
+from pytest_delegation.diagnose.fixes import find
+from pytest_delegation.diagnose.rewrites import Rewrite
+from support import describe_failure
+from tiny_models import Conv, Sorts, image
+
+pytestmark = pytest.mark.plumbing
+
+UNET = """\
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+class Up(nn.Module):
+    def forward(self, x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(3, 4, 3, padding=1))
+        self.up = nn.Sequential(Up(), Up(), nn.Conv2d(4, 4, 3, padding=1))
+        self.head = nn.Conv2d(7, 2, 1)
+
+    def forward(self, x):
+        y = self.up(self.down(x))
+        return self.head(torch.cat([x, torch.relu(y)], 1))
+
+torch.manual_seed(0)
+model = UNet().eval()
+"""
+
+
+class Squares(Conv):
+    def forward(self, x):
+        return self.conv(x).square()
+
+
+class SquaresAndSorts(Conv):
+    def forward(self, x):
+        return self.conv(x).square().sort().values
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """The targets of all cases and variants that were judged."""
+    targets, judge_case = [], run_case.judge_case
+
+    def counted(findings, model, case):
+        targets.append(case.target.id)
+        return judge_case(findings, model, case)
+
+    monkeypatch.setattr(run_case, "judge_case", counted)
+    return targets
+
+
+@pytest.fixture
+def no_settings(monkeypatch):
+    monkeypatch.setattr(find, "settings_for", lambda failed: [])
+
+
+def helpful(result):
+    return [fix for fix in result.fixes if fix.helps]
+
+
+def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
+    model, x = load(UNET, tmp_path).model, torch.randn(1, 3, 8, 8)
+    before = model(x)
+    failure = check(model, x, fixes=True)
+    assert failure.status == "fallback"
+    assert [(fix.summary.split()[0], fix.status) for fix in helpful(failure)] == [
+        ("avg_pool2d", "delegated"),
+        ("upsample_bilinear2d", "delegated"),
+        ("relu", "delegated"),
+    ]
+    assert type(model.down[0]) is nn.AvgPool2d
+    assert torch.equal(model(x), before)
+    text = describe_failure(failure)
+    assert "+ return self.head(torch.cat([x, y.clamp(min=0)], 1))" in text
+    assert check(load(pasted(text, UNET), tmp_path).model, x).status == "delegated"
+
+
+def test_what_remains_is_named(check):
+    text = describe_failure(check(SquaresAndSorts(), image(), fixes=True))
+    assert "Tried, and it mends a part:" in text
+    assert "+ return square_as_product(self.conv(x)).sort().values" in text
+    assert "What remains:\n          on the CPU: aten.sort.default in SquaresAndSorts" in text
+    assert 'Tried, and no help: target="ethos-u85-256" (2 CPU ops).' in text
+
+
+def test_a_mended_model_is_held_to_the_budgets(check, no_settings):
+    (fix,) = check(Squares(), image(), fixes=True, max_cycles=1).fixes
+    assert (fix.helps, fix.status) == (True, "over_budget")
+    assert fix.remaining == (f"over max_cycles by {fix.cycles - 1:,}",)
+
+
+def test_a_rewrite_that_changes_the_floats_is_never_lowered(
+    check, make_session, monkeypatch, lowered, no_settings
+):
+    wrong = Rewrite(lambda op: "x * x * 1.01", "nearly", ("square",))
+    monkeypatch.setattr("pytest_delegation.diagnose.fixes.edits.REWRITES", [wrong])
+    assert check(Squares(), image(), fixes=True, session=make_session()).fixes == ()
+    assert len(lowered) == 1
+
+
+def test_a_passing_check_tries_nothing(check, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.run_case.diagnose", None)
+    assert check(Conv(), image(), fixes=True, shrink=True).status == "delegated"
+
+
+def test_alike_failures_and_later_runs_share_what_was_tried(
+    check, make_session, tmp_path, lowered, no_settings
+):
+    model, x, first_run = Squares(), image(), make_session(tmp_path)
+    first = check(model, x, fixes=True, session=first_run)
+    assert (len(lowered), first.fixes[0].status) == (2, "delegated")
+    other = check(model, x, layout="contiguous", fixes=True, session=first_run)
+    assert "Tried in the layout given, and it passes:" in describe_failure(other)
+    later = check(model, x, fixes=True, session=make_session(tmp_path))
+    assert (len(lowered), other.fixes, later.fixes) == (4, first.fixes, first.fixes)
+    stricter = check(model, x, fixes=True, session=first_run, max_cycles=1)
+    assert stricter.fixes[0].status == "over_budget"
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_TRIALS", 0), ("SECONDS", -1)])
+def test_trying_stops_at_its_limit_and_a_later_run_tries_again(
+    check, make_session, tmp_path, monkeypatch, lowered, no_settings, limit, value
+):
+    model, x = Squares(), image()
+    with monkeypatch.context() as patch:
+        patch.setattr(find, limit, value)
+        stopped = check(model, x, fixes=True, session=make_session(tmp_path))
+    assert (len(lowered), stopped.fixes) == (1, ())
+    assert "Trying stopped at its limit." in describe_failure(stopped)
+    assert check(model, x, fixes=True, session=make_session(tmp_path)).fixes
+
+
+def test_a_bug_in_trying_leaves_the_diagnosis(check, monkeypatch):
+    monkeypatch.setattr(find, "settings_for", None)
+    result = check(Sorts(), image(), fixes=True, max_delegates=7)
+    assert result.status == "fallback"
+    assert "This is a bug in pytest-delegation" in result.warnings[-1]
+
+
+def test_the_users_own_function_lowers_the_mended_model(check):
+    def lower(model, inputs):
+        return plain_recipe.lower(model.eval(), inputs, "ethos-u55-128")
+
+    (fix,) = check(Squares().train(), image(), lower=lower, fixes=True).fixes
+    assert (fix.summary, fix.status) == ("square as a product", "delegated")
+
+
+def test_an_exported_program_gets_fixes_too(check, no_settings):
+    program = torch.export.export(nn.Sequential(Conv(), nn.AvgPool2d(4)), (image(),))
+    (fix,) = check(program, None, fixes=True).fixes
+    assert "model.get_submodule('1').__class__ = SmallerPools" in fix.code
+
+
+def test_another_npu_is_named_if_it_passes(check):
+    class Signs(Conv):
+        def forward(self, x):
+            return self.conv(x) * torch.where(x[:, :1] > 0, x[:, 1:2], x[:, 2:])
+
+    (fix,) = check(Signs(), image(), fixes=True).fixes
+    assert (fix.kind, fix.code, fix.status) == ("setting", 'target="ethos-u85-256"', "delegated")
+
+
+def test_a_float_model_is_tried_quantized_and_not_rewritten(check):
+    (fix,) = check(nn.Sequential(Conv(), nn.ReLU()), image(), quantize=False, fixes=True).fixes
+    assert (fix.code, fix.status) == ("quantize=True", "delegated")
+
+
+def test_integer_inputs_are_tried_for_ram(check):
+    model, x = Conv(), image()
+    limit = check(model, x).memory.ram_bytes - 1
+    (fix,) = check(model, x, max_ram=limit, fixes=True).fixes
+    assert (fix.code, fix.status) == ("quantized_io=True", "delegated")
+    assert fix.ram_bytes < limit
+
+
+def test_sixteen_bits_are_tried_for_accuracy(check):
+    class Faint(Conv):
+        def forward(self, x):
+            return torch.cat([x * 2000, self.conv(x)], 1)
+
+    model, x = Faint(), image()
+    failure = check(model, x, fixes=True)
+    (fix,) = failure.fixes
+    assert (failure.status, fix.status) == ("degraded", "delegated")
+    names = {}
+    exec("\n".join([*fix.definitions, f"options = dict({fix.code})"]), names)
+    assert check(model, x, **names["options"]).status == "delegated"

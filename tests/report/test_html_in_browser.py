@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import get_args
 
 import pytest
 
@@ -92,7 +91,9 @@ def every_status():
         *(against(costing(), costing(long_name, n, 3000, reused=True)) for n in LAYOUT_NAMES),
         against(costing(), costing("test_passes", cycles=1000, warnings=("Proves little.",))),
         against(None, costing("test_new")),
-        against(costing(), replace(large, status="mismatch", budgets=budgets, kernels=("k" * 70,))),
+        against(
+            costing(), replace(large, status=Status.MISMATCH, budgets=budgets, kernels=("k" * 70,))
+        ),
         costing("test_over", status="over_budget", budgets=budgets, **failed),
         costing("test_lossy", status="degraded", accuracy=accuracy(1.0), shortfalls=low, **failed),
         fallback("test_cpu", model="M" * 60, nodeid="t.py::test_cpu", target="board_" * 12),
@@ -151,7 +152,7 @@ def test_a_phone_shows_results_with_their_layouts_at_once(show):
 
 def test_every_status_is_marked_and_failures_come_first(show):
     page = show(RUNS["failed"])
-    assert {entry.status for entry in RUNS["failed"].entries} == set(get_args(Status))
+    assert {entry.status for entry in RUNS["failed"].entries} == set(Status)
     flags = page.locator(".matrix tbody tr").evaluate_all(
         "rows => rows.map(row => row.innerText.startsWith('Failed'))"
     )

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from installed import EXECUTORCH
 from mlperf_tiny import ResNet8, initialised
 from pytest_delegation import DelegationError
 from small_models import (
@@ -20,8 +19,8 @@ from small_models import (
 pytestmark = pytest.mark.fully_delegated(target="ethos-u55-128", layouts=["contiguous"])
 
 
-def fails(reason, when=True):
-    return pytest.mark.xfail(when, reason=reason, raises=DelegationError, strict=True)
+def fails(reason):
+    return pytest.mark.xfail(reason=reason, raises=DelegationError, strict=True)
 
 
 @pytest.mark.fully_delegated(layouts=["channels_last"])
@@ -73,6 +72,5 @@ def test_xnnpack_pooling(delegation):
 
 
 @pytest.mark.fully_delegated(target="xnnpack")
-@fails("this release leaves flatten outside XNNPACK", when=EXECUTORCH < (1, 3))
 def test_xnnpack_pooling_mended(delegation):
     delegation.check(KeywordSpotter(channels=3).eval(), torch.randn(1, 3, 49, 10))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from installed import EXECUTORCH
 from tiny_models import image
 
 pytestmark = pytest.mark.plumbing
@@ -76,6 +77,10 @@ def test_cold_warm_and_uncached_findings_agree(check, make_session, seed):
     model, x = nn.Sequential(*(LAYERS[name]() for name in layers)).eval(), image()
     # The first value is the likeliest, so that many models get through all stages.
     shared = {name: draw.choice([values[0], *values]) for name, values in SETTINGS.items()}
+    # With these values both checks might fail in a stage, and then nothing would be compared.
+    shared["default_dtype"] = torch.float32
+    if shared["target"] == "xnnpack":
+        shared["quantized_io"] = False
     varied = list(SETTINGS)[seed % len(SETTINGS)]
     pair = [shared | {varied: value} for value in draw.sample(SETTINGS[varied], 2)]
 
@@ -89,6 +94,8 @@ def test_cold_warm_and_uncached_findings_agree(check, make_session, seed):
     # Only a float32 model under another default dtype may fail in a stage.
     for chosen, result in zip(pair, warm, strict=True):
         assert result.reused or (result.error and chosen["default_dtype"] == torch.float64)
+    if EXECUTORCH < (1, 6) and all(result.error for result in expected):
+        pytest.skip("this release cannot lower the model that was drawn")
     assert any(result.reused and not result.error for result in warm)
     for results in (cold, warm):
         assert [replace(result, reused=False) for result in results] == expected

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import plain_recipe
+from installed import EXECUTORCH
 from pasting import load, pasted
 from pytest_delegation import run_case
 from pytest_delegation.diagnose.fixes import find
@@ -71,6 +72,7 @@ def helpful(result):
     return [fix for fix in result.fixes if fix.helps]
 
 
+@pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases need other fixes")
 def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
     model, x = load(UNET, tmp_path).model, torch.randn(1, 3, 8, 8)
     before = model(x)

@@ -60,6 +60,7 @@ def test_exactly_the_needed_items_are_kept_in_few_tries(count, data):
     assert len(tries) <= (14 if len(needed) == 1 else 60)
 
 
+@pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases refuse the empty slice")
 @pytest.mark.plumbing
 @depths
 def test_a_crash_of_vela_shrinks(check, depth):

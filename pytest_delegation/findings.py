@@ -374,6 +374,12 @@ class Facts:
     def wrong_layer(self) -> Divergence | None:
         return self.numerics.first_divergence if self.numerics else None
 
+    @property
+    def wrong_outputs(self) -> list[Comparison]:
+        """The comparisons that are faults, one for each output and sample."""
+        comparisons = self.numerics.comparisons if self.numerics else ()
+        return [comparison for comparison in comparisons if comparison.is_fault]
+
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=(*self.warnings, *warnings))
 

@@ -200,14 +200,13 @@ class Result(Facts):
 
 def failure_identity(result: Result) -> object:
     """Equal for failures that need to be read only once, whatever their layouts."""
-    comparisons = result.numerics.comparisons if result.numerics else ()
     layer = result.wrong_layer
     against = result.baseline if result.status == Status.REGRESSED else None
     return (
         (result.model, result.target, result.status, result.error, result.layout_is_cause),
         result.unwanted_ops,
         result.faults_to_mend,
-        frozenset(comparison.output for comparison in comparisons if comparison.is_fault),
+        frozenset(comparison.output for comparison in result.wrong_outputs),
         layer and (layer.op, layer.module, layer.source),
         tuple(budget for budget in result.budgets if budget.excess),
         tuple(missed.name for missed in result.shortfalls),

@@ -39,7 +39,6 @@ def write_repro(
     # This goes through memory, because torch reports a full disk as a RuntimeError.
     torch.save([compared[name].arguments() for name in names], inputs := io.BytesIO())
     (folder / "inputs.pt").write_bytes(inputs.getvalue())
-    comparisons = result.numerics.comparisons if result.numerics else ()
     layer = result.wrong_layer
     script = template(target.traits.repro_template).render(
         result=result,
@@ -51,8 +50,8 @@ def write_repro(
         cpu_ops=sorted({op.op for op in result.unwanted_ops}),
         limits={
             (names.index(c.sample), c.output): c.limit_steps * c.step_size
-            for c in comparisons
-            if c.is_fault and c.sample in names
+            for c in result.wrong_outputs
+            if c.sample in names
         },
         layer=layer,
         layer_sample=names.index(layer.sample) if layer and layer.sample in names else None,
@@ -69,8 +68,5 @@ def _size_ranges(saved: bytes) -> SizeRanges:
 
 def _wrong_samples(result: Result, compared: Collection[str]) -> list[str]:
     """The samples that came out wrong, the worst first, less later calls of a stateful program."""
-    if result.numerics is None:
-        return []
-    faults = [c for c in result.numerics.comparisons if c.is_fault]
-    found = [result.numerics.first_divergence, *sorted(faults, key=lambda c: -c.max_steps)]
+    found = [result.wrong_layer, *sorted(result.wrong_outputs, key=lambda c: -c.max_steps)]
     return [each.sample for each in found if each and each.sample in compared]

@@ -23,13 +23,13 @@ def mismatches(result: Result) -> Iterator[list[str]]:
             f"To keep it, {how_to_keep_values(result.lost_initial_values)}.",
         ]
     if result.numerics and not result.numerics.matches:
-        yield from _wrong_numbers(result.numerics)
+        yield from _wrong_numbers(result.numerics, result.wrong_outputs)
 
 
-def _wrong_numbers(numerics: Numerics) -> Iterator[list[str]]:
+def _wrong_numbers(numerics: Numerics, outputs: list[Comparison]) -> Iterator[list[str]]:
     if numerics.first_divergence:
         yield _divergence(numerics.first_divergence)
-    faults = sorted((c for c in numerics.comparisons if c.is_fault), key=lambda c: c.max_steps)
+    faults = sorted(outputs, key=lambda c: c.max_steps)
     worst = {comparison.output: comparison for comparison in faults}
     for output in sorted(worst)[:_MAX_OUTPUTS]:
         yield _wrong_output(worst[output], numerics.runner)

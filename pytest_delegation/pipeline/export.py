@@ -54,11 +54,12 @@ def export(model: ModelUnderTest, case: Case, session: Session, files: StageFile
     _require_fitting_recipe(program, model.recipe)
     require_float_model(model, case, program)
     files.keep_program("exported", program)
-    needs_quantizing = model.recipe.quantize and not is_quantized(program)
+    came_quantized = is_quantized(program)
+    needs_quantizing = model.recipe.quantize and not came_quantized
     return Exported(
         program=program,
         needs_quantizing=needs_quantizing,
-        ends_up_quantized=needs_quantizing or is_quantized(program),
+        ends_up_quantized=needs_quantizing or came_quantized,
         mode_blocks=mode_blocks(program, root) if needs_quantizing else {},
         findings=Findings(warnings=(*warnings, *_unbounded_dims(program))),
     )

@@ -64,11 +64,11 @@ class Delegation:
     @property
     def target(self) -> str:
         """The target, as in the test's id."""
-        return self._marked_test.case.target.id
+        return self._marked_test.require_case().target.id
 
     @property
     def layout(self) -> str:
-        return self._marked_test.case.layout
+        return self._marked_test.require_case().layout
 
     @_misuse_reported
     def check(

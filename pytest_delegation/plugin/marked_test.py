@@ -57,10 +57,6 @@ class MarkedTest:
         if baseline and self._cases:
             self._against_baseline = baseline.comparison(item, self._options, self.results)
 
-    @property
-    def case(self) -> Case:
-        return self.require_case()
-
     def require_case(self) -> Case:
         if not self._cases:
             raise DelegationSetupError(self._misuse)
@@ -91,7 +87,9 @@ class MarkedTest:
     def _checked_programs(self) -> list[Result]:
         """What `assert_fully_delegated` found in the body, for the target of this case."""
         in_body = self.results[self._results_before_body :]
-        return [r for r in in_body if r.layout is None and r.target == self.case.target.id]
+        return [
+            r for r in in_body if r.layout is None and r.target == self.require_case().target.id
+        ]
 
     def seed(self) -> None:
         """Seed once, after wider-scoped fixtures and before the test's own."""
@@ -176,13 +174,13 @@ class MarkedTest:
 
     def note_setup_error(self, error: DelegationSetupError, model: object) -> None:
         self._undecided = error
-        case, name = self.case, type(model).__name__
+        case, name = self.require_case(), type(model).__name__
         self.results.append(
             unchecked_result(error, target=case.target.id, layout=case.layout, model=name)
         )
 
     def _next_case(self) -> Case:
-        case = self.case
+        case = self.require_case()
         name = key_of(self._item.nodeid, case.target.id, len(self.results)).test
         # Nobody reads the fixes of a failure that is expected.
         fixes = case.options.fixes and not _is_xfail(self._item)

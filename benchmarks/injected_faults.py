@@ -21,7 +21,7 @@ from one_case import ROOT, check_once, open_session  # isort: split
 from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation import run_case
 from pytest_delegation.backends.ethos_u import lowering
-from pytest_delegation.backends.ethos_u.tosa_model import _listed
+from pytest_delegation.backends.ethos_u.tosa_graph import _listed
 from pytest_delegation.graphs.sources import place_of
 from pytest_delegation.numerics.tolerance import with_numerics
 

@@ -142,6 +142,33 @@ class Numerics:
     first_divergence: Divergence | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProgramRun:
+    """The run of the serialized `.pte`, against the lowered graph. Any difference is a fault."""
+
+    runner: str
+    samples: int = 0
+    # How many operations the NPU ran in one call.
+    npu_operations: int = 0
+    # None if it could not be run. `problem` then says why.
+    matches: bool | None = None
+    # Of the first delegate call that is wrong. None where no steps could be counted.
+    max_steps: int | None = None
+    problem: str | None = None
+    # The commands of a delegate, or the rest of the file around them.
+    at_fault: Literal["commands", "file"] | None = None
+    # With a simulator: whether that gave the same outputs as this run.
+    simulator_agrees: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompilerFault(Place):
+    """The op at which the device's compiler first goes wrong."""
+
+    # What the manual's list of known faults calls it.
+    known_as: str | None = None
+
+
 @dataclass(frozen=True)
 class Distances:
     """How far the elements of a tensor are off, in just the detail that any limit needs."""
@@ -324,6 +351,8 @@ class Facts:
     device_faults: tuple[DeviceFault, ...] = ()
     error: StageError | None = None
     numerics: Numerics | None = None
+    program_run: ProgramRun | None = None
+    compiler_fault: CompilerFault | None = None
     accuracy: Accuracy | None = None
     estimates: Estimates | None = None
     layers: tuple[LayerCost, ...] = ()
@@ -379,6 +408,12 @@ class Facts:
         """The comparisons that are faults, one for each output and sample."""
         comparisons = self.numerics.comparisons if self.numerics else ()
         return [comparison for comparison in comparisons if comparison.is_fault]
+
+    @property
+    def wrong_run(self) -> ProgramRun | None:
+        """The run of the `.pte`, if it shows a fault. A simulator that disagrees knows better."""
+        run = self.program_run
+        return run if run and run.matches is False and run.simulator_agrees is not False else None
 
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=(*self.warnings, *warnings))

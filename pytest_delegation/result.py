@@ -208,6 +208,7 @@ def failure_identity(result: Result) -> object:
         result.faults_to_mend,
         frozenset(comparison.output for comparison in result.wrong_outputs),
         layer and (layer.op, layer.module, layer.source),
+        (result.wrong_run and result.wrong_run.at_fault, result.compiler_fault),
         tuple(budget for budget in result.budgets if budget.excess),
         tuple(missed.name for missed in result.shortfalls),
         (result.lost_buffer_updates, result.lost_initial_values),

@@ -96,7 +96,7 @@ def _status(
         return Status.FALLBACK
     lost_state = findings.lost_buffer_updates or findings.lost_initial_values
     has_wrong_numbers = findings.numerics and not findings.numerics.matches
-    if findings.device_faults or lost_state or has_wrong_numbers:
+    if findings.device_faults or lost_state or has_wrong_numbers or findings.wrong_run:
         return Status.MISMATCH
     if missed:
         return Status.DEGRADED

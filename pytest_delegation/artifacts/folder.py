@@ -17,6 +17,7 @@ _MAX_NAME_BYTES = 150
 _OUR_FILES = re.compile(
     r"model\.pte|graph_(exported|quantized|lowered|serialized)\.txt|failure\.txt"
     r"|(delegate_\d+|last_given_to_vela)\.tosa|vela\.(log|ini)|fvp\.log|expected_layer\.npy"
+    r"|wrong_call\.(json|npz)|npu\.zip|commands\.txt"
     r"|repro\.py|program\.pt2|inputs\.pt|(partitioner_\d+|quantizer)\.pickle"
 )
 

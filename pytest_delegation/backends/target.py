@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from ..findings import DelegateMemory, Findings
+from ..findings import DelegateMemory, Findings, ProgramRun
 from ..options import LAYOUT_NAMES, Options
 from ..placement.roles import Delegate
 
@@ -34,6 +34,35 @@ class OpCost:
     weight_bytes: int
 
 
+@dataclass(frozen=True)
+class Miscompiled:
+    """The node at which the device's compiler goes wrong."""
+
+    node: Node
+    # What the compiler calls it. A report prefers the name of the function that the user called.
+    name: str
+    known_as: str | None
+
+
+@dataclass(frozen=True)
+class FileSample:
+    name: str
+    inputs: list[Any]
+    # The model has not run on it, so it may be invalid.
+    is_made_up: bool = False
+
+
+@dataclass(frozen=True)
+class FileRun:
+    """What running the `.pte` itself has shown of its delegates."""
+
+    run: ProgramRun
+    # By the names of the samples on which it got to its end.
+    outputs: Mapping[str, list[Any]] = field(default_factory=dict)
+    miscompiled: Miscompiled | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lowered:
     """What a backend made of a program. With an `error`, as much as it had made by then."""
@@ -46,6 +75,10 @@ class Lowered:
     # The device's operations, in the order in which they run.
     costs: Sequence[OpCost] = ()
     run_on_host: Runner | None = None
+    # For a backend whose `run_on_host` runs a graph in the place of the compiled delegates.
+    run_file: Callable[[Serialized, Sequence[FileSample]], FileRun] | None = None
+    # A fault of the compiler that shows without running anything.
+    miscompiled: Miscompiled | None = None
     # If this gives a reason, the program is not run, and a warning says so.
     why_not_run: Callable[[], str | None] = lambda: None
     # The tools' inputs and logs, by the names that they get among the artifacts.

@@ -146,6 +146,8 @@ def fails_alike(whole: Result, part: Result) -> bool:
         return wanted[0] in found if wanted else part.status == Status.FALLBACK and not found
     if faults := whole.faults_to_mend:
         return (faults[0].title, faults[0].kind) in [(f.title, f.kind) for f in part.device_faults]
+    if whole.wrong_run and not whole.wrong_layer:
+        return part.wrong_run is not None
     # Any wrong layer will do: in the whole, a fault may show only a few layers after its cause.
     is_wrong = part.status == Status.MISMATCH and not part.device_faults
     return is_wrong and _lost_state(whole) == _lost_state(part)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from ..case import Case
 from ..errors import InternalError
-from ..findings import TransientError
+from ..findings import CompilerFault, TransientError
 from ..inputs.example import Inputs
 from ..isolation.blame import bugs_as_internal_errors
 from ..model import ModelUnderTest
 from ..pipeline.files import StageFiles
-from ..result import Result, Status
+from ..result import Result, Shrunk, Status
 from .failure import FailedCase
 from .fixes.find import with_fixes
 from .shrink import smallest_part
@@ -22,14 +22,31 @@ def diagnose(failed: FailedCase, files: StageFiles, *, find_causes: bool) -> Res
     result, options = failed.result, failed.case.options
     try:
         with bugs_as_internal_errors():
-            if options.shrink and failed.exported and (part := smallest_part(failed)):
-                result = replace(result, shrunk=part.described)
-                files.narrow_to(part.model, part.case)
+            shrinks = options.shrink or _lacks_its_place(result)
+            if shrinks and failed.exported and (part := smallest_part(failed)):
+                result = _with_part(result, part.described)
+                failed = replace(failed, result=result)
+                if options.shrink:
+                    files.narrow_to(part.model, part.case)
             if options.fixes and failed.exported:
                 result = with_fixes(result, failed)
     except InternalError as error:
         # The verdict stands, and is worth more to the user than our traceback alone.
         return result.with_warnings(f"Looking further into the failure crashed. {error}")
+    return result
+
+
+def _lacks_its_place(result: Result) -> bool:
+    """Whether the commands are wrong, and the tensors that they wrote do not show where."""
+    is_miscompiled = result.wrong_run is not None and result.wrong_run.at_fault == "commands"
+    return is_miscompiled and result.status == Status.MISMATCH and not result.compiler_fault
+
+
+def _with_part(result: Result, part: Shrunk) -> Result:
+    result = replace(result, shrunk=part)
+    # Without its last op, the part is compiled rightly.
+    if _lacks_its_place(result) and not part.cut_short:
+        return replace(result, compiler_fault=CompilerFault(**vars(part.places[-1])))
     return result
 
 

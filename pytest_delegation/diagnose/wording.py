@@ -105,7 +105,7 @@ def shrinking(result: Result) -> list[str]:
 
 def _names_no_op(result: Result) -> bool:
     # A finished program has no layout, and cannot be cut.
-    if result.layout is None or result.cpu_ops:
+    if result.layout is None or result.cpu_ops or result.compiler_fault:
         return False
     if error := result.error:
         is_lowering = error.stage in ("quantize", "lower", "serialize", "numerics")
@@ -131,7 +131,10 @@ def what_remains(result: Result) -> tuple[str, ...]:
     if error := result.error:
         lines.append(f"an error in stage {error.stage}: {error.message.splitlines()[0]}")
     lines += [f"would not work: {fault.title}" for fault in result.faults_to_mend]
-    if layer or (result.status == Status.MISMATCH and not result.device_faults):
+    if result.wrong_run and not layer:
+        fault = result.compiler_fault
+        lines.append(f"compiled wrongly, first at {fault.title}" if fault else "compiled wrongly")
+    elif layer or (result.status == Status.MISMATCH and not result.device_faults):
         lines.append(f"wrong numbers, first at {layer.title}" if layer else "wrong numbers")
     if result.status == Status.FALLBACK and not lines:
         lines.append(nothing_runs(result))
@@ -178,6 +181,8 @@ def deciding_figure(failure: Result, tried: Result) -> str | None:
         return f"{counted(len(tried.faults_to_mend), 'step')} that would not work"
     if tried.numerics and not tried.numerics.matches:
         return f"{counted((tried.wrong_layer or tried.numerics).max_steps, 'step')} off"
+    if tried.wrong_run:
+        return "compiled wrongly"
     if tried.status == Status.FALLBACK:
         return nothing_runs(tried)
     return None if tried.passed else f"status {tried.status}"

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from executorch.exir import schema
+from executorch.exir._serialize._cord import Cord
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
+from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
 from ..errors import DamagedProgram
-from ..findings import ProgramTensor
+from ..findings import DEQUANTIZE_OPS, QUANTIZE_OPS, ProgramTensor
 from ..inputs.example import dtype_name
 from ..isolation.blame import is_from_outside
 from .flatc import flatc_found
@@ -34,14 +36,44 @@ def unbundled(data: bytes) -> bytes:
     return program
 
 
-def deserialize(data: bytes) -> Any:
+@dataclass(frozen=True)
+class File:
+    """All that a `.pte` and its `.ptd` files hold."""
+
+    program: Any
+    # What the buffers start with, by their tensors' `data_buffer_idx`.
+    initial_values: Sequence[bytes]
+    named_data: Mapping[str, bytes]
+
+    def stored_bytes(self, tensor: Any) -> bytes | None:
+        """A constant's values, or those that a buffer starts with."""
+        extra = tensor.extra_tensor_info
+        if extra and extra.location:
+            if extra.fully_qualified_name not in self.named_data:
+                raise DamagedProgram(f"{extra.fully_qualified_name} is in none of its .ptd files")
+            return self.named_data[extra.fully_qualified_name][: size_of(tensor)]
+        if tensor.allocation_info and tensor.data_buffer_idx:
+            _require_within(self.initial_values, [tensor.data_buffer_idx])
+            return self.initial_values[int(tensor.data_buffer_idx)][: size_of(tensor)]
+        return constant_bytes(self.program, tensor)
+
+
+def open_file(data: bytes, ptds: Sequence[bytes] = ()) -> File:
     """Parse and validate a `.pte`. An error while reading the result is then a bug of ours."""
+    named_data = {}
     with flatc_found(), _damaged_if_refused():
-        program = deserialize_pte_binary(data).program
-    _require_present(program.execution_plan)
-    for plan in program.execution_plan:
-        _require_whole(program, plan)
-    return program
+        file = deserialize_pte_binary(data)
+        if store := file.named_data:
+            named_data = {key: store.buffers[at.buffer_index] for key, at in store.pte_data.items()}
+        for ptd in ptds:
+            held = FlatTensorSerializer().deserialize(Cord(ptd))
+            named_data |= {
+                key: held.buffers[at.buffer_index] for key, at in held.named_data.items()
+            }
+    _require_present(file.program.execution_plan)
+    for plan in file.program.execution_plan:
+        _require_whole(file.program, plan)
+    return File(file.program, [each.storage for each in file.mutable_data or ()], named_data)
 
 
 @contextmanager
@@ -130,6 +162,26 @@ def expanded(plan: Any, indices: Sequence[int]) -> list[int]:
         is_list = isinstance(value, schema.TensorList | schema.OptionalTensorList)
         found += [item for item in value.items if item >= 0] if is_list else [index]
     return found
+
+
+def op_of(plan: Any, call: Any) -> str:
+    """A kernel's name, with a dot after its namespace as in a graph."""
+    return kernel_name(plan.operators[call.op_index]).replace("::", ".")
+
+
+def names_at_the_boundary(plan: Any) -> dict[int, str]:
+    """Name the values that are the method's inputs and outputs, converted or not."""
+    inputs = {index: f"input {n}" for n, index in enumerate(plan.inputs)}
+    outputs = {index: f"output {n}" for n, index in enumerate(plan.outputs)}
+    names = outputs | inputs
+    for call in instructions(plan):
+        if isinstance(call, schema.KernelCall):
+            source, result = call.args[0], call.args[-1]
+            if op_of(plan, call).startswith(QUANTIZE_OPS) and source in inputs:
+                names[result] = inputs[source]
+            elif op_of(plan, call).startswith(DEQUANTIZE_OPS) and result in outputs:
+                names[source] = outputs[result]
+    return names
 
 
 def constant_bytes(program: Any, value: Any) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The paragraphs of a failure that say how the lowered program differs from the quantized model."""
+"""The paragraphs of a failure that say where the lowered program computes wrong numbers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +24,23 @@ def mismatches(result: Result) -> Iterator[list[str]]:
         ]
     if result.numerics and not result.numerics.matches:
         yield from _wrong_numbers(result.numerics, result.wrong_outputs)
+
+
+def miscompiled(result: Result) -> Iterator[list[str]]:
+    """How the `.pte` differs from the lowered graph, and where the compiler goes wrong."""
+    if run := result.wrong_run:
+        lead = "The graph that Vela was given is right. The commands that it made are not:"
+        if run.at_fault == "file":
+            lead = (
+                "The NPU's commands are right. The rest of the .pte is not like the lowered graph:"
+            )
+        elif result.numerics and not result.numerics.matches:
+            lead = "Also, the commands that Vela made do not compute the graph that it was given:"
+        yield [lead, *indented((run.problem or "").splitlines())]
+    if fault := result.compiler_fault:
+        known = fault.known_as and f"A known fault of Vela: {fault.known_as}."
+        verb = "It first goes wrong" if run else "Vela goes wrong"
+        yield [f"{verb} at {fault.title}", *indented([verbatim(fault.source_line), known])]
 
 
 def _wrong_numbers(numerics: Numerics, outputs: list[Comparison]) -> Iterator[list[str]]:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..backends.target import ExplainsFallbacks, Lowered, Target
+from ..backends.target import ExplainsFallbacks, Lowered, Miscompiled, Target
 from ..case import Case
 from ..costs.layers import layer_costs
-from ..findings import Findings
+from ..findings import CompilerFault, Findings
 from ..graphs.exported import updated_buffers
 from ..graphs.flatc import flatc_found
+from ..graphs.sources import called_function, place_of
 from ..model import ModelUnderTest
 from ..placement.dataflow import find_fallbacks
 from ..placement.graph import read_graph
@@ -49,6 +50,7 @@ def lower(
                 with_reasons(placed, quantized.exported, target, root),
                 estimates=lowered.estimates,
                 layers=layer_costs(lowered.costs, root),
+                compiler_fault=compiler_fault(lowered.miscompiled, root),
                 lost_buffer_updates=tuple(sorted(updates - updated_buffers(program))),
                 warnings=findings.warnings,
             )
@@ -56,6 +58,15 @@ def lower(
         with errors_blamed_on("lower", root, findings):
             raise lowered.error
     return replace(lowered, findings=findings)
+
+
+def compiler_fault(miscompiled: Miscompiled | None, root: Path) -> CompilerFault | None:
+    if miscompiled is None:
+        return None
+    function = called_function(miscompiled.node)
+    name = function if function and "quantize" not in function else miscompiled.name
+    place = replace(place_of(miscompiled.node, root), op=name)
+    return CompilerFault(**vars(place), known_as=miscompiled.known_as)
 
 
 def with_reasons(findings: Findings, exported: Exported, target: Target, root: Path) -> Findings:

@@ -5,6 +5,7 @@ A check, a program manager and a file are all judged here, from the `.pte`, so t
 
 import copy
 import os
+import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -43,6 +44,13 @@ def to_executorch(edge: Any) -> Any:
     load_runtime()
     with flatc_found():
         return call_out(edge.to_executorch)
+
+
+def ptds_of(manager: Any) -> tuple[bytes, ...]:
+    """The files with the data that a program keeps outside its `.pte`."""
+    with tempfile.TemporaryDirectory(prefix="delegation-") as folder:
+        call_out(manager.write_tensor_data_to_file, folder)
+        return tuple(file.read_bytes() for file in sorted(Path(folder).iterdir()))
 
 
 def pte_of(manager: Any) -> Pte:
@@ -149,7 +157,7 @@ def read_pte_file(path: str | os.PathLike[str], target: Target, quantized_io: bo
     try:
         if data[4:6] == _BUNDLED_PTE:
             data = pte.unbundled(data)
-        return _read(Pte(pte.deserialize(data), len(data), graphs={}), target, quantized_io)
+        return _read(Pte(pte.open_file(data).program, len(data), graphs={}), target, quantized_io)
     except DamagedProgram as error:
         raise DelegationSetupError(
             f"{path} is a truncated or damaged .pte file, or one from another ExecuTorch "

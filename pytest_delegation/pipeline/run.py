@@ -1,23 +1,37 @@
-"""The run stage: call the lowered program on the samples, on the host or on a simulator."""
+"""The run stage: call the lowered program on the samples, on the host or on a simulator.
 
-from dataclasses import dataclass
+Where the host runs a graph in the place of each delegate, the `.pte` itself is run as well.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..backends.target import HasSimulator, Lowered
+from ..backends.target import FileRun, FileSample, HasSimulator, Lowered
 from ..case import Case
 from ..errors import StageFailure
 from ..findings import Findings
 from ..numerics.boundary import Boundary
 from ..numerics.expected import Expected, fixed_shapes_assumed
+from ..numerics.program_run import WHOLE_RANGE, first_difference, spanning_the_range
 from ..programs import Quantized
 from ..runtime.calls import Call, Serialized
 from ..session import Session
 from ..stage_errors import errors_blamed_on
 from .files import StageFiles
+from .lower import compiler_fault
 
 _NOT_COMPARED = (
     "No numbers were compared: {}. So a pass says nothing about what the lowered program "
     'computes. Set numerics="off" to accept that.'
+)
+_FILE_NOT_RUN = (
+    "The .pte itself was not run: {}. So a pass speaks for the lowered graph, and not for the "
+    "commands that were compiled from it. Please report this to pytest-delegation."
+)
+_SIMULATOR_DISAGREES = (
+    "The simulator and the host's run of the NPU's commands disagree: {}. The verdict goes by the "
+    "simulator. Please report this to pytest-delegation, with the case's artifacts."
 )
 
 
@@ -55,7 +69,42 @@ def run(
         else:
             assert lowered.run_on_host is not None
             calls = lowered.run_on_host(program, inputs)
+        # The case fails for these already, and such a file's numbers would mean nothing.
+        if lowered.run_file and not (findings.device_faults or findings.lost_initial_values):
+            samples = list(map(FileSample, [each.name for each in expected.samples], inputs))
+            spanning = spanning_the_range(quantized.runnable, expected.samples[0].leaves)
+            made_up = FileSample(WHOLE_RANGE, boundary.quantized(spanning), is_made_up=True)
+            ran = lowered.run_file(program, [*samples, made_up])
+            files.keep(ran.files)
+            others = {each.name: call for each, call in zip(samples, calls, strict=True)}
+            findings = _with_run_of_file(findings, ran, others, case, session)
         return Outputs(findings, [boundary.dequantized(call) for call in calls])
+
+
+def _with_run_of_file(
+    findings: Findings, ran: FileRun, others: Mapping[str, Call], case: Case, session: Session
+) -> Findings:
+    """`others` are the calls of the lowered graph or of the simulator, by their samples' names."""
+    run = ran.run
+    if run.matches is None:
+        return replace(findings, program_run=run).with_warnings(_FILE_NOT_RUN.format(run.problem))
+    difference = None
+    for name, call in others.items():
+        words: str | None = "only the simulator got to the end"
+        if name in ran.outputs:
+            has_cpu_ops = bool(findings.cpu_ops)
+            words = first_difference(call.outputs, ran.outputs[name], has_cpu_ops=has_cpu_ops)
+        difference = difference or (words and f"{words}, on {name}")
+    if case.options.numerics == "fvp":
+        run = replace(run, simulator_agrees=not difference)
+        if difference:
+            findings = findings.with_warnings(_SIMULATOR_DISAGREES.format(difference))
+    elif run.matches and difference:
+        run = replace(run, matches=False, max_steps=None, problem=f"{difference}.", at_fault="file")
+    findings = replace(findings, program_run=run)
+    if findings.wrong_run:
+        return replace(findings, compiler_fault=compiler_fault(ran.miscompiled, session.root))
+    return findings
 
 
 def _simulated(

@@ -25,7 +25,7 @@ def serialize(
     files: StageFiles,
 ) -> Serialized:
     # It imports ExecuTorch, which a run that finds everything in the cache never needs.
-    from .program import pte_of, read_pte, to_executorch
+    from .program import ptds_of, pte_of, read_pte, to_executorch
 
     so_far = lowered.findings
     with errors_blamed_on("serialize", session.root, so_far):
@@ -39,12 +39,14 @@ def serialize(
             quantized_io=model.recipe.quantized_io,
             estimates=so_far.estimates,
         )
+        ptds = ptds_of(manager)
         buffers = buffers_without_values(manager.exported_program())
     at_zero = [_zero_buffer_warning(name) for name, value in buffers.items() if not value.any()]
     boundary = Boundary.of(quantized.runnable, findings.program_inputs, findings.program_outputs)
     findings = replace(
         with_reasons(findings, quantized.exported, case.target, session.root),
         layers=so_far.layers,
+        compiler_fault=so_far.compiler_fault,
         lost_buffer_updates=so_far.lost_buffer_updates,
         lost_initial_values=tuple(name for name, value in buffers.items() if value.any()),
         program_inputs=with_scales(findings.program_inputs, boundary.takes),
@@ -53,7 +55,7 @@ def serialize(
     )
     files.keep({"model.pte": manager.buffer})
     files.keep_program("serialized", manager.exported_program())
-    return Serialized(manager.buffer, findings)
+    return Serialized(manager.buffer, findings, ptds)
 
 
 def _zero_buffer_warning(name: str) -> str:

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torchgen.model import SchemaKind
 
-from ..findings import DEQUANTIZE_OPS, QUANTIZE_OPS, CpuOp, Place, ProgramTensor, op_family
+from ..findings import CpuOp, Place, ProgramTensor, op_family
 from ..graphs import pte
 from ..graphs.exported import (
     called_op,
@@ -64,7 +64,7 @@ class _Reader:
         self.kernel_calls: list[KernelCall] = []
         self._program, self._plan, self._target, self._origins = program, plan, target, origins
         self._calls = pte.instructions(plan)
-        self._names = _names_at_the_boundary(plan)
+        self._names = pte.names_at_the_boundary(plan)
         self._writer: dict[int, FlowNode] = {}
         # The value that was last written to each stretch of planned memory.
         self._occupant: dict[object, int] = {}
@@ -138,7 +138,7 @@ class _Reader:
         self._writer[view] = node
 
     def _read_kernel(self, call: Any) -> None:
-        name, arguments = _name_of(self._plan, call), call.args[:-1]
+        name, arguments = pte.op_of(self._plan, call), call.args[:-1]
         written = pte.expanded(self._plan, call.args[-1:])
         read = [index for index in pte.expanded(self._plan, arguments) if index not in written]
         is_alias = name.startswith(_DYNAMIC_VIEW)
@@ -240,25 +240,6 @@ class _Reader:
 def _across_a_branch(inputs: list[FlowNode]) -> FlowNode:
     """A value on its way into or out of a branch. A conversion beside it belongs to the `cond`."""
     return FlowNode("op", inputs)
-
-
-def _name_of(plan: Any, call: Any) -> str:
-    return pte.kernel_name(plan.operators[call.op_index]).replace("::", ".")
-
-
-def _names_at_the_boundary(plan: Any) -> dict[int, str]:
-    """Name the values that are the method's inputs and outputs, converted or not."""
-    inputs = {index: f"input {n}" for n, index in enumerate(plan.inputs)}
-    outputs = {index: f"output {n}" for n, index in enumerate(plan.outputs)}
-    names = outputs | inputs
-    for call in pte.instructions(plan):
-        if isinstance(call, schema.KernelCall):
-            source, result = call.args[0], call.args[-1]
-            if _name_of(plan, call).startswith(QUANTIZE_OPS) and source in inputs:
-                names[result] = inputs[source]
-            elif _name_of(plan, call).startswith(DEQUANTIZE_OPS) and result in outputs:
-                names[source] = outputs[result]
-    return names
 
 
 # Where the instructions of a `.pte` came from. Only the graph that was serialized knows that.

@@ -25,6 +25,7 @@ class Serialized:
 
     pte: bytes
     findings: Findings
+    ptds: Sequence[bytes] = ()
 
 
 # It loads a program once, and calls it on each flat list of inputs in turn.

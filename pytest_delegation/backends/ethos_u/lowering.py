@@ -20,7 +20,10 @@ from ...placement.graph import delegate_calls, delegate_of
 from ...runtime.interpreter import runner_on
 from ..edge import strip_lowered
 from ..target import Lowered
-from .tosa_runner import TosaDevice
+from .bug_report import bug_report
+from .known_faults import without_running
+from .program_run import run_file
+from .tosa_runner import ReferenceModel, TosaDevice
 from .vela import VelaSession, combine, printed_failure
 
 
@@ -45,7 +48,8 @@ def lower_with_vela(
     if session.crash:
         return Lowered(files=_log_file(session), error=session.crash)
     calls = delegate_calls(edge.exported_program().graph_module)
-    compiled = [session.by_payload[delegate_of(call).processed_bytes] for call in calls]
+    payloads = [delegate_of(call).processed_bytes for call in calls]
+    compiled = [session.by_payload[payload] for payload in payloads]
     tosa_files = {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
     lowered = Lowered(
         edge=edge,
@@ -53,15 +57,23 @@ def lower_with_vela(
         costs=[cost for each in compiled for cost in each.costs],
         files=_log_file(session) | tosa_files,
     )
+    for number, (each, payload) in enumerate(zip(compiled, payloads, strict=True)):
+        if fault := without_running(each, payload):
+            # An error that Vela prints is replayed by the `repro.py` of any failed lowering.
+            report = {} if each.printed_errors else bug_report(number, each, tensors={})
+            lowered = replace(lowered, miscompiled=fault, files={**lowered.files, **report})
+            break
     if failure := printed_failure(compiled):
         return replace(lowered, error=failure)
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
+    reference = ReferenceModel(child)
     try:
         final = strip_lowered(edge) if quantized_io else edge
-        runner = runner_on(partial(TosaDevice, graphs, child), final.exported_program())
+        runner = runner_on(partial(TosaDevice, graphs, reference), final.exported_program())
     except Exception as error:
         return replace(lowered, error=error)
-    return replace(lowered, edge=final, run_on_host=runner)
+    on_host = partial(run_file, compiled, reference, child)
+    return replace(lowered, edge=final, run_on_host=runner, run_file=on_host)
 
 
 def _log_file(session: VelaSession) -> dict[str, bytes]:

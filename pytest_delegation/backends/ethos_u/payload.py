@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +10,7 @@ import torch
 
 from ...errors import DamagedProgram
 from ...findings import DeviceFault, Place, ProgramTensor
+from ...npu.interpreter import NpuProgram, Slot
 from ...placement.roles import Operand
 from ..requirements import executorch_release
 
@@ -36,7 +37,12 @@ class TableEntry:
 
     shape: tuple[int, ...]
     element_size: int
+    offset: int
     region: int
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.region, self.offset, math.prod(self.shape) * self.element_size)
 
 
 def read_sizes(payload: bytes) -> Sizes:
@@ -56,17 +62,35 @@ def read_tables(payload: bytes) -> tuple[list[TableEntry], list[TableEntry]]:
     return _table(blocks[b"inputs"] or b""), _table(blocks[b"outputs"] or b"")
 
 
+def read_program(payload: bytes, named_data: Mapping[str, bytes]) -> tuple[NpuProgram, bytes]:
+    """What the NPU runs, and the state that it starts with."""
+    blocks = {name: block or b"" for name, block in _read_blocks(payload, named_data).items()}
+    takes, gives = read_tables(payload)
+    sizes = read_sizes(payload)
+    program = NpuProgram(
+        commands=blocks[b"cmd_data"],
+        weights=blocks[b"weight_data"],
+        scratch_size=sizes.scratch,
+        inputs=tuple(entry.slot for entry in takes),
+        outputs=tuple(entry.slot for entry in gives),
+    )
+    return program, blocks.get(b"persistent_init", b"").ljust(sizes.state, b"\0")
+
+
 def _table(block: bytes) -> list[TableEntry]:
     size = int.from_bytes(block[:_COUNT_SIZE], "little") * _ENTRY.size
     if len(block) < _COUNT_SIZE + size:
         raise DamagedProgram("a table of an Ethos-U delegate is shorter than it says")
     return [
-        TableEntry(tuple(shape), element_size, region)
-        for *shape, element_size, _, region in _ENTRY.iter_unpack(block[_COUNT_SIZE:][:size])
+        TableEntry(tuple(shape), element_size, offset, region)
+        for *shape, element_size, offset, region in _ENTRY.iter_unpack(block[_COUNT_SIZE:][:size])
     ]
 
 
-def _read_blocks(payload: bytes) -> dict[bytes, bytes | None]:
+def _read_blocks(
+    payload: bytes, named_data: Mapping[str, bytes] | None = None
+) -> dict[bytes, bytes | None]:
+    """An external block holds a key of `named_data`. Without that, it is None."""
     blocks: dict[bytes, bytes | None] = {}
     position = 0
     while b"vela_end_stream" not in blocks:
@@ -74,11 +98,22 @@ def _read_blocks(payload: bytes) -> dict[bytes, bytes | None]:
             raise DamagedProgram("the payload of an Ethos-U delegate ends too soon")
         name, length, is_external = _HEADER.unpack_from(payload, position)
         position += _HEADER.size
-        blocks[name.rstrip(b"\0")] = None if is_external else payload[position : position + length]
+        content: bytes | None = payload[position : position + length]
+        if is_external:
+            content = _external(payload[position : position + length], named_data)
+        blocks[name.rstrip(b"\0")] = content
         position += length + -length % _ALIGNMENT
     if not blocks.keys() >= _NEEDED_BLOCKS:
         raise DamagedProgram("the payload of an Ethos-U delegate lacks a block")
     return blocks
+
+
+def _external(key: bytes, named_data: Mapping[str, bytes] | None) -> bytes | None:
+    if named_data is None:
+        return None
+    if (content := named_data.get(key.decode(errors="replace"))) is None:
+        raise DamagedProgram("An Ethos-U delegate has a block that is in no .pte or .ptd file.")
+    return content
 
 
 # Hold the tensors of a delegate's call against the tables in its payload. The runtime binds them by

@@ -1,10 +1,12 @@
 """The TOSA reference model. This runs in the child, and imports no torch."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from ...errors import ToolError
 from ...isolation.blame import call_out
+from .tosa_graph import TosaGraph
 
 # Where a basic block's table keeps its `outputs`, as in `TosaBasicBlock.Outputs`.
 _OUTPUTS_SLOT = 12
@@ -12,47 +14,56 @@ _OUTPUTS_SLOT = 12
 
 def run_tosa(flatbuffer: bytes, memories: list[Any]) -> tuple[list[Any], list[list[Any]]]:
     """The graph's outputs, and its activations as `Call` describes them."""
-    import tosa_reference_model as reference
-    from tosa.TosaGraph import TosaGraph
+    graph = TosaGraph(flatbuffer)
+    activations = _activations(graph)
+    values = values_of(flatbuffer, graph, memories, [n for names in activations for n in names])
+    outputs = [values[name] for name in graph.outputs]
+    return outputs, [[values[name] for name in names] for names in activations]
 
-    block = TosaGraph.GetRootAs(flatbuffer).Regions(0).Blocks(0)
-    tensors = {tensor.Name(): tensor for tensor in _listed(block, "Tensors")}
-    inputs, outputs = _listed(block, "Inputs"), _listed(block, "Outputs")
-    if len(inputs) != len(memories):
-        raise ToolError(f"the graph has {len(inputs)} inputs, and the delegate {len(memories)}")
+
+def outputs_of(flatbuffer: bytes, memories: list[Any]) -> list[Any]:
+    graph = TosaGraph(flatbuffer)
+    values = values_of(flatbuffer, graph, memories, ())
+    return [values[name] for name in graph.outputs]
+
+
+def values_of(
+    flatbuffer: bytes, graph: TosaGraph, memories: list[Any], wanted: Sequence[bytes]
+) -> dict[bytes, Any]:
+    """By name: the inputs, the outputs and the `wanted` tensors."""
+    import tosa_reference_model as reference
+
+    if len(graph.inputs) != len(memories):
+        counts = f"{len(graph.inputs)} inputs, and the delegate {len(memories)}"
+        raise ToolError(f"the graph has {counts}")
     # Each flat array gets the shape that the graph declares, as the NPU would read it.
     values = {
-        name: memory.reshape(_listed(tensors[name], "Shape"))
-        for name, memory in zip(inputs, memories, strict=True)
+        name: memory.reshape(graph.shape_of(name))
+        for name, memory in zip(graph.inputs, memories, strict=True)
     }
-    activations = _activations(block, tensors)
-    inner = [name for names in activations for name in names if name not in inputs + outputs]
+    names = [*graph.outputs, *(name for name in wanted if name not in graph.inputs + graph.outputs)]
     results, status = call_out(
         reference.run,
-        _with_outputs(flatbuffer, block, outputs + inner),
+        _with_outputs(flatbuffer, graph.block, names),
         list(values.values()),
         initialize_variable_tensor_from_numpy=True,
     )
     if status != reference.GraphStatus.TOSA_VALID:
         raise ToolError(f"the graph's status is {status.name}")
-    values |= zip(outputs + inner, results, strict=True)
-    return [values[name] for name in outputs], [[values[n] for n in names] for names in activations]
+    return values | dict(zip(names, results, strict=True))
 
 
-def _activations(block: Any, tensors: dict[bytes, Any]) -> list[list[bytes]]:
+def _activations(graph: TosaGraph) -> list[list[bytes]]:
     """The 8- and 16-bit tensors that depend on an input. Rearranged ones go with their source."""
-    from tosa.DType import DType
-    from tosa.Op import Op
-
-    source_of = {name: name for name in _listed(block, "Inputs")}
-    for operator in _listed(block, "Operators"):
-        if read := [name for name in _listed(operator, "Inputs") if name in source_of]:
-            rearranges = operator.Op() in (Op.RESHAPE, Op.TRANSPOSE, Op.IDENTITY)
-            for name in _listed(operator, "Outputs"):
+    source_of = {name: name for name in graph.inputs}
+    for operator in graph.operators:
+        if read := [name for name in operator.inputs if name in source_of]:
+            rearranges = operator.name in ("RESHAPE", "TRANSPOSE", "IDENTITY")
+            for name in operator.outputs:
                 source_of[name] = source_of[read[0]] if rearranges else name
     groups: dict[bytes, list[bytes]] = {}
     for name, source in source_of.items():
-        if name in tensors and tensors[name].Type() in (DType.INT8, DType.INT16):
+        if graph.type_of(name) in ("INT8", "INT16"):
             groups.setdefault(source, []).append(name)
     return list(groups.values())
 
@@ -75,7 +86,3 @@ def _with_outputs(flatbuffer: bytes, block: Any, names: list[bytes]) -> bytes:
         point_at_end(first_item + 4 * position)
         data += struct.pack("<I", len(name)) + name + b"\0"
     return bytes(data)
-
-
-def _listed(table: Any, field: str) -> list[Any]:
-    return list(map(getattr(table, field), range(getattr(table, f"{field}Length")())))

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -10,21 +11,40 @@ from ...graphs.exported import called_op, is_quantize
 from ...inputs.layouts import dim_order_of, from_memory, to_memory
 from ...isolation.child import Child
 from ...placement.graph import CALL_DELEGATE
+from ...runtime.calls import Array
 from ...runtime.interpreter import Device
-from .tosa_model import run_tosa
+from .tosa_model import outputs_of, run_tosa
+
+
+class ReferenceModel:
+    """It keeps its outputs, since the run of the `.pte` asks for them again."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._outputs: dict[tuple[bytes, ...], list[Array]] = {}
+
+    def run(self, graph: bytes, inputs: list[Array]) -> tuple[list[Array], list[list[Array]]]:
+        """The outputs, and the activations."""
+        outputs, inner = self._child.call("The TOSA reference model", run_tosa, graph, inputs)
+        self._outputs[graph, *map(np.ndarray.tobytes, inputs)] = [each.copy() for each in outputs]
+        return outputs, inner
+
+    def outputs(self, graph: bytes, inputs: list[Array]) -> list[Array]:
+        known = self._outputs.get((graph, *map(np.ndarray.tobytes, inputs)))
+        return known or self._child.call("The TOSA reference model", outputs_of, graph, inputs)
 
 
 class TosaDevice(Device):
     def __init__(
-        self, graphs: dict[bytes, bytes], child: Child, module: GraphModule, graph: Graph
+        self, graphs: dict[bytes, bytes], model: ReferenceModel, module: GraphModule, graph: Graph
     ) -> None:
         """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
         super().__init__(module, graph)
         self._graphs = graphs
-        self._child = child
+        self._model = model
 
     def for_branch(self, branch: GraphModule) -> Self:
-        return type(self)(self._graphs, self._child, branch, branch.graph)
+        return type(self)(self._graphs, self._model, branch, branch.graph)
 
     def run_node(self, node: Node) -> Any:
         if called_op(node) == CALL_DELEGATE:
@@ -41,7 +61,7 @@ class TosaDevice(Device):
             for node in arguments
         ]
         graph = self._graphs[self.env[call.args[0]].processed_bytes]  # type: ignore[index]
-        results, inner = self._child.call("The TOSA reference model", run_tosa, graph, memories)
+        results, inner = self._model.run(graph, memories)
         self.activations += inner
         return [
             from_memory(

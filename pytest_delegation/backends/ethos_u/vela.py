@@ -17,6 +17,7 @@ from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ..target import OpCost
 from .board import Flags, parse_flags
+from .tosa_graph import TosaGraph
 from .vela_config import (
     Placement,
     builtin_folder,
@@ -54,6 +55,10 @@ class Compiled:
     # The part of its SRAM that no other delegate can use.
     sram_weight_bytes: int
     costs: list[OpCost]
+    # The node behind each TOSA operator, by the operator's position.
+    origins: dict[int, Node]
+    # That position, by the offset at which the operator's commands end.
+    operator_up_to: dict[int, int | None]
     flags: Flags
     # What Vela was called with, but for its files.
     arguments: list[str]
@@ -114,10 +119,19 @@ class VelaSession:
             self.log += f"$ vela {' '.join(command)}\n{self._child.output}\n"
         summary = output / f"out_summary_{flags['--system-config']}.csv"
         estimate, sram_weights = _read_summary(summary, read_placement(ini, flags))
-        graph = tosa.read_bytes()
-        costs = op_costs(read_database(output), graph, self._nodes)
-        errors = list(dict.fromkeys(PRINTED_ERROR.findall(self._child.output)))
-        return Compiled(graph, estimate, sram_weights, costs, flags, arguments, errors)
+        graph, database = tosa.read_bytes(), read_database(output / "out_debug.xml")
+        origins = _origins(TosaGraph(graph), self._nodes)
+        return Compiled(
+            tosa=graph,
+            estimate=estimate,
+            sram_weight_bytes=sram_weights,
+            costs=op_costs(database, origins),
+            origins=origins,
+            operator_up_to=operators_of_commands(database),
+            flags=flags,
+            arguments=arguments,
+            printed_errors=list(dict.fromkeys(PRINTED_ERROR.findall(self._child.output))),
+        )
 
     def _with_cycles_of_its_own_bus(self, compiled: Compiled, name: str) -> Compiled:
         """Compile it again under a name that suits the NPU, and take only the cycles from that."""
@@ -198,37 +212,36 @@ def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate,
     return estimate, sram_weights
 
 
-# What each operation of the NPU costs, from Vela's debug database.
+# Where each operation of the NPU comes from and what it costs, from Vela's debug database.
 
 # These flags go to Vela alone. In the compile spec, they would end up in the `.pte`.
 DATABASE_FLAGS = ("--verbose-performance", "--enable-debug-db")
 
-# By a table's name, its rows by their ids.
+# By a table's name, its rows by their ids. Those of the commands have offsets in place of ids.
 Database = dict[str, dict[str, dict[str, str]]]
 
 
-def read_database(folder: Path) -> Database:
-    tables = ElementTree.parse(folder / "out_debug.xml").getroot()
+def read_database(file: Path) -> Database:
+    tables = ElementTree.parse(file).getroot()
     return {
         table.attrib["name"]: {
-            row["id"]: row for row in csv.DictReader((table.text or "").strip().splitlines())
+            row.get("id") or row["offset"]: row
+            for row in csv.DictReader((table.text or "").strip().splitlines())
         }
         for table in tables
-        if table.attrib["name"] in ("source", "perf", "perf_debug")
+        if table.attrib["name"] in ("source", "optimised", "queue", "perf", "perf_debug")
     }
 
 
-def op_costs(database: Database, tosa: bytes, nodes: Mapping[str, Node]) -> list[OpCost]:
-    """`nodes` are those that the TOSA graph was written from, by name."""
-    origins = _origins(tosa, nodes)
+def op_costs(database: Database, origins: Mapping[int, Node]) -> list[OpCost]:
     costs = []
     for key, row in database.get("perf", {}).items():
-        source = database["source"].get(row["source_id"], {})
+        position = _position_of(database, row)
         weights = database.get("perf_debug", {}).get(key, {}).get("weight_total_bytes")
         costs.append(
             OpCost(
                 name=f"vela.{row['operator']}",
-                node=origins.get(source.get("ext_key", "")),
+                node=None if position is None else origins.get(position),
                 cycles=int(row["op_cycles"]),
                 sram_bytes=int(row["staging_usage"]),
                 weight_bytes=int(weights or 0),
@@ -237,20 +250,31 @@ def op_costs(database: Database, tosa: bytes, nodes: Mapping[str, Node]) -> list
     return costs
 
 
-def _origins(tosa: bytes, nodes: Mapping[str, Node]) -> dict[str, Node | None]:
-    """The node behind each TOSA operator, by its position, which Vela calls its `ext_key`."""
-    from tosa.TosaGraph import TosaGraph
+def operators_of_commands(database: Database) -> dict[int, int | None]:
+    """By the offset at which the commands for it end, the position of a TOSA operator."""
+    optimised = database.get("optimised", {})
+    return {
+        int(offset): _position_of(database, optimised.get(row["optimised_id"], {}))
+        for offset, row in database.get("queue", {}).items()
+    }
 
-    graph = TosaGraph.GetRootAs(tosa)
+
+def _position_of(database: Database, row: Mapping[str, str]) -> int | None:
+    """The position of the TOSA operator that a row comes from. Vela calls it `ext_key`."""
+    key = database["source"].get(row.get("source_id", ""), {}).get("ext_key", "")
+    return int(key) if key.isdigit() else None
+
+
+def _origins(graph: TosaGraph, nodes: Mapping[str, Node]) -> dict[int, Node]:
+    """The node behind each TOSA operator, by its position. `nodes` go by their names."""
     # With control flow, a position does not say which block is meant.
-    if graph.RegionsLength() > 1:
+    if graph.has_control_flow:
         return {}
-    block = graph.Regions(0).Blocks(0)
     origins, node = {}, None
     # A node's last operator writes a tensor with its name. Those before it are its helpers.
-    for position in reversed(range(block.OperatorsLength())):
-        operator = block.Operators(position)
-        if operator.OutputsLength():
-            node = nodes.get(operator.Outputs(0).decode(), node)
-        origins[str(position)] = node
+    for operator in reversed(graph.operators):
+        if operator.outputs:
+            node = nodes.get(operator.outputs[0].decode(), node)
+        if node is not None:
+            origins[operator.position] = node
     return origins

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..ops import Op
-from ..rewrites import COPIES, REWRITES, Code, Rewrite
+from ..rewrites import REWRITES, Code, Rewrite
 from ..rewrites.registry import names_in
 from .layers import Layer, is_whole_layer, layer_of
 from .source import WrittenCall, WrittenCalls
@@ -30,8 +30,9 @@ class Edits:
         self._ops = ops
         self._calls = WrittenCalls(ops, model)
 
-    def of(self, op: Op, *, needs_copy: bool = False) -> Iterator[Edit]:
-        rewrites = (*COPIES, *REWRITES) if needs_copy else REWRITES
+    def of(self, op: Op, *, first: Sequence[Rewrite] = ()) -> Iterator[Edit]:
+        """`first` are rewrites for the op's kind of fault, which go before the registered ones."""
+        rewrites = (*first, *REWRITES)
         # A size that depends on the data cannot be written down.
         for rewrite in rewrites if op.has_known_shapes else ():
             if code := rewrite.code_for(op):

@@ -13,6 +13,7 @@ from ...isolation.output import muted
 from ...result import Result, Status
 from ..failure import FailedCase, Trials, fails_alike
 from ..ops import Op, ops_of
+from ..rewrites import BARRIERS, COPIES
 from ..rewrites.constants import is_finished_grid
 from .edits import Edit, Edits
 from .splice import REWRITTEN, computes_the_same, spliced
@@ -66,13 +67,15 @@ class Search:
         root = self._failed.session.root
         suspects = self._ops if is_blind else suspects_of(faults_of(self.result), self._ops, root)
         misread = suspects_of(layout_faults(self.result), self._ops, root)
+        miscompiled = suspects_of([*filter(None, [self.result.compiler_fault])], self._ops, root)
         batch: list[Edit] = []
         # A ReLU has a rewrite whatever its arguments are, so it is the least likely to be at fault.
         for op in sorted(suspects, key=is_relu):
             if is_dragged_along(op, [each for edit in batch for each in edit.ops]):
                 continue
             taken = {each for edit in (*self.kept, *batch) for each in edit.ops}
-            edits = self._edits.of(op, needs_copy=op in misread)
+            first = BARRIERS if op in miscompiled else COPIES if op in misread else ()
+            edits = self._edits.of(op, first=first)
             free = (edit for edit in edits if taken.isdisjoint(edit.ops))
             batch += [edit for edit in free if edit not in self.refused][:1]
         if batch and (is_blind or self._one_kind_at_a_time):
@@ -118,14 +121,18 @@ def _is_progress(before: Result, after: Result) -> bool:
         return not fails_alike(before, after)
     if before.status == Status.MISMATCH and after.status != Status.MISMATCH:
         return True
-    first, then = before.wrong_layer, after.wrong_layer
+    first, then = (each.wrong_layer or each.compiler_fault for each in (before, after))
     return first is not None and (then is None or then.title != first.title)
 
 
 def faults_of(result: Result) -> list[Place]:
     """The faults that another way to write an op can mend."""
     at_ops = (fault for fault in result.faults_to_mend if fault.kind in ("layout", "kernel"))
-    return [*result.unwanted_ops, *at_ops, *filter(None, [result.wrong_layer])]
+    return [
+        *result.unwanted_ops,
+        *at_ops,
+        *filter(None, [result.wrong_layer, result.compiler_fault]),
+    ]
 
 
 def layout_faults(result: Result) -> list[Place]:
@@ -167,7 +174,7 @@ def _names(op: Op) -> set[str]:
 
 def _names_of_fault(fault: Place) -> set[str | None]:
     origin = fault.decomposed_from if isinstance(fault, CpuOp | DeviceFault) else None
-    return {origin, [*fault.op.split("."), ""][1].rstrip("_").removesuffix("_copy")}
+    return {origin, fault.op, [*fault.op.split("."), ""][1].rstrip("_").removesuffix("_copy")}
 
 
 def _feeds(op: Op, other: Op) -> bool:

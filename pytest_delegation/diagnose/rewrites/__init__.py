@@ -13,7 +13,8 @@ from . import (
     resizing,
     shapes,
 )
+from .barriers import BARRIERS
 from .copies import COPIES
 from .registry import REWRITES, Code, Rewrite
 
-__all__ = ["COPIES", "REWRITES", "Code", "Rewrite"]
+__all__ = ["BARRIERS", "COPIES", "REWRITES", "Code", "Rewrite"]

@@ -34,13 +34,15 @@ def _reaches(op: Op) -> list[int]:
 @rewrite("with the padding done first", "conv1d", "conv2d")
 def padded_first(op: Op) -> str | None:
     dims = _dims(op)
-    stride, dilation = op.sizes("stride", dims), op.sizes("dilation", dims)
     if op["padding"] == "same":
-        pads = [(reach // 2, reach - reach // 2) for reach in _reaches(op)]
-    elif op["padding"] != "valid" and max(stride) > 3:
-        pads = [(amount, amount) for amount in op.sizes("padding", dims)]
-    else:
-        return None
+        return with_padding_first(op, [(reach // 2, reach - reach // 2) for reach in _reaches(op)])
+    if op["padding"] != "valid" and max(op.sizes("stride", dims)) > 3:
+        return with_padding_first(op, [(amount, amount) for amount in op.sizes("padding", dims)])
+    return None
+
+
+def with_padding_first(op: Op, pads: list[tuple[int, int]]) -> str | None:
+    stride, dilation = op.sizes("stride", _dims(op)), op.sizes("dilation", _dims(op))
     rest = _settings(stride=stride, dilation=dilation, groups=op["groups"])
     code = f"F.{op.name}(F.pad(x, {_pad_argument(pads)}), weight, {op.optional('bias')}{rest})"
     return code if any(_pad_argument(pads)) else None

@@ -3,6 +3,7 @@
 These suit almost any op, so they are not registered: only an op with that fault gets them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +17,17 @@ _COPY = "{}.clone(memory_format=torch.contiguous_format)"
 
 
 def on_a_copy(op: Op) -> str | None:
+    return same_call(op, _copied)
+
+
+def same_call(op: Op, code_of: Callable[[str, Any], str]) -> str | None:
+    """The op as a call, with `code_of(name, value)` for each of its tensors."""
     if len(op.calls) != 1 or not op.tensors or not schema_of(op.result):
         return None
     written = dict(zip(op.tensor_names, op.tensors, strict=True))
     arguments = []
     for position, (name, value) in enumerate(named_arguments(op.result).items()):
-        code = _copied(written[name], value) if name in written else repr(value)
+        code = code_of(written[name], value) if name in written else repr(value)
         arguments.append(code if position < len(op.result.args) else f"{name}={code}")
     return f"{_function_for(op.name)}({', '.join(arguments)})"
 

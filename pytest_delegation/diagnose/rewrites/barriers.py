@@ -1,0 +1,64 @@
+"""The same op, kept apart from its neighbours, for a compiler that goes wrong when it merges them.
+
+These suit almost any op, so they are not registered: only an op with that fault gets them.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..ops import Op, stored_value
+from .convolution import with_padding_first
+from .copies import same_call
+from .registry import ANY_OP, Rewrite
+
+
+def kept_apart(x: torch.Tensor) -> torch.Tensor:
+    # Adding zero keeps Vela from merging the ops before and after it, which it does wrongly.
+    return x + 0.0
+
+
+def _is_computed_float(node: Any) -> bool:
+    values = tree_leaves(node.meta.get("val"))
+    is_float = len(values) == 1 and isinstance(values[0], torch.Tensor)
+    return is_float and values[0].is_floating_point() and stored_value(node) is None
+
+
+def _apart(name: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[kept_apart(each) for each in {name}]"
+    return f"kept_apart({name})" if _is_computed_float(value) else name
+
+
+def apart_from_its_inputs(op: Op) -> str | None:
+    code = same_call(op, _apart)
+    return code if code and "kept_apart" in code else None
+
+
+def apart_from_its_users(op: Op) -> str | None:
+    code = same_call(op, lambda name, _: name) if _is_computed_float(op.result) else None
+    return code and f"kept_apart({code})"
+
+
+def squeezed_apart(op: Op) -> str | None:
+    """A reduction that drops its dims is itself followed by a reshape."""
+    if op["keepdim"] or not op["dim"]:
+        return None
+    return f"kept_apart(x.{op.name}({op['dim']}, keepdim=True)).squeeze({op['dim']})"
+
+
+def padded_apart(op: Op) -> str | None:
+    """Where a stride leaves rows unread, the backend itself puts a slice before the op."""
+    if isinstance(op["padding"], str):
+        return None
+    amounts = op.sizes("padding", len(op.shape_of("weight")) - 2)
+    return with_padding_first(op, [(amount, amount) for amount in amounts])
+
+
+BARRIERS = (
+    Rewrite(padded_apart, "with the padding done first", ("conv1d", "conv2d")),
+    Rewrite(squeezed_apart, "kept apart from its squeeze", ("amin",)),
+    Rewrite(apart_from_its_inputs, "kept apart from what comes before it", (ANY_OP,)),
+    Rewrite(apart_from_its_users, "kept apart from what comes after it", (ANY_OP,)),
+)

@@ -1,0 +1,176 @@
+"""Run a serialized program from its bytes, as the device's runtime does.
+
+Its tensors lie where its memory plan puts them, so two that overlap spoil each other here too. The
+ops on the CPU are computed by PyTorch. The caller supplies the delegates.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..graphs import pte
+from ..inputs.layouts import from_memory
+from ..isolation.blame import call_out
+
+# The modules that tell PyTorch of the ops of these namespaces.
+_DEFINED_IN = {
+    "cortex_m": "executorch.backends.cortex_m.ops.operators",
+    "dim_order_ops": "executorch.exir.passes.dim_order_ops_registry",
+    "executorch_prim": "executorch.exir.passes.executorch_prim_ops_registry",
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+}
+
+
+class NotRunnable(Exception):
+    """The program needs something that the host lacks. The text names that."""
+
+
+@dataclass(frozen=True)
+class DelegateSite:
+    """One call of a delegate in a method."""
+
+    # How many such calls stand before it.
+    number: int
+    backend_id: str
+    payload: bytes
+    # By key, the data that the program keeps beside its payloads or in a `.ptd`.
+    named_data: Mapping[str, bytes]
+    # For each argument, what a report calls it, if it is an input or output of the method.
+    names: Sequence[str | None]
+
+
+# It gets the call's inputs and then its outputs, with their dims in the order of memory.
+DelegateCall = Callable[[list[Tensor]], None]
+
+
+class LoadedMethod:
+    """Its memory, and so its state, lasts from call to call."""
+
+    def __init__(
+        self, file: pte.File, name: str, load_delegate: Callable[[DelegateSite], DelegateCall]
+    ) -> None:
+        self._file = file
+        self._plan = plan = next(each for each in file.program.execution_plan if each.name == name)
+        self._calls = pte.instructions(plan)
+        # A buffer without stored values starts at zero. The serialize stage has warned of that.
+        self._planned = [torch.zeros(n, dtype=torch.uint8) for n in plan.non_const_buffer_sizes]
+        self._values = [self._initial(each.val) for each in plan.values]
+        self._delegates: dict[int, DelegateCall] = {}
+        names = pte.names_at_the_boundary(plan)
+        for position, call in enumerate(self._calls):
+            if isinstance(call, schema.DelegateCall):
+                delegate = plan.delegates[call.delegate_index]
+                site = DelegateSite(
+                    number=len(self._delegates),
+                    backend_id=delegate.id,
+                    payload=file.program.backend_delegate_data[delegate.processed.index].data,
+                    named_data=file.named_data,
+                    names=[names.get(index) for index in call.args],
+                )
+                self._delegates[position] = load_delegate(site)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        for index, value in zip(self._plan.inputs, inputs, strict=True):
+            self._store(index, value)
+        position = 0
+        while position < len(self._calls):
+            call, position = self._calls[position], position + 1
+            if isinstance(call, schema.KernelCall):
+                self._call_kernel(call)
+            elif isinstance(call, schema.DelegateCall):
+                self._delegates[position - 1]([self._in_memory_order(n) for n in call.args])
+            elif isinstance(call, schema.MoveCall):
+                self._values[call.move_to] = self._values[call.move_from]
+            elif isinstance(call, schema.JumpFalseCall) and not self._holds(call.cond_value_index):
+                position = call.destination_instruction
+        outputs = map(self._value, self._plan.outputs)
+        return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
+
+    def _initial(self, value: Any) -> Any:
+        if isinstance(value, schema.Tensor):
+            return self._tensor(value)
+        if isinstance(value, schema.Double):
+            # The file has the infinities as text.
+            return float(value.double_val)
+        if isinstance(value, pte.LISTS_OF_VALUES):
+            return value
+        return next(iter(vars(value).values()), None)
+
+    def _tensor(self, tensor: Any) -> Tensor:
+        size, place = pte.size_of(tensor), tensor.allocation_info
+        memory = torch.zeros(size, dtype=torch.uint8)
+        if place:
+            memory = self._planned[place.memory_id][place.memory_offset :][:size]
+        if size and (stored := self._file.stored_bytes(tensor)) is not None:
+            memory.copy_(torch.frombuffer(bytearray(stored), dtype=torch.uint8))
+        dtype = get_scalar_type(tensor.scalar_type)
+        elements = memory.view(dtype) if size else torch.empty(0, dtype=dtype)
+        return from_memory(elements, tensor.sizes, tensor.dim_order)
+
+    def _value(self, index: int) -> Any:
+        value = self._values[index]
+        if isinstance(value, pte.LISTS_OF_VALUES):
+            return [None if item < 0 else self._values[item] for item in value.items]
+        return value
+
+    def _holds(self, index: int) -> bool:
+        return bool(torch.as_tensor(self._values[index]).all())
+
+    def _in_memory_order(self, index: int) -> Tensor:
+        tensor: Tensor = self._values[index]
+        return tensor.permute(list(self._plan.values[index].val.dim_order))
+
+    def _store(self, index: int, value: Any) -> None:
+        place = self._values[index]
+        if not isinstance(place, Tensor):
+            self._values[index] = value
+        elif place.shape == value.shape:
+            # The value can be a view of the memory that it goes into.
+            place.copy_(value.clone())
+        else:
+            # Its size is decided while the program runs. The plan has room for the largest.
+            tensor = replace(self._plan.values[index].val, sizes=list(value.shape))
+            self._values[index] = self._tensor(tensor).copy_(value.clone())
+
+    def _call_kernel(self, call: Any) -> None:
+        name = pte.kernel_name(self._plan.operators[call.op_index])
+        function, takes = _kernel(name)
+        # The last value is the result, which for most kernels is also the last argument.
+        arguments = {key: self._value(index) for key, index in zip(takes, call.args, strict=False)}
+        wanted = [each.name for each in function._schema.arguments]
+        results = call_out(function, **{key: arguments[key] for key in wanted})
+        for index, result in zip(
+            pte.expanded(self._plan, call.args[-1:]), tree_leaves(results), strict=False
+        ):
+            self._store(index, result)
+
+
+@cache
+def _kernel(name: str) -> tuple[Any, list[str]]:
+    """The op that computes a kernel, and the names of the kernel's arguments.
+
+    That op is the one without `out` arguments, if there is one. Most others have no Python code.
+    """
+    namespace, _, rest = name.partition("::")
+    short_name, _, overload = rest.partition(".")
+    if namespace in _DEFINED_IN:
+        importlib.import_module(_DEFINED_IN[namespace])
+    packet: Any = getattr(getattr(torch.ops, namespace), short_name, None)
+    if (kernel := getattr(packet, overload or "default", None)) is None:
+        raise NotRunnable(f"the kernel {name}, which PyTorch does not know")
+
+    def signature(op: Any) -> list[tuple[str, str, bool]]:
+        return [(each.name, str(each.type), each.is_out) for each in op._schema.arguments]
+
+    plain = [argument for argument in signature(kernel) if not argument[-1]]
+    alike = (op for each in packet.overloads() if signature(op := getattr(packet, each)) == plain)
+    return next(alike, kernel), [argument[0] for argument in signature(kernel)]

@@ -23,9 +23,13 @@ TIMED = {
     "pipeline.quantize.constant_losses": "accuracy",
     "run_case.with_accuracy": "accuracy",
     "run_case.expected_outputs": "expected outputs",
-    "run_case.run": "reference model, layers and outputs",
-    "run_case.compare": "reference model, layers and outputs",
+    "run_case.run": "running and comparing",
+    "run_case.compare": "running and comparing",
 }
+
+
+# These calls lie inside those above.
+RUN_OF_THE_FILE = ("backends.ethos_u.lowering.run_file", "pipeline.run.spanning_the_range")
 
 
 def timed(function, part, seconds):
@@ -40,11 +44,16 @@ def timed(function, part, seconds):
 
 
 def main(calibration_samples):
-    seconds = Counter()
+    seconds, of_the_file = Counter(), Counter()
     with ExitStack() as patches:
         for name, part in TIMED.items():
             target = f"pytest_delegation.{name}"
             patches.enter_context(patch(target, timed(pkgutil.resolve_name(target), part, seconds)))
+        for name in RUN_OF_THE_FILE:
+            target = f"pytest_delegation.{name}"
+            patches.enter_context(
+                patch(target, timed(pkgutil.resolve_name(target), name, of_the_file))
+            )
         start = time.perf_counter()
         for architecture in ARCHITECTURES:
             torch.manual_seed(0)
@@ -56,6 +65,8 @@ def main(calibration_samples):
         rest = time.perf_counter() - start - seconds.total()
     for part, spent in [*seconds.items(), ("all of them", seconds.total())]:
         print(f"{part:<40}{100 * spent / rest:5.1f} % of the rest of the run")
+    share = of_the_file.total() / (rest + seconds.total() - of_the_file.total())
+    print(f"Of that, running the .pte itself adds {100 * share:.1f} % to a run without it.")
 
 
 if __name__ == "__main__":

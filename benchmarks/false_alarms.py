@@ -121,6 +121,9 @@ def main(prefixes):
             print(f"{name:<48}{result.status:<11}{layers} layers  {sqnr}", flush=True)
             # A fallback takes the status, and would hide an alarm.
             is_wrong = result.faults_to_mend or (numerics and not numerics.matches)
+            if run := result.program_run:
+                is_wrong = is_wrong or not run.matches
+                counts.update(files=1, exact=int(bool(run.matches)))
             is_alarm = bool(result.shortfalls or is_wrong)
             if is_alarm or result.error:
                 print(indent(describe_failure(result), "    | "), flush=True)
@@ -129,7 +132,8 @@ def main(prefixes):
                 counts.update(layers=numerics.layers_total, compared=numerics.layers_compared)
     print(
         f"{counts['models']} models, {counts['alarms']} alarms, {counts['errors']} failed stages. "
-        f"Where all agreed, {counts['compared']} of {counts['layers']} layers were compared."
+        f"Where all agreed, {counts['compared']} of {counts['layers']} layers were compared. "
+        f"{counts['files']} files were run, and {counts['exact']} were exact."
     )
 
 

@@ -4,7 +4,9 @@ The manual's list of known faults has a row for each name. A pattern alone is no
 compiles most of its instances rightly. It only explains one that has been measured.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 
 from ...graphs.sources import frame_of
 from ..target import Miscompiled
@@ -13,86 +15,138 @@ from .payload import read_tables
 from .tosa_graph import Operator, TosaGraph
 from .vela import Compiled
 
-DROPPED_OUTPUT = "an output is dropped if it is a transpose that feeds another transpose"
+DROPPED_OUTPUT = "an output that a transpose also reads is dropped"
 TABLE_OUTSIDE_RAM = "a table that follows a transpose is loaded past the end of the NPU's RAM"
 
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
-# Vela fuses a rescale into these, and makes a command of its own of any other.
-_WITH_A_SCALE = ("ADD", "SUB", "MUL", "ABS", "CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "TABLE")
+_CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+_JOINING = ("CONCAT", "PAD", "TILE")
+# Vela fuses a rescale into these, and makes commands of its own for any other.
+_WITH_A_SCALE = (*_CONVOLUTIONS, "ADD", "SUB", "MUL", "ABS", "MATMUL", "TABLE")
+_CHAINED = ("RESCALE", "RESHAPE", "ADD", "SUB", "MUL", "REDUCE_SUM")
 
 
-def _names(operators: list[Operator]) -> set[str]:
-    return {each.name for each in operators}
+@dataclass(frozen=True)
+class Suspect:
+    graph: TosaGraph
+    op: Operator
+    is_u85: bool
+    # What the interpreter has said of the commands, beyond their wrong outputs.
+    symptom: str
+
+    def follows(self, names: Collection[str], through: Collection[str] = ("RESHAPE",)) -> bool:
+        return any(each.name in names for each in self.graph.before(self.op, through))
+
+    def feeds(self, names: Collection[str], through: Collection[str] = ("RESHAPE",)) -> bool:
+        return any(each.name in names for each in self.graph.after(self.op, through))
 
 
-def _reduces_a_slice(graph: TosaGraph, op: Operator) -> bool:
-    return op.name in _REDUCTIONS and "SLICE" in _names(graph.before(op, ("RESCALE", "RESHAPE")))
+def _loses_its_sums(at: Suspect) -> bool:
+    return at.op.name in _CONVOLUTIONS and "keeps accumulators" in at.symptom
 
 
-def _reduces_into_a_cat(graph: TosaGraph, op: Operator) -> bool:
-    through = ("RESCALE", "RESHAPE") if op.name == "REDUCE_SUM" else ("RESHAPE",)
-    return op.name in _REDUCTIONS and bool({"CONCAT", "PAD"} & _names(graph.after(op, through)))
+def _is_transposed_into_a_cat(at: Suspect) -> bool:
+    through = ("RESCALE", "TRANSPOSE", "TABLE", "CLAMP")
+    is_joined = at.feeds(_JOINING, through) and at.feeds(["TRANSPOSE"], through)
+    return at.is_u85 and at.op.name in _CONVOLUTIONS and is_joined
 
 
-def _pads_a_slice(graph: TosaGraph, op: Operator) -> bool:
-    return any(graph.padding_of(op)) and "SLICE" in _names(graph.before(op, ("RESHAPE",)))
+def _is_reshaped_for_a_reduction(at: Suspect) -> bool:
+    through = ("RESCALE", "RESHAPE")
+    is_reshaped = at.feeds(["RESHAPE"], through) and at.feeds(_REDUCTIONS, through)
+    return at.is_u85 and is_reshaped and "writes outside" in at.symptom
 
 
-def _is_beside_a_reshape(graph: TosaGraph, op: Operator) -> bool:
+def _reduces_a_slice(at: Suspect) -> bool:
+    return at.op.name in _REDUCTIONS and at.follows(["SLICE"], ("RESCALE", "RESHAPE"))
+
+
+def _reduces_into_a_cat(at: Suspect) -> bool:
+    through = ("RESCALE", "RESHAPE") if at.op.name == "REDUCE_SUM" else ("RESHAPE",)
+    return at.op.name in _REDUCTIONS and at.feeds(_JOINING, through)
+
+
+def _pads_a_slice(at: Suspect) -> bool:
+    return any(at.graph.padding_of(at.op)) and at.follows(["SLICE"])
+
+
+def _spreads_a_slice(at: Suspect) -> bool:
+    return at.is_u85 and at.op.name == "TRANSPOSE_CONV2D" and at.follows(["SLICE"])
+
+
+def _is_beside_a_reshape(at: Suspect) -> bool:
     """Vela does away with a reshape by giving its input and output one tensor, with one shape."""
-    tensors = {*op.inputs, *op.outputs}
-    return op.name in ("REDUCE_MIN", "SELECT") and any(
+    tensors = {*at.op.inputs, *at.op.outputs}
+    return at.op.name == ("SELECT" if at.is_u85 else "REDUCE_MIN") and any(
         each.name in ("RESHAPE", "SLICE", "CONCAT") and tensors & {*each.inputs, *each.outputs}
-        for each in graph.operators
+        for each in at.graph.operators
     )
 
 
-def _rescales_into_a_cat(graph: TosaGraph, op: Operator) -> bool:
-    if op.name != "RESCALE":
-        return False
-    is_alone = _names(graph.before(op)).isdisjoint(_WITH_A_SCALE)
-    return is_alone and bool({"CONCAT", "PAD", "TILE"} & _names(graph.after(op, ("RESHAPE",))))
+def _rescales_a_part(at: Suspect) -> bool:
+    is_alone = at.op.name == "RESCALE" and not at.follows(_WITH_A_SCALE)
+    return not at.is_u85 and is_alone and (at.feeds(_JOINING) or at.follows(("SLICE", *_JOINING)))
 
 
-_IN_COMMANDS: dict[str, Callable[[TosaGraph, Operator], bool]] = {
+def _is_between_wide_tables(at: Suspect) -> bool:
+    near = [*at.graph.before(at.op, _CHAINED), at.op, *at.graph.after(at.op, _CHAINED)]
+    tables = [at.graph.type_of(each.inputs[0]) for each in near if each.name == "TABLE"]
+    return at.is_u85 and tables.count("INT16") > 1
+
+
+def _activates_a_batch(at: Suspect) -> bool:
+    after = at.graph.after(at.op, through=("RESCALE", "RESHAPE", "TRANSPOSE"))
+    shapes = [at.graph.shape_of(op.outputs[0]) for op in after if op.name in ("TABLE", "CLAMP")]
+    has_batch = any(max(shape[:-3], default=1) > 1 for shape in shapes)
+    return has_batch and version("ethos-u-vela").startswith("5.1.")
+
+
+# The first that fits is named, so those with a symptom of their own come first.
+_IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
+    "a convolution with a stride over 3 loses its sums": _loses_its_sums,
+    "a tensor that is reshaped for a reduction gets too little memory": _is_reshaped_for_a_reduction,
     "a reduction loses the slice before it": _reduces_a_slice,
     "a reduction loses its place in the cat after it": _reduces_into_a_cat,
     "a convolution or pool of a slice loses its padding": _pads_a_slice,
+    "a transposed convolution loses the slice before it": _spreads_a_slice,
+    "a convolution that is transposed into a cat lacks weights": _is_transposed_into_a_cat,
     "amin or where takes its shape from a reshape beside it": _is_beside_a_reshape,
-    "a rescale loses its place in the cat after it": _rescales_into_a_cat,
+    "an activation gives the shape of its batch to the op before it": _activates_a_batch,
+    "a rescale loses its place in a slice, cat or pad": _rescales_a_part,
+    "two 16-bit tables in a row overwrite each other": _is_between_wide_tables,
 }
 
 
-def known_fault_at(graph: TosaGraph, wrong: Operator) -> tuple[Operator, str | None]:
+def known_fault_at(wrong: Suspect) -> tuple[Operator, str | None]:
     """The operator to blame, and the fault's name. A misplaced value shows once it is used."""
-    moved = graph.before(wrong, through=(*MOVING, "RESCALE"))
-    for op in [wrong, *moved]:
+    for op in [wrong.op, *wrong.graph.before(wrong.op, through=(*MOVING, "RESCALE"))]:
         for name, fits in _IN_COMMANDS.items():
-            if fits(graph, op):
+            if fits(replace(wrong, op=op)):
                 return op, name
-    return wrong, None
+    return wrong.op, None
 
 
-def in_wrong_commands(compiled: Compiled, position: int | None) -> Miscompiled | None:
-    if position is None:
-        return None
-    graph = TosaGraph(compiled.tosa)
-    return _in_the_model(compiled, graph, *known_fault_at(graph, graph.operators[position]))
+def in_wrong_commands(compiled: Compiled, position: int, symptom: str) -> Miscompiled | None:
+    graph, is_u85 = TosaGraph(compiled.tosa), "u85" in compiled.flags["--accelerator-config"]
+    suspect = Suspect(graph, graph.operators[position], is_u85, symptom)
+    return _in_the_model(compiled, graph, *known_fault_at(suspect))
 
 
 def dropped_output(graph: TosaGraph) -> Operator | None:
-    """The transpose that Vela has merged into the next, given that an output is missing."""
+    """Its maker, given that an output is missing. For most sums, Vela adds a transpose itself."""
     for op in filter(None, map(graph.maker_of, graph.outputs)):
-        if op.name == "TRANSPOSE" and "TRANSPOSE" in _names(graph.after(op, ("RESHAPE",))):
+        readers = graph.after(op, through=("RESHAPE", "RESCALE"))
+        if any(each.name in ("TRANSPOSE", "REDUCE_SUM") for each in readers):
             return op
     return None
 
 
 def table_after_transpose(graph: TosaGraph) -> Operator | None:
-    tables = (op for op in graph.operators if op.name == "TABLE")
-    return next(
-        (op for op in tables if "TRANSPOSE" in _names(graph.before(op, ("RESHAPE",)))), None
-    )
+    for op in graph.operators:
+        before = graph.before(op, through=("RESHAPE",)) if op.name == "TABLE" else []
+        if any(each.name == "TRANSPOSE" for each in before):
+            return op
+    return None
 
 
 def without_running(compiled: Compiled, payload: bytes) -> Miscompiled | None:

@@ -80,7 +80,8 @@ def run_file(
         )
     tensors = {"input": call.inputs, "expected": call.expected, "actual": call.actual}
     files = bug_report(call.site.number, source, tensors)
-    return FileRun(run, outputs, in_wrong_commands(source, position), files)
+    miscompiled = None if position is None else in_wrong_commands(source, position, call.problem)
+    return FileRun(run, outputs, miscompiled, files)
 
 
 class _Check:

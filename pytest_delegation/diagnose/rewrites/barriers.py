@@ -41,6 +41,16 @@ def apart_from_its_users(op: Op) -> str | None:
     return code and f"kept_apart({code})"
 
 
+def stored_first(x: torch.Tensor) -> torch.Tensor:
+    # A maximum of one value ends a chain of elementwise ops, which Vela runs as one on a U85.
+    return x.unsqueeze(-1).amax(-1)
+
+
+def out_of_the_chain(op: Op) -> str | None:
+    code = same_call(op, lambda name, _: name) if _is_computed_float(op.result) else None
+    return code and f"stored_first({code})"
+
+
 def squeezed_apart(op: Op) -> str | None:
     """A reduction that drops its dims is itself followed by a reshape."""
     if op["keepdim"] or not op["dim"]:
@@ -56,9 +66,21 @@ def padded_apart(op: Op) -> str | None:
     return with_padding_first(op, [(amount, amount) for amount in amounts])
 
 
+def strided_by_slicing(op: Op) -> str | None:
+    """Vela takes a convolution with a large stride apart into one for each tap."""
+    strides = op.sizes("stride", len(op.shape_of("weight")) - 2)
+    if max(strides) <= 3:
+        return None
+    settings = ", ".join(f"{name}={op[name]!r}" for name in ("padding", "dilation", "groups"))
+    steps = ", ".join(f"::{stride}" for stride in strides)
+    return f"F.{op.name}(x, weight, {op.optional('bias')}, {settings})[..., {steps}]"
+
+
 BARRIERS = (
     Rewrite(padded_apart, "with the padding done first", ("conv1d", "conv2d")),
     Rewrite(squeezed_apart, "kept apart from its squeeze", ("amin",)),
     Rewrite(apart_from_its_inputs, "kept apart from what comes before it", (ANY_OP,)),
     Rewrite(apart_from_its_users, "kept apart from what comes after it", (ANY_OP,)),
+    Rewrite(out_of_the_chain, "with its result stored before the next op", (ANY_OP,)),
+    Rewrite(strided_by_slicing, "with stride 1, and a slice", ("conv1d", "conv2d")),
 )

@@ -17,7 +17,7 @@ from pytest_delegation.backends.ethos_u import fvp
 from pytest_delegation.errors import ToolError
 from pytest_delegation.options import Options
 from pytest_delegation.runtime.calls import Serialized
-from support import is_gone, wait_until
+from support import is_gone, only_on, wait_until
 from tiny_models import Conv, TwoInTwoOut, image
 
 pytestmark = pytest.mark.plumbing
@@ -80,14 +80,31 @@ def test_each_family(on_fvp, target, options):
         pytest.skip("this release has no default settings for a U65")
     result = on_fvp(TwoInTwoOut(), (image(), image(channels=4)), target=target, **options)
     assert (result.status, result.numerics.runner, result.reused) == ("delegated", "fvp", False)
+    assert (result.program_run.simulator_agrees, result.warnings) == (True, ())
 
 
 def test_corrupted_output_is_caught_and_never_cached(on_fvp, monkeypatch):
     model, x = Conv(), image()
     assert on_fvp(model, x).status == "delegated"
     monkeypatch.setenv("STAND_IN_FAULT", "corrupt")
-    (comparison,) = on_fvp(model, x).numerics.comparisons
+    result = on_fvp(model, x)
+    (comparison,) = result.numerics.comparisons
     assert (comparison.matches, comparison.worst_index) == (False, (0, 0, 0, 5))
+    assert (result.program_run.matches, result.program_run.simulator_agrees) == (True, False)
+    assert "commands disagree: output 0 differs in 1 of 192 values" in result.warnings[0]
+
+
+@only_on((1, 6))
+def test_the_simulator_overrules_the_hosts_run_of_the_commands(on_fvp):
+    """The stand-in runs the graph, so it plays a simulator on which these commands are right."""
+
+    class Least(torch.nn.Module):
+        def forward(self, x):
+            return x.amin(1)
+
+    result = on_fvp(Least().eval(), torch.randn(4, 5))
+    assert (result.program_run.matches, result.program_run.simulator_agrees) == (False, False)
+    assert (result.status, result.compiler_fault, len(result.warnings)) == ("delegated", None, 1)
 
 
 def test_nchw_bytes_for_a_channels_last_program_are_caught(on_fvp, monkeypatch):

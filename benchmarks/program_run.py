@@ -1,0 +1,124 @@
+"""The run of the NPU's commands: its speed against the reference model, and which flipped bits it sees.
+
+The speed needs: pip install torchvision
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+
+from one_case import check_once, open_session  # isort: split
+
+from mlperf_tiny import DSCNN, initialised
+from pytest_delegation.backends.ethos_u import lowering
+from pytest_delegation.backends.ethos_u.payload import read_program
+from pytest_delegation.backends.ethos_u.tosa_graph import TosaGraph
+from pytest_delegation.backends.ethos_u.tosa_model import outputs_of
+from pytest_delegation.graphs import pte
+from pytest_delegation.npu import interpreter
+from pytest_delegation.npu.stream import read_stream
+
+
+def checked(session, model, shape, target="ethos-u55-128"):
+    """The function that runs the model's `.pte`, and what the check has called it with."""
+    calls, run_file = [], lowering.run_file
+
+    def noted(*arguments):
+        calls.append(arguments)
+        return run_file(*arguments)
+
+    with patch.object(lowering, "run_file", noted):
+        result = check_once(session, initialised(model, shape), torch.randn(shape), target)
+    assert result.program_run.matches
+    *lowered, program, samples = calls[0]
+    return partial(run_file, *lowered), lowered[0][0].tosa, program, samples
+
+
+def npu_program_in(program):
+    (payload,) = pte.open_file(program.pte).program.backend_delegate_data
+    return read_program(payload.data, {})[0]
+
+
+def cpu_seconds(function, *arguments):
+    start = time.process_time()
+    function(*arguments)
+    return time.process_time() - start
+
+
+def speed(session):
+    from torchvision.models import mobilenet_v2
+
+    print("MobileNetV2 at 224 px. CPU time against the reference model's, the median of 5 rounds:")
+    for target in ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256"):
+        _, graph, program, _ = checked(session, mobilenet_v2(), (1, 3, 224, 224), target)
+        commands, described = npu_program_in(program), TosaGraph(graph)
+        x = np.random.default_rng(0).integers(
+            -128, 128, described.shape_of(*described.inputs), "i1"
+        )
+        rounds = []
+        for _ in range(5):
+            interpreter._loaded.cache_clear()
+            reference = cpu_seconds(outputs_of, graph, [x])
+            runs = [cpu_seconds(interpreter.run, commands, [x.tobytes()]) for _ in range(2)]
+            rounds.append([each / reference for each in runs])
+        first, later = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{target:<16}first run {first:.2f}   later runs {later:.2f}", flush=True)
+
+
+def parts_of(program):
+    """By their kind, the positions of the file's bytes that the NPU uses."""
+    npu_program = npu_program_in(program)
+    start = program.pte.index(npu_program.commands)
+    parts = {"commands": set(range(start, start + len(npu_program.commands)))}
+    start, copies = program.pte.index(npu_program.weights), []
+    for op in read_stream(npu_program.commands).operations:
+        if op.name == "DMA_START" and op["DMA0_SRC_REGION"] == 0:
+            copies.append((op.address("DMA0_DST"), op.address("DMA0_LEN"), op.address("DMA0_SRC")))
+        for kind, name in [("weights", "WEIGHT"), ("scales and biases", "SCALE")]:
+            if op.name in ("CONV", "DEPTHWISE"):
+                address = op.address(f"{name}_BASE")
+                if op[f"{name}_REGION"]:
+                    # They have been copied to scratch memory first.
+                    to, _, source = [c for c in copies if c[0] <= address < c[0] + c[1]][-1]
+                    address += source - to
+                length = op.number(f"{name}_LENGTH", "length")
+                parts.setdefault(kind, set()).update(
+                    range(start + address, start + address + length)
+                )
+    return parts
+
+
+def flips(session, trials):
+    models = {
+        "one convolution": (nn.Sequential(nn.Conv2d(3, 8, 3)), (1, 3, 12, 12)),
+        "DS-CNN": (DSCNN(), DSCNN.input_shape),
+    }
+    for name, (model, shape) in models.items():
+        run_file, _, program, samples = checked(session, model, shape)
+        for kind, positions in parts_of(program).items():
+            draw, counts = random.Random(0), Counter()
+            for position in draw.choices(sorted(positions), k=trials):
+                data = bytearray(program.pte)
+                data[position] ^= 1 << draw.randrange(8)
+                matches = run_file(replace(program, pte=bytes(data)), samples).run.matches
+                counts[{False: "mismatch", None: "not run", True: "same outputs"}[matches]] += 1
+            print(f"{name:<18}{kind:<20}{dict(counts.most_common())}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "flips"])
+    parser.add_argument("--trials", type=int, default=200)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    with open_session() as session:
+        speed(session) if arguments.what == "speed" else flips(session, arguments.trials)

@@ -1,0 +1,139 @@
+"""Each known fault of Vela is found, named and placed, and the fix that is printed mends it."""
+
+import re
+
+import pytest
+import torch
+
+from pasting import load, pasted
+from pytest_delegation import EthosU
+from support import ROOT, describe_failure, only_on, replay
+from tiny_models import sixteen_bits
+
+SOURCE = """\
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([{layers}])
+
+    def forward(self, x):
+        return {returned}
+
+# How Vela splits weights depends on how well they compress.
+torch.manual_seed(2)
+model = Model().eval()
+"""
+
+# By its name: the NPU, the input's shape, the layers, what the model returns, and the op to blame.
+FAULTS = {
+    "a reduction loses the slice before it": (
+        *("u55-128", (1, 16), "nn.Linear(16, 10)"),
+        *("self.layers[0](x)[:, 4:].softmax(-1)", "softmax"),
+    ),
+    "a reduction loses its place in the cat after it": (
+        *("u55-128", (1, 8, 5, 6), ""),
+        *("torch.cat([x.mean(1, True), x.amax(1, True)], 1)", "amax"),
+    ),
+    "a rescale loses its place in a slice, cat or pad": (
+        *("u65-256", (1, 8, 5, 6), ""),
+        *("torch.cat([x, x.maximum(x.sigmoid())], 1)", "maximum"),
+    ),
+    "a convolution or pool of a slice loses its padding": (
+        *("u85-256", (1, 3, 12, 12), "nn.Conv2d(3, 4, 3, stride=4, padding=1)"),
+        *("self.layers[0](x)", "conv2d"),
+    ),
+    "a transposed convolution loses the slice before it": (
+        *("u85-256", (1, 3, 4, 8), "nn.ConvTranspose2d(3, 4, 2, stride=2)"),
+        *("self.layers[0](x[..., 2:6])", "conv_transpose2d"),
+    ),
+    "a convolution with a stride over 3 loses its sums": (
+        *("u85-512", (1, 5, 5), "nn.Conv1d(5, 40, 3, stride=4, padding=1)"),
+        *("self.layers[0](x.softmax(2).minimum(x))", "conv1d"),
+    ),
+    "a convolution that is transposed into a cat lacks weights": (
+        *("u85-128", (1, 12, 33, 16), "nn.Conv2d(12, 12, 1, (1, 3), groups=12)"),
+        *("torch.cat([self.layers[0](x).tanh(), x], 3)", "conv2d"),
+    ),
+    "a tensor that is reshaped for a reduction gets too little memory": (
+        *("u85-256", (4, 2), ""),
+        *("x.mean(1).amin(0, True)", "mean"),
+    ),
+    "two 16-bit tables in a row overwrite each other": (
+        *("u85-256", (1, 8, 16), ""),
+        *("(x.tanh() * x).sigmoid()", "mul"),
+    ),
+    "an activation gives the shape of its batch to the op before it": (
+        *("u55-128", (4, 20, 7, 8), ""),
+        *("x.permute(0, 3, 2, 1).relu()", "permute"),
+    ),
+    "amin or where takes its shape from a reshape beside it": (
+        *("u55-128", (4, 5), ""),
+        *("x.amin(1)", "amin"),
+    ),
+    "an output that a transpose also reads is dropped": (
+        *("u55-128", (1, 3, 4, 5), "nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3)"),
+        *("(y := self.layers[0](x)), self.layers[1](y)", "conv2d"),
+    ),
+    "a table that follows a transpose is loaded past the end of the NPU's RAM": (
+        *("u55-32", (1, 3, 4, 5), "nn.Conv2d(3, 4, 1)"),
+        *("self.layers[0](x).sigmoid()", "sigmoid"),
+    ),
+}
+
+
+def options_for(name):
+    # Vela splits the weights only where it has to buffer them.
+    memory_mode = "Shared_Sram" if "sums" in name else None
+    board = EthosU(f"ethos-{FAULTS[name][0]}", memory_mode=memory_mode)
+    return {"target": board, "quantizer": sixteen_bits if "16-bit" in name else None}
+
+
+def test_the_manual_lists_them_all():
+    page = (ROOT / "docs/reference/commands.md").read_text().partition("## Known faults of Vela")[2]
+    listed = re.findall(r"^\| (An? .*?|Two .*?|`amin.*?) \|", page, re.MULTILINE)
+    assert {name.replace("`", "").lower() for name in listed} == set(map(str.lower, FAULTS))
+
+
+@pytest.mark.parametrize(
+    "name",
+    # ExecuTorch 1.1 comes with the older Vela, and writes other graphs.
+    [pytest.param(name, marks=only_on((1, 1) if "batch" in name else (1, 6))) for name in FAULTS],
+)
+def test_a_known_fault(check, tmp_path, name):
+    _, shape, layers, returned, op = FAULTS[name]
+    source, x = SOURCE.format(layers=layers, returned=returned), torch.randn(shape)
+    model = load(source, tmp_path).model
+    result = check(model, x, fixes=True, **options_for(name))
+    assert result.status == ("error" if "RAM" in name else "mismatch")
+    fault, text = result.compiler_fault, describe_failure(result)
+    assert (fault.known_as, fault.op, fault.source_line) == (name, op, f"return {returned}")
+    assert f"A known fault of Vela: {name}." in text
+
+    assert "Tried, and it passes" in text or "Tried together, and it passes" in text
+    mended = load(pasted(text, source), tmp_path).model
+    mended.load_state_dict(model.state_dict())
+    again = check(mended, x, **options_for(name))
+    assert (again.status, again.program_run.matches) == ("delegated", True)
+
+
+@only_on((1, 6))
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("a reduction loses the slice before it", "output 0 of the graph is up to {} steps off"),
+        (
+            "an output that a transpose also reads is dropped",
+            "the graph has 2 outputs, and Vela gives 1",
+        ),
+    ],
+)
+def test_the_artifacts_replay_it_with_vela_alone(check, tmp_path, name, words):
+    npu, shape, layers, returned, _ = FAULTS[name]
+    model = load(SOURCE.format(layers=layers, returned=returned), tmp_path).model
+    result = check(model, torch.randn(shape), target=f"ethos-{npu}", artifacts=tmp_path / "case")
+    replayed = replay(tmp_path / "case")
+    assert words.format(result.program_run and result.program_run.max_steps) in replayed.stderr
+    assert "NPU_OP_" in (tmp_path / "case/commands.txt").read_text()

@@ -30,6 +30,7 @@ nav:
       - reference/verdicts.md
       - reference/targets.md
       - reference/numerics.md
+      - reference/commands.md
       - reference/device.md
       - reference/formats.md
       - reference/cache.md

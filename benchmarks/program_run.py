@@ -1,4 +1,4 @@
-"""The run of the NPU's commands: its speed against the reference model, and which flipped bits it sees.
+"""The run of the `.pte`: its speed, the flipped bits that it sees, and whether it takes every op.
 
 The speed needs: pip install torchvision
 """
@@ -26,6 +26,9 @@ from pytest_delegation.backends.ethos_u.tosa_model import outputs_of
 from pytest_delegation.graphs import pte
 from pytest_delegation.npu import interpreter
 from pytest_delegation.npu.stream import read_stream
+from swept_ops import Swept, swept_ops
+
+OUTCOMES = {False: "mismatch", None: "not run", True: "same outputs"}
 
 
 def checked(session, model, shape, target="ethos-u55-128"):
@@ -110,15 +113,30 @@ def flips(session, trials):
                 data = bytearray(program.pte)
                 data[position] ^= 1 << draw.randrange(8)
                 matches = run_file(replace(program, pte=bytes(data)), samples).run.matches
-                counts[{False: "mismatch", None: "not run", True: "same outputs"}[matches]] += 1
+                counts[OUTCOMES[matches]] += 1
             print(f"{name:<18}{kind:<20}{dict(counts.most_common())}", flush=True)
+
+
+def ops(session):
+    """Many of these stay on the CPU, so this tries the kernels as well as the commands."""
+    for target in ("ethos-u55-128", "ethos-u85-256"):
+        counts = Counter()
+        for text, shape in swept_ops():
+            torch.manual_seed(0)
+            result = check_once(session, Swept(text, shape), torch.randn(shape), target)
+            run, fault = result.program_run, result.compiler_fault
+            counts[OUTCOMES[run.matches] if run else "failed before it"] += 1
+            if run and not run.matches:
+                print(text, run.problem, fault and fault.known_as, flush=True)
+        print(target, dict(counts.most_common()), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "flips"])
+    parser.add_argument("what", choices=["speed", "flips", "ops"])
     parser.add_argument("--trials", type=int, default=200)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     with open_session() as session:
-        speed(session) if arguments.what == "speed" else flips(session, arguments.trials)
+        parts = {"speed": speed, "flips": partial(flips, trials=arguments.trials), "ops": ops}
+        parts[arguments.what](session)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from ethosu import mlw_codec
 
 from .errors import ProgramFault
 from .memory import Array, Memory
@@ -52,6 +51,9 @@ def _decoded(geometry: Geometry, streams: tuple[bytes, ...]) -> Array:
 
 
 def _from_standard_format(stream: bytes) -> Array:
+    # Reading a payload imports this file too, and has to work without Vela.
+    from ethosu import mlw_codec
+
     values = mlw_codec.decode(bytearray(stream))
     return np.fromiter(values, np.int16, len(values))
 

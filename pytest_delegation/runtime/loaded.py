@@ -33,6 +33,10 @@ class NotRunnable(Exception):
     """The program needs something that the host lacks. The text names that."""
 
 
+class KernelFailed(NotRunnable):
+    """It may run on another input."""
+
+
 @dataclass(frozen=True)
 class DelegateSite:
     """One call of a delegate in a method."""
@@ -147,7 +151,11 @@ class LoadedMethod:
         # The last value is the result, which for most kernels is also the last argument.
         arguments = {key: self._value(index) for key, index in zip(takes, call.args, strict=False)}
         wanted = [each.name for each in function._schema.arguments]
-        results = call_out(function, **{key: arguments[key] for key in wanted})
+        try:
+            results = call_out(function, **{key: arguments[key] for key in wanted})
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            reason = str(error).partition("\n")[0]
+            raise KernelFailed(f"a call of {name} that PyTorch refuses ({reason})") from error
         for index, result in zip(
             pte.expanded(self._plan, call.args[-1:]), tree_leaves(results), strict=False
         ):

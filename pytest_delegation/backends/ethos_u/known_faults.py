@@ -51,7 +51,7 @@ def _is_transposed_into_a_cat(at: Suspect) -> bool:
     return at.is_u85 and at.op.name in _CONVOLUTIONS and is_joined
 
 
-def _is_reshaped_for_a_reduction(at: Suspect) -> bool:
+def _reshapes_to_reduce(at: Suspect) -> bool:
     through = ("RESCALE", "RESHAPE")
     is_reshaped = at.feeds(["RESHAPE"], through) and at.feeds(_REDUCTIONS, through)
     return at.is_u85 and is_reshaped and "writes outside" in at.symptom
@@ -104,7 +104,7 @@ def _activates_a_batch(at: Suspect) -> bool:
 # The first that fits is named, so those with a symptom of their own come first.
 _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
     "a convolution with a stride over 3 loses its sums": _loses_its_sums,
-    "a tensor that is reshaped for a reduction gets too little memory": _is_reshaped_for_a_reduction,
+    "a tensor that is reshaped for a reduction gets too little memory": _reshapes_to_reduce,
     "a reduction loses the slice before it": _reduces_a_slice,
     "a reduction loses its place in the cat after it": _reduces_into_a_cat,
     "a convolution or pool of a slice loses its padding": _pads_a_slice,

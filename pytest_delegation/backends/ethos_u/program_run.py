@@ -17,7 +17,7 @@ from ...graphs import pte
 from ...isolation.child import Child
 from ...npu.memory import Array
 from ...runtime.calls import Serialized
-from ...runtime.loaded import DelegateCall, DelegateSite, LoadedMethod, NotRunnable
+from ...runtime.loaded import DelegateCall, DelegateSite, KernelFailed, LoadedMethod, NotRunnable
 from ...wording import counted
 from ..target import FileRun, FileSample
 from .bug_report import bug_report
@@ -106,10 +106,10 @@ class _Check:
                 outputs[sample.name] = method(sample.inputs)
             except _Stopped:
                 pass
-            except (ToolError, RuntimeError, IndexError) as error:
+            except (ToolError, KernelFailed) as error:
                 # An input that is made up or already wrong can overflow, or be no valid index.
                 may_be_invalid = sample.is_made_up or self.wrong_calls
-                if not may_be_invalid or getattr(error, "transient", False):
+                if not may_be_invalid or (isinstance(error, ToolError) and error.transient):
                     raise
                 if not self.wrong_calls:
                     continue

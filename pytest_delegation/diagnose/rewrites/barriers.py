@@ -25,15 +25,27 @@ def _is_computed_float(node: Any) -> bool:
     return is_float and values[0].is_floating_point() and stored_value(node) is None
 
 
-def _apart(name: str, value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[kept_apart(each) for each in {name}]"
-    return f"kept_apart({name})" if _is_computed_float(value) else name
+def _with_inputs_through(helper: str, op: Op) -> str | None:
+    def code_of(name: str, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{helper}(each) for each in {name}]"
+        return f"{helper}({name})" if _is_computed_float(value) else name
+
+    code = same_call(op, code_of)
+    return code if code and helper in code else None
 
 
 def apart_from_its_inputs(op: Op) -> str | None:
-    code = same_call(op, _apart)
-    return code if code and "kept_apart" in code else None
+    return _with_inputs_through("kept_apart", op)
+
+
+def copied(x: torch.Tensor) -> torch.Tensor:
+    # Vela can lose a slice that goes straight into a sum or difference, but not into a product.
+    return x * 1.0
+
+
+def on_copied_inputs(op: Op) -> str | None:
+    return _with_inputs_through("copied", op)
 
 
 def apart_from_its_users(op: Op) -> str | None:
@@ -80,6 +92,7 @@ BARRIERS = (
     Rewrite(padded_apart, "with the padding done first", ("conv1d", "conv2d")),
     Rewrite(squeezed_apart, "kept apart from its squeeze", ("amin",)),
     Rewrite(apart_from_its_inputs, "kept apart from what comes before it", (ANY_OP,)),
+    Rewrite(on_copied_inputs, "on copies of its inputs", (ANY_OP,)),
     Rewrite(apart_from_its_users, "kept apart from what comes after it", (ANY_OP,)),
     Rewrite(out_of_the_chain, "with its result stored before the next op", (ANY_OP,)),
     Rewrite(strided_by_slicing, "with stride 1, and a slice", ("conv1d", "conv2d")),

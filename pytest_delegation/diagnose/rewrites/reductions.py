@@ -3,6 +3,7 @@
 import torch
 
 from ..ops import Op
+from .barriers import copied  # noqa: F401 (named in the code of a rewrite)
 from .registry import rewrite
 from .shapes import MOST_SLICES, slice_of
 
@@ -76,7 +77,7 @@ def diff_of_slices(op: Op) -> str | None:
     if op["n"] != 1 or len(op.tensors) > 1:
         return None
     before = ":, " * (op["dim"] % len(op.shape))
-    return f"x[{before}1:] - x[{before}:-1]"
+    return f"copied(x[{before}1:]) - copied(x[{before}:-1])"
 
 
 @rewrite("written out", "pairwise_distance")

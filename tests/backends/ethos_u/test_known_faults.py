@@ -103,10 +103,21 @@ def test_the_manual_lists_them_all():
     [pytest.param(name, marks=only_on((1, 1) if "batch" in name else (1, 6))) for name in FAULTS],
 )
 def test_a_known_fault(check, tmp_path, name):
-    _, shape, layers, returned, op = FAULTS[name]
+    find_and_mend(check, tmp_path, name, *FAULTS[name][1:], **options_for(name))
+
+
+@only_on((1, 6))
+def test_a_difference_of_two_slices(check, tmp_path):
+    """Adding zero is no barrier here, since a sum loses its slice in the same way."""
+    name = "a rescale loses its place in a slice, cat or pad"
+    returned = "(y := self.layers[0](x))[..., 1:] - y[..., :-1]"
+    find_and_mend(check, tmp_path, name, (1, 2, 6, 6), "nn.Conv2d(2, 2, 1)", returned, "sub")
+
+
+def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options):
     source, x = SOURCE.format(layers=layers, returned=returned), torch.randn(shape)
     model = load(source, tmp_path).model
-    result = check(model, x, fixes=True, **options_for(name))
+    result = check(model, x, fixes=True, **options)
     assert result.status == ("error" if "RAM" in name else "mismatch")
     fault, text = result.compiler_fault, describe_failure(result)
     assert (fault.known_as, fault.op, fault.source_line) == (name, op, f"return {returned}")
@@ -115,7 +126,7 @@ def test_a_known_fault(check, tmp_path, name):
     assert "Tried, and it passes" in text or "Tried together, and it passes" in text
     mended = load(pasted(text, source), tmp_path).model
     mended.load_state_dict(model.state_dict())
-    again = check(mended, x, **options_for(name))
+    again = check(mended, x, **options)
     assert (again.status, again.program_run.matches) == ("delegated", True)
 
 

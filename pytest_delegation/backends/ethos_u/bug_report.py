@@ -27,7 +27,7 @@ def bug_report(
         arguments.append(argument)
     if tensors:
         arrays = {f"{kind}_{n}": x for kind, some in tensors.items() for n, x in enumerate(some)}
-        np.savez(saved := io.BytesIO(), allow_pickle=False, **arrays)
+        np.savez(saved := io.BytesIO(), **arrays)
         report["wrong_call.npz"] = saved.getvalue()
     described = {
         "graph": f"delegate_{number}.tosa",

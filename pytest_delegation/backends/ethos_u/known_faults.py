@@ -23,6 +23,7 @@ _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _JOINING = ("CONCAT", "PAD", "TILE")
 # Vela fuses a rescale into these, and makes commands of its own for any other.
 _WITH_A_SCALE = (*_CONVOLUTIONS, "ADD", "SUB", "MUL", "ABS", "MATMUL", "TABLE")
+_UNARY = ("ABS", "NEGATE", "CLZ", "BITWISE_NOT", "LOGICAL_NOT")
 _CHAINED = ("RESCALE", "RESHAPE", "ADD", "SUB", "MUL", "REDUCE_SUM")
 
 
@@ -88,6 +89,10 @@ def _rescales_a_part(at: Suspect) -> bool:
     return not at.is_u85 and is_alone and (at.feeds(_JOINING) or at.follows(("SLICE", *_JOINING)))
 
 
+def _is_chained_into_a_cat(at: Suspect) -> bool:
+    return at.is_u85 and at.op.name in _UNARY and at.feeds(_JOINING, ("RESCALE", "RESHAPE"))
+
+
 def _is_between_wide_tables(at: Suspect) -> bool:
     near = [*at.graph.before(at.op, _CHAINED), at.op, *at.graph.after(at.op, _CHAINED)]
     tables = [at.graph.type_of(each.inputs[0]) for each in near if each.name == "TABLE"]
@@ -113,6 +118,7 @@ _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
     "amin or where takes its shape from a reshape beside it": _is_beside_a_reshape,
     "an activation gives the shape of its batch to the op before it": _activates_a_batch,
     "a rescale loses its place in a slice, cat or pad": _rescales_a_part,
+    "an abs loses its place in the cat or pad after it": _is_chained_into_a_cat,
     "two 16-bit tables in a row overwrite each other": _is_between_wide_tables,
 }
 
@@ -165,6 +171,10 @@ def _in_the_model(
 ) -> Miscompiled | None:
     """What the backend has added, such as a transpose, goes by the user's op before it."""
     nearest = [op, *graph.before(op, through=(*MOVING, "RESCALE")), *graph.after(op)]
-    nodes = [node for each in nearest if (node := compiled.origins.get(each.position))]
-    node = next(filter(frame_of, nodes), nodes[0] if nodes else None)
+    # Ops that are far apart can share a constant.
+    positions = [each.position for each in nearest if each.inputs]
+    nodes = [node for position in positions if (node := compiled.origins.get(position))]
+    # A layer in a `Sequential` has a name, and no line of the user's.
+    placed = (node for node in nodes if frame_of(node) or node.meta.get("nn_module_stack"))
+    node = next(placed, nodes[0] if nodes else None)
     return Miscompiled(node, op.name.lower(), known_as) if node else None

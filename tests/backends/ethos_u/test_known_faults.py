@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,6 +62,10 @@ FAULTS = {
         *("u85-256", (4, 2), ""),
         *("x.mean(1).amin(0, True)", "mean"),
     ),
+    "an abs loses its place in the cat or pad after it": (
+        *("u85-128", (1, 1, 8, 8), "nn.AvgPool2d(3, 1, 1)"),
+        *("self.layers[0]((x * x.sigmoid()).abs())", "abs"),
+    ),
     "two 16-bit tables in a row overwrite each other": (
         *("u85-256", (1, 8, 16), ""),
         *("(x.tanh() * x).sigmoid()", "mul"),
@@ -114,6 +119,18 @@ def test_a_difference_of_two_slices(check, tmp_path):
     find_and_mend(check, tmp_path, name, (1, 2, 6, 6), "nn.Conv2d(2, 2, 1)", returned, "sub")
 
 
+@only_on((1, 6))
+def test_a_layer_without_a_line_is_blamed_by_its_name(check):
+    model = torch.nn.Sequential(Squares(), torch.nn.Conv2d(3, 4, 3, stride=4, padding=1))
+    fault = check(model.eval(), torch.randn(1, 3, 12, 12), target="ethos-u85-256").compiler_fault
+    assert (fault.op, fault.module, fault.source) == ("conv2d", "1", None)
+
+
+class Squares(torch.nn.Module):
+    def forward(self, x):
+        return x * x
+
+
 def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options):
     source, x = SOURCE.format(layers=layers, returned=returned), torch.randn(shape)
     model = load(source, tmp_path).model
@@ -147,4 +164,7 @@ def test_the_artifacts_replay_it_with_vela_alone(check, tmp_path, name, words):
     result = check(model, torch.randn(shape), target=f"ethos-{npu}", artifacts=tmp_path / "case")
     replayed = replay(tmp_path / "case")
     assert words.format(result.program_run and result.program_run.max_steps) in replayed.stderr
+    if result.program_run:
+        saved = np.load(tmp_path / "case/wrong_call.npz")
+        assert saved.files == ["input_0", "expected_0", "actual_0"]
     assert "NPU_OP_" in (tmp_path / "case/commands.txt").read_text()

@@ -68,7 +68,7 @@ FAULTS = {
     ),
     "two 16-bit tables in a row overwrite each other": (
         *("u85-256", (1, 8, 16), ""),
-        *("(x.tanh() * x).sigmoid()", "mul"),
+        *("(x.tanh() * x).sigmoid()", "tanh"),
     ),
     "an activation gives the shape of its batch to the op before it": (
         *("u55-128", (4, 20, 7, 8), ""),

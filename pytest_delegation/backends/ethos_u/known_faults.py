@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+from torch.fx import Node
+
 from ...graphs.sources import frame_of
 from ..target import Miscompiled
 from .first_wrong import MOVING
@@ -171,10 +173,14 @@ def _in_the_model(
 ) -> Miscompiled | None:
     """What the backend has added, such as a transpose, goes by the user's op before it."""
     nearest = [op, *graph.before(op, through=(*MOVING, "RESCALE")), *graph.after(op)]
-    # Ops that are far apart can share a constant.
-    positions = [each.position for each in nearest if each.inputs]
-    nodes = [node for position in positions if (node := compiled.origins.get(position))]
-    # A layer in a `Sequential` has a name, and no line of the user's.
-    placed = (node for node in nodes if frame_of(node) or node.meta.get("nn_module_stack"))
+    # Ops that are far apart can share a constant, which has no inputs.
+    origins = [(each, compiled.origins.get(each.position)) for each in nearest if each.inputs]
+    nodes = [node for _, node in origins if node]
+    placed = (node for each, node in origins if node and _is_the_users(each, node))
     node = next(placed, nodes[0] if nodes else None)
     return Miscompiled(node, op.name.lower(), known_as) if node else None
+
+
+def _is_the_users(op: Operator, node: Node) -> bool:
+    """A layer in a `Sequential` has only its name, and the backend's transposes can copy that."""
+    return bool(frame_of(node) or (node.meta.get("nn_module_stack") and op.name not in MOVING))

@@ -174,11 +174,12 @@ def _in_the_model(
     """What the backend has added, such as a transpose, goes by the user's op before it."""
     nearest = [op, *graph.before(op, through=(*MOVING, "RESCALE")), *graph.after(op)]
     # Ops that are far apart can share a constant, which has no inputs.
-    origins = [(each, compiled.origins.get(each.position)) for each in nearest if each.inputs]
-    nodes = [node for _, node in origins if node]
-    placed = (node for each, node in origins if node and _is_the_users(each, node))
-    node = next(placed, nodes[0] if nodes else None)
-    return Miscompiled(node, op.name.lower(), known_as) if node else None
+    traced = [each for each in nearest if each.inputs and each.position in compiled.origins]
+    if not traced:
+        return None
+    users = [each for each in traced if _is_the_users(each, compiled.origins[each.position])]
+    node = compiled.origins[(users or traced)[0].position]
+    return Miscompiled(node, op.name.lower(), known_as)
 
 
 def _is_the_users(op: Operator, node: Node) -> bool:

@@ -35,6 +35,11 @@ def _with_inputs_through(helper: str, op: Op) -> str | None:
     return code if code and helper in code else None
 
 
+def _with_result_through(helper: str, op: Op) -> str | None:
+    code = same_call(op, lambda name, _: name) if _is_computed_float(op.result) else None
+    return code and f"{helper}({code})"
+
+
 def apart_from_its_inputs(op: Op) -> str | None:
     return _with_inputs_through("kept_apart", op)
 
@@ -49,8 +54,7 @@ def on_copied_inputs(op: Op) -> str | None:
 
 
 def apart_from_its_users(op: Op) -> str | None:
-    code = same_call(op, lambda name, _: name) if _is_computed_float(op.result) else None
-    return code and f"kept_apart({code})"
+    return _with_result_through("kept_apart", op)
 
 
 def stored_first(x: torch.Tensor) -> torch.Tensor:
@@ -59,8 +63,7 @@ def stored_first(x: torch.Tensor) -> torch.Tensor:
 
 
 def out_of_the_chain(op: Op) -> str | None:
-    code = same_call(op, lambda name, _: name) if _is_computed_float(op.result) else None
-    return code and f"stored_first({code})"
+    return _with_result_through("stored_first", op)
 
 
 def squeezed_apart(op: Op) -> str | None:

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 from .backends import resolve_target
 from .backends.target import Target
 from .case import cases_of, require_estimates
-from .costs.budgets import USE_LOWER, require_measured_budgets
+from .costs.budgets import PROGRAM_BUDGETS, USE_LOWER, require_measured_budgets
 from .errors import DelegationSetupError, require_known, unchecked_result, with_arguments_checked
-from .figures import BUDGET_FIGURES, FIGURES
 from .isolation.blame import bugs_as_internal_errors
 from .isolation.output import muted
-from .options import BUDGETS, FUNCTION, MARKER, Options, checked_keys, options_in
+from .options import FUNCTION, MARKER, Options, checked_keys, options_in
 from .report.failure import describe_failure, require_passed
 from .result import Result
 from .verdict import judge
@@ -28,9 +27,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from .backends import Backend, EthosU
-
-# The budgets that a finished program can be held to. Only compiling it tells its cycles.
-PROGRAM_BUDGETS = [name for name in BUDGETS if FIGURES[BUDGET_FIGURES[name]].unit != "cycles"]
 
 
 @with_arguments_checked
@@ -163,7 +159,7 @@ def judge_program(
     target: Target,
     options: Options,
     quantized_io: bool,
-    markers_budgets: Mapping[str, int] | None = None,
+    markers_budgets: Mapping[str, float] | None = None,
 ) -> Result:
     """Judge a finished program.
 

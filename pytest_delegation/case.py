@@ -50,7 +50,7 @@ def cases_of(options: Options, *, fvp_where_possible: bool = False) -> list[Case
     return cases
 
 
-def require_estimates(target: Target, budgets: Mapping[str, int]) -> None:
+def require_estimates(target: Target, budgets: Mapping[str, float]) -> None:
     for name in budgets:
         if FIGURES[BUDGET_FIGURES[name]].is_estimated and not isinstance(target, HasCosts):
             raise DelegationSetupError(

@@ -1,5 +1,6 @@
 """The exceptions, and the wording that all misuse errors share."""
 
+import fnmatch
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -80,6 +81,12 @@ def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     listed = ", ".join(choices) or "none"
     hint = did_you_mean(str(value), choices)
     raise DelegationSetupError(f"Unknown {kind} {value!r}.{hint} Choices: {listed}.")
+
+
+def require_matching(kind: str, value: object, choices: Collection[str]) -> list[str]:
+    """The choices that `value` stands for. It is one of them, or a pattern as a shell has them."""
+    matching = fnmatch.filter(choices, value) if isinstance(value, str) else []
+    return matching or [require_known(kind, value, choices)]
 
 
 def require_bool(name: str, value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from .findings import LayerCost, op_family
 from .result import Change, Result
 
-Unit = Literal["count", "bytes", "cycles", "decibels", "share", "score"]
+Unit = Literal["count", "bytes", "cycles", "milliseconds", "decibels", "share", "score"]
 # Further digits differ from one CPU to the next.
 _SIGNIFICANT_DIGITS = 4
 
@@ -125,10 +125,21 @@ class Figures:
         """Each figure that it has, as one number, in the order of the table."""
         cpu_ops = None if self.delegates is None else sum(self.cpu_ops.values())
         values = {**vars(self), "cpu_ops": cpu_ops}
-        return {key: values[key] for key in FIGURES if values[key] is not None}
+        return {key: values[key] for key in FIGURES if values.get(key) is not None}
 
 
 FIGURES: dict[str, Figure] = {f.name: f.metadata["figure"] for f in fields(Figures) if f.metadata}
+# A baseline does not hold this one, since it follows from the cycles.
+FIGURES["milliseconds"] = Figure(
+    "NPU ms",
+    "milliseconds",
+    budget="max_ms",
+    budget_help="most milliseconds on the NPU, as Vela estimates them",
+    is_estimated=True,
+    made_of=("cycles",),
+    by_target=True,
+)
+MILLISECONDS_NOTE = "The time is Vela's estimate for the NPU alone, without the CPU's share."
 # By a budget's name, the key of the figure that it limits.
 BUDGET_FIGURES = {figure.budget: key for key, figure in FIGURES.items() if figure.budget}
 
@@ -166,6 +177,14 @@ def figures_of(result: Result) -> Figures:
     )
 
 
+def all_figures(result: Result) -> dict[str, int | float]:
+    """Each figure of `FIGURES` that the result has."""
+    figures = figures_of(result).measured
+    if result.estimates and result.estimates.milliseconds is not None:
+        figures["milliseconds"] = result.estimates.milliseconds
+    return figures
+
+
 def layer_name(layer: LayerCost) -> str:
     """A layer's key in the baseline file."""
     return f"{layer.op} in {layer.module}" if layer.module else layer.op
@@ -193,6 +212,7 @@ def shown(key: str, value: float) -> str:
         "decibels": f"{value:.1f} dB",
         "share": f"{100 * value:.3g} %",
         "score": f"{value:.4g}",
+        "milliseconds": f"{float(f'{value:.4g}'):,g}",
     }
     return formats.get(FIGURES[key].unit, f"{value:,.0f}")
 

@@ -281,6 +281,9 @@ class Estimate:
 @dataclass(frozen=True, kw_only=True)
 class Estimates(Estimate):
     per_delegate: tuple[Estimate, ...]
+    # The cycles as time, at this clock. Reports of earlier releases have neither.
+    milliseconds: float | None = None
+    clock_mhz: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -204,7 +204,7 @@ class Options:
     """The value of every option. Each field has its default, kind, places and help."""
 
     # These choose the cases.
-    target: tuple[Any, ...] = _option((), TARGETS, _ANY_CHECK | INI, "the chips to check for")
+    target: tuple[Any, ...] = _option((), TARGETS, _ANY_CHECK | INI, "chips to check for, or patterns")
     layouts: tuple[str, ...] = _option(
         (), LAYOUTS, _ANY_CHECK | INI, "strides of the input (default: all that suit the target)"
     )
@@ -237,7 +237,7 @@ class Options:
         None, AMOUNT, MARKER | FUNCTION, "most that quantization may take off your metric"
     )
     # By the names in `BUDGETS`, each of which is an option.
-    budgets: Mapping[str, int] = field(default_factory=dict)
+    budgets: Mapping[str, float] = field(default_factory=dict)
     baseline: Path | None = _option(
         None, PATH, INI | FLAG, "the baseline file, than which no case may be worse"
     )
@@ -316,11 +316,12 @@ class Options:
 
 def _budget_options() -> dict[str, Option]:
     by_unit = sorted(FIGURES.values(), key=lambda figure: get_args(Unit).index(figure.unit))
-    in_bytes = replace(WHOLE_AMOUNT, metavar="BYTES")
+    kinds = {
+        "bytes": replace(WHOLE_AMOUNT, metavar="BYTES"),
+        "milliseconds": replace(AMOUNT, metavar="MS"),
+    }
     return {
-        each.budget: Option(
-            in_bytes if each.unit == "bytes" else WHOLE_AMOUNT, _ANY_CHECK, each.budget_help
-        )
+        each.budget: Option(kinds.get(each.unit, WHOLE_AMOUNT), _ANY_CHECK, each.budget_help)
         for each in by_unit
         if each.budget and each.budget_help
     }

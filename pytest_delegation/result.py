@@ -56,11 +56,11 @@ class Shortfall:
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     name: str
-    limit: int
-    figure: int
+    limit: int | float
+    figure: int | float
 
     @property
-    def excess(self) -> int:
+    def excess(self) -> float:
         return max(0, self.figure - self.limit)
 
 

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-from ..errors import require_known
+from ..errors import require_known, require_matching
 from .cortex_m.target import CortexMTarget
 from .custom.target import Backend, CustomTarget
 from .ethos_u.board import EthosU
@@ -45,8 +46,19 @@ def resolve_target(target: object) -> Target:
     return _BY_NAME[name](name)
 
 
+def _one_by_one(target: object) -> list[object]:
+    """The targets that a pattern stands for."""
+    if isinstance(target, EthosU):
+        names = require_matching("target", target.name, EthosUTarget.names)
+        return [replace(target, name=name) for name in names]
+    if isinstance(target, str):
+        return list(require_matching("target", target, TARGET_NAMES))
+    return [target]
+
+
 def resolve_targets(given: Iterable[object]) -> list[Target]:
-    targets = list(map(resolve_target, given))
+    listed = [each for target in given for each in _one_by_one(target)]
+    targets = [resolve_target(each) for n, each in enumerate(listed) if each not in listed[:n]]
     # Ids name the ini file but not its folder, so two boards can have the same id.
     seen: Counter[str] = Counter()
     for target in targets:

@@ -139,6 +139,8 @@ class Target(ABC):
         self.id = name
         # Limits that the board itself sets, by the names that a failure gives them.
         self.budgets: dict[str, int] = {}
+        # Targets that have one can be ranked by it, from the smallest to the largest.
+        self.size: tuple[int, ...] | None = None
 
     @abstractmethod
     def default_quantizer(self, compile_spec: Any) -> Any: ...

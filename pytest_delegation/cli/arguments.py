@@ -21,6 +21,8 @@ or a budget is exceeded.
 
 MODEL is one of:
   file.py:function  a function without arguments that returns (model, inputs)
+  file.py           a file with ModelUnderTest and ModelInputs, as Arm's
+                    aot_arm_compiler takes it
   model.pt2         a program from torch.export.save, with its example inputs.
                     Loading one can run code: check only files that you trust
   model.pte         a finished program, or a .bpte. It shows where each op runs,
@@ -30,6 +32,7 @@ MODEL is one of:
 _CHECK_EPILOG = f"""\
 targets:
 {_listed(TARGET_NAMES)}
+  or a pattern in quotes, such as 'ethos-u55-*'
   or file.py:NAME, a variable that holds a Backend or an EthosU
 
 layouts:
@@ -39,6 +42,8 @@ examples:
   pytest-delegation check model.pt2 --target ethos-u55-128,ethos-u85-256
   pytest-delegation check models.py:build --target ethos-u55-128 \\
       --layouts given --calibration frames.npy --max-sram 65536
+  pytest-delegation check model.py --target 'ethos-u55-*' --clock-mhz 400 \\
+      --max-ms 10 --max-ram 262144
   pytest-delegation check model.pte --target ethos-u55-128 --allow aten.topk=1
 
 exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
@@ -130,4 +135,6 @@ def _add_board(parser: argparse.ArgumentParser) -> None:
     add("--config-ini", metavar="FILE.ini", help="your own Vela ini file")
     flags = "more for Vela, as in --extra-flags=--optimise=Size"
     add("--extra-flags", action="append", metavar="FLAGS", help=flags)
+    clock = "the NPU's clock, for --max-ms (default: the system config's)"
+    add("--clock-mhz", type=float, metavar="MHZ", help=clock)
     add("--max-scratch-size", type=int, metavar="BYTES", help="the firmware's NPU scratch arena")

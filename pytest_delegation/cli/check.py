@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import fnmatch
 from argparse import Namespace
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..api import PROGRAM_BUDGETS, judge_program
-from ..backends import EthosU, installed_versions, resolve_targets
+from ..api import judge_program
+from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
 from ..case import cases_of
+from ..costs.budgets import PROGRAM_BUDGETS
 from ..errors import DelegationSetupError
 from ..options import COMMAND, REPORT_FORMATS, Options, read_flags
 from ..report import terminal
@@ -29,7 +31,7 @@ from ..report.run import Entry, Run
 from ..result import Result, Status
 from .model_source import ModelSource
 
-_BOARD_OPTIONS = ("system_config", "memory_mode", "config_ini", "extra_flags", "max_scratch_size")
+_BOARD_OPTIONS = tuple(each.name for each in fields(EthosU) if each.kw_only)
 _PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
 _PTE_WARNING = "A .pte shows placement and memory only. Its numbers were not compared."
 
@@ -52,6 +54,7 @@ def run_check(arguments: Namespace) -> bool:
     complete = False
     try:
         source.require_usable()
+        options = replace(options, target=_targets(arguments, options))
         results_of = _of_pte if source.kind == ".pte" else _of_model
         with closing(results_of(arguments, source, options)) as results:
             for result in results:
@@ -65,7 +68,9 @@ def run_check(arguments: Namespace) -> bool:
     finally:
         run = Run(tuple(entries), complete=complete, versions=installed_versions())
         unwritten = write_reports(run, files)
-    print("", *target_table(entries), "", *terminal.failures_and_verdict(run), sep="\n")
+    ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
+    by_size = [target for _, target in ranked]
+    print("", *target_table(entries, by_size), "", *terminal.failures_and_verdict(run), sep="\n")
     for line in describe_written(files, unwritten):
         print(line)
     if unwritten:
@@ -99,7 +104,7 @@ def _of_pte(
                 f"--{name.replace('_', '-')} does not apply to a .pte, which is lowered already. "
                 "Drop it, or check the model as a .pt2 or a file.py:function."
             )
-    for target in resolve_targets(_targets(arguments, options)):
+    for target in resolve_targets(options.target):
         result = judge_program(source.file, target, options, bool(arguments.quantized_io))
         yield result.with_warnings(_PTE_WARNING)
 
@@ -107,7 +112,6 @@ def _of_pte(
 def _of_model(
     arguments: Namespace, source: ModelSource, options: Options
 ) -> Generator[Result, None, None]:
-    options = replace(options, target=_targets(arguments, options))
     cases = [replace(case, check_name=arguments.model) for case in cases_of(options)]
 
     # These import torch, so they wait until the errors above have had their turn.
@@ -131,8 +135,10 @@ def _targets(arguments: Namespace, options: Options) -> tuple[object, ...]:
     """The targets as the marker takes them: with the board's settings, and loaded from files."""
     targets = options.target
     if board := _given(arguments, _BOARD_OPTIONS):
-        targets = tuple(EthosU(n, **board) if n.startswith("ethos-u") else n for n in targets)
-        if targets == options.target:
+        # A pattern may stand for Ethos-Us and for other targets.
+        names = [name for each in targets for name in fnmatch.filter(TARGET_NAMES, each) or [each]]
+        targets = tuple(EthosU(n, **board) if n.startswith("ethos-u") else n for n in names)
+        if list(targets) == names:
             flag = next(iter(board)).replace("_", "-")
             raise DelegationSetupError(f"--{flag} needs an Ethos-U among the targets.")
     return tuple(map(_loaded, targets))

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import util
+from inspect import isfunction
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
@@ -19,16 +20,24 @@ from ..errors import DelegationSetupError, require_known
 from ..graphs.sources import Frame, users_site
 from ..isolation.global_state import global_state_restored, seed_all
 from ..isolation.output import muted
+from ..model import in_eval_mode
 from .model_source import ModelSource, require_readable
 
 _MAX_QUOTED = 200
+_ARMS_MODEL, _ARMS_INPUTS = "ModelUnderTest", "ModelInputs"
 
 
 def load_model(source: ModelSource) -> tuple[Any, Any]:
     """The model and its inputs. A saved program brings its own."""
-    if source.function:
-        return _call_function(source.file, source.function)
-    return _load_pt2(source.file), None
+    if source.kind != ".py":
+        return _load_pt2(source.file), None
+    # Seed as the marker does, so that random weights are the same in every run.
+    seed_all()
+    with _users_code(f"Importing {source.file}"):
+        module = _import_file(source.file.absolute())
+    if source.function in ("", _ARMS_MODEL) and not isfunction(vars(module).get(_ARMS_MODEL)):
+        return _as_for_arms_compiler(module, source.file)
+    return _call_function(module, source.file, source.function or _ARMS_MODEL)
 
 
 def load_target(file: Path, name: str) -> Backend | EthosU:
@@ -74,11 +83,23 @@ def _register_quantized_ops() -> None:
     import torch.ao.quantization.fx._decomposed  # noqa: F401
 
 
-def _call_function(file: Path, name: str) -> tuple[Any, Any]:
-    # Seed as the marker does, so that random weights are the same in every run.
-    seed_all()
-    with _users_code(f"Importing {file}"):
-        module = _import_file(file.absolute())
+def _as_for_arms_compiler(module: ModuleType, file: Path) -> tuple[Any, Any]:
+    if missing := [name for name in (_ARMS_MODEL, _ARMS_INPUTS) if not hasattr(module, name)]:
+        raise DelegationSetupError(
+            f"{file} has no {' or '.join(missing)}. Define {_ARMS_MODEL} and {_ARMS_INPUTS} in "
+            f"it, or name a function that returns (model, inputs), as in {file}:build."
+        )
+    model, inputs = getattr(module, _ARMS_MODEL), getattr(module, _ARMS_INPUTS)
+    if not isinstance(model, torch.nn.Module):
+        raise DelegationSetupError(
+            f"{_ARMS_MODEL} in {file} must be an instance of torch.nn.Module, as in "
+            f"{_ARMS_MODEL} = MyModel(), not {model!r:.80}."
+        )
+    # Arm's compiler switches to eval mode itself, so these files seldom do.
+    return in_eval_mode(model), tuple(inputs) if isinstance(inputs, list) else inputs
+
+
+def _call_function(module: ModuleType, file: Path, name: str) -> tuple[Any, Any]:
     function = getattr(module, name, None)
     if not callable(function):
         own = [n for n, v in vars(module).items() if _defined_in(v, module)]

@@ -13,7 +13,7 @@ class ModelSource:
     """The command's MODEL. Telling its kind needs no torch, so a slip is refused at once."""
 
     file: Path
-    # Only a `.py` file has one.
+    # Only a `.py` file has one, unless it is written for Arm's compiler.
     function: str = ""
 
     @classmethod
@@ -30,10 +30,6 @@ class ModelSource:
 
     def require_usable(self) -> None:
         require_readable(self.file)
-        if self.kind == ".py" and not self.function:
-            raise DelegationSetupError(
-                f"Name the function that returns (model, inputs), as in {self.file}:build."
-            )
         if self.kind not in (".py", ".pt2", ".pte"):
             raise DelegationSetupError(
                 f"{self.file} is not a .pt2, a .pte or a file.py:function. For a checkpoint, "

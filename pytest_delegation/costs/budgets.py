@@ -3,14 +3,19 @@
 from collections.abc import Mapping
 
 from ..errors import DelegationSetupError
-from ..figures import BUDGET_FIGURES
+from ..figures import BUDGET_FIGURES, FIGURES
 from ..findings import Findings
+from ..options import BUDGETS
 from ..result import Budget, Result
 
 USE_LOWER = "Check the model with delegation.check(model, inputs, lower=your_export_function)"
+# The budgets that a finished program can be held to. Only compiling it tells how long it takes.
+PROGRAM_BUDGETS = [
+    name for name in BUDGETS if FIGURES[BUDGET_FIGURES[name]].unit in ("bytes", "count")
+]
 
 
-def measured_budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Budget, ...]:
+def measured_budgets(findings: Findings, limits: Mapping[str, float]) -> tuple[Budget, ...]:
     figures = _figures(findings)
     return tuple(
         Budget(name=name, limit=limit, figure=figure)
@@ -19,8 +24,8 @@ def measured_budgets(findings: Findings, limits: Mapping[str, int]) -> tuple[Bud
     )
 
 
-def _figures(findings: Findings) -> dict[str, int | None]:
-    figures = {"delegates": findings.delegates}
+def _figures(findings: Findings) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {"delegates": findings.delegates}
     if memory := findings.memory:
         figures |= {**vars(memory), "flash_bytes": memory.weight_bytes}
         # Without a cache, all that the NPU writes to is in SRAM.
@@ -32,16 +37,21 @@ def _figures(findings: Findings) -> dict[str, int | None]:
     return figures
 
 
-def require_measured_budgets(result: Result, limits: Mapping[str, int]) -> None:
+def require_measured_budgets(result: Result, limits: Mapping[str, float]) -> None:
     """A program must not pass a budget for lack of a figure."""
     measured = {budget.name for budget in result.budgets}
     for name in limits:
         if result.passed and name not in measured:
-            raise DelegationSetupError(f"{name} cannot be checked: {_why_unknown(result)}")
+            raise DelegationSetupError(f"{name} cannot be checked: {_why_unknown(name, result)}")
 
 
-def _why_unknown(result: Result) -> str:
+def _why_unknown(name: str, result: Result) -> str:
     assert result.memory is not None
+    if name not in PROGRAM_BUDGETS:
+        return (
+            "a finished program does not say how long it takes. Set it in a test that checks the "
+            "model without program."
+        )
     if result.memory.weight_bytes is None:
         return "the NPU's weights are stored outside the .pte. Drop this budget."
     if result.memory.sram_weight_bytes is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ..figures import BUDGET_FIGURES, FIGURES
+from ..figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, shown
 from ..findings import Memory
 from ..result import Budget, Result
 from ..wording import Verbatim, indented
@@ -22,11 +22,12 @@ def exceeded_budgets(result: Result) -> Iterator[list[str]]:
     for budget in result.budgets:
         if budget.excess:
             parts = _parts(budget, result.memory) if result.memory else {}
-            figure = FIGURES[BUDGET_FIGURES[budget.name]]
+            key = BUDGET_FIGURES[budget.name]
+            figure = FIGURES[key]
             unit = figure.label.lower() if figure.unit == "count" else figure.unit
             yield [
-                f"{budget.name}: limit {budget.limit:,}, needs {budget.figure:,} "
-                f"{unit}, over by {budget.excess:,}",
+                f"{budget.name}: limit {budget.limit:,}, needs {shown(key, budget.figure)} "
+                f"{unit}, over by {shown(key, budget.excess)}",
                 *indented([*_breakdown(parts), *_remedies(budget, result)]),
                 *indented(_costliest_layers(budget, result)),
             ]
@@ -61,6 +62,9 @@ def _breakdown(parts: dict[str, int | None]) -> list[str]:
 
 
 def _remedies(budget: Budget, result: Result) -> Iterator[str]:
+    if budget.name == "max_ms" and (estimates := result.estimates):
+        yield f"That is {estimates.cycles:,} cycles at {estimates.clock_mhz:g} MHz."
+        yield MILLISECONDS_NOTE
     if (memory := result.memory) is None:
         return
     is_quantized = result.accuracy or any("quantize" in kernel for kernel in result.kernels)

@@ -139,7 +139,11 @@ def what_remains(result: Result) -> tuple[str, ...]:
     if result.status == Status.FALLBACK and not lines:
         lines.append(nothing_runs(result))
     lines += [f"too much lost to quantization: {each.name}" for each in result.shortfalls]
-    lines += [f"over {each.name} by {each.excess:,}" for each in result.budgets if each.excess]
+    lines += [
+        f"over {each.name} by {shown(BUDGET_FIGURES[each.name], each.excess)}"
+        for each in result.budgets
+        if each.excess
+    ]
     return tuple(dict.fromkeys(lines))
 
 

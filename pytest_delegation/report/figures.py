@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..figures import BUDGET_FIGURES, FIGURES, delta, figures_of, shown
-from ..result import Budget, Result
+from ..figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figures, delta, shown
+from ..result import Budget, Result, Status
 from .run import Entry, Row, Run
 
 
@@ -22,7 +22,7 @@ def cell_of(figure: str, measured: Mapping[str, float], result: Result) -> Cell:
     if figure not in measured:
         return Cell()
     value, against = shown(figure, measured[figure]), result.baseline
-    if against is None or not against.has_entry or figure in against.uncompared:
+    if against is None or not against.has_entry or figure in (*against.uncompared, "milliseconds"):
         return Cell(value)
     change = next((delta(each) for each in result.changes if each.figure == figure), "same")
     return Cell(value, change, figure in against.worse, figure in against.better)
@@ -77,7 +77,7 @@ def _figure_rows(row: Row) -> Iterator[FigureRow]:
     groups: dict[tuple[Cell, ...], list[Entry]] = {}
     for entry in row.entries:
         if entry.memory or entry.estimates:
-            measured = figures_of(entry).measured
+            measured = all_figures(entry)
             cells = tuple(cell_of(name, measured, entry) for name in _BY_TEST)
             groups.setdefault(cells, []).append(entry)
     for position, (cells, entries) in enumerate(groups.items()):
@@ -94,27 +94,40 @@ class Line:
     label: str
     cell: Cell
     budget: Budget | None
+    # The budget's limit, and by how much it is exceeded, as text.
+    limit: str = ""
+    excess: str = ""
 
 
 def case_figures(result: Result) -> list[Line]:
     budgets = {BUDGET_FIGURES[budget.name]: budget for budget in result.budgets}
-    measured = figures_of(result).measured
+    measured = all_figures(result)
     lines = []
     for name, figure in FIGURES.items():
         budget = budgets.get(name)
         # No board has every kind of memory.
         if name in measured and (measured[name] or figure.unit != "bytes" or budget):
-            lines.append(Line(figure.label, cell_of(name, measured, result), budget))
+            cell = cell_of(name, measured, result)
         elif budget:
-            lines.append(Line(figure.label, Cell(shown(name, budget.figure)), budget))
+            cell = Cell(shown(name, budget.figure))
+        else:
+            continue
+        label = figure.label
+        if name == "milliseconds" and result.estimates:
+            label += f", at {result.estimates.clock_mhz:g} MHz. {MILLISECONDS_NOTE}"
+        amounts = (budget.limit, budget.excess) if budget else ()
+        lines.append(Line(label, cell, budget, *(shown(name, each) for each in amounts)))
     return lines
 
 
 # The targets side by side: how each fared, and what the model costs on it.
 
 
-def target_table(results: Sequence[Result]) -> list[str]:
-    """A row per target and status, so that a failure's figures never mix with a pass's."""
+def target_table(results: Sequence[Result], by_size: Sequence[str] = ()) -> list[str]:
+    """A row per target and status, so that a failure's figures never mix with a pass's.
+
+    `by_size` has the ids of the targets that can be ranked, from the smallest to the largest.
+    """
     groups: dict[str, dict[str, list[Result]]] = {}
     for result in results:
         groups.setdefault(str(result.target), {}).setdefault(result.status, []).append(result)
@@ -126,22 +139,28 @@ def target_table(results: Sequence[Result]) -> list[str]:
         total = sum(map(len, by_status.values()))
         for status, alike in by_status.items():
             layouts = f"{len(alike)} of {total}" if alike[0].layout else "-"
-            spans = (_span(_values(name, alike)) for name in figures)
-            rows.append([target, status, layouts, *spans])
-    note = "Sizes are in bytes."
+            rows.append([target, status, layouts, *(_span(name, alike) for name in figures)])
+    lines, notes = _aligned(rows), ["Sizes are in bytes."] if figures else []
     if "cycles" in figures:
-        note += " Cycles are the NPU's, estimated. Ranges span the layouts."
-    return [*_aligned(rows), *([note] if figures else [])]
+        notes[0] += " Cycles are the NPU's, estimated. Ranges span the layouts."
+    if "milliseconds" in figures:
+        notes.append(MILLISECONDS_NOTE)
+    if len(by_size) > 1:
+        passing = (target for target in by_size if list(groups[target]) == [Status.DELEGATED])
+        smallest = next(passing, None)
+        marks = ("> " if row[0] == smallest else "  " for row in rows)
+        lines = [mark + line for mark, line in zip(marks, lines, strict=True)]
+        notes.append(f"> The smallest that passes: {smallest}" if smallest else "No NPU passes.")
+    return [*lines, *notes]
 
 
-def _values(name: str, results: Iterable[Result]) -> list[int | None]:
-    return [getattr(figures_of(result), name) for result in results]
+def _values(name: str, results: Iterable[Result]) -> list[float]:
+    return [figures[name] for figures in map(all_figures, results) if name in figures]
 
 
-def _span(values: Iterable[int | None]) -> str:
-    ordered = sorted(value for value in values if value is not None)
-    ends = dict.fromkeys([*ordered[:1], *ordered[-1:]])
-    return "-".join(f"{end:,}" for end in ends) or "-"
+def _span(name: str, results: Iterable[Result]) -> str:
+    ordered = sorted(_values(name, results))
+    return "-".join(dict.fromkeys(shown(name, end) for end in ordered[:1] + ordered[-1:])) or "-"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -7,13 +7,16 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import DelegationSetupError, require_known, with_constructor_checked
+from ...errors import DelegationSetupError, require_matching, with_constructor_checked
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
     *(f"ethos-u65-{macs}" for macs in (256, 512)),
     *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
 )
+
+# A clock above this was given in Hz or kHz, and would let any model meet its max_ms.
+_MOST_MHZ = 10_000
 
 # ExecuTorch appends its own value of each, so Vela would ignore or mix in the user's.
 _FLAGS_WITH_AN_ARGUMENT = {
@@ -27,7 +30,11 @@ _FLAGS_WITH_AN_ARGUMENT = {
 @with_constructor_checked
 @dataclass(frozen=True)
 class EthosU:
-    """An NPU with a board's settings. They mean what they mean in `EthosUCompileSpec`."""
+    """An NPU with a board's settings. They mean what they mean in `EthosUCompileSpec`.
+
+    `name` can be a pattern, such as "ethos-u55-*". `clock_mhz` turns cycles into milliseconds,
+    and is by default the clock of the system config.
+    """
 
     name: str
     _: KW_ONLY
@@ -36,9 +43,15 @@ class EthosU:
     config_ini: str | os.PathLike[str] | None = None
     extra_flags: Sequence[str] | None = None
     max_scratch_size: int | None = None
+    clock_mhz: float | None = None
 
     def __post_init__(self) -> None:
-        require_known("Ethos-U target", self.name, ACCELERATORS)
+        require_matching("Ethos-U target", self.name, ACCELERATORS)
+        is_number = isinstance(self.clock_mhz, int | float) and self.clock_mhz is not True
+        if self.clock_mhz is not None and not (is_number and 0 < self.clock_mhz < _MOST_MHZ):
+            raise DelegationSetupError(
+                f"clock_mhz is the NPU's clock in MHz, as in 400, not {self.clock_mhz!r}."
+            )
         for key in ("system_config", "memory_mode"):
             if not isinstance(value := getattr(self, key), str | None):
                 raise DelegationSetupError(f"{key} must be a name from Vela's ini, not {value!r}.")

@@ -33,6 +33,7 @@ def lower_with_vela(
     child: Child,
     *,
     scratch_budget: int | None,
+    clock_mhz: float | None,
     quantized_io: bool,
 ) -> Lowered:
     try:
@@ -53,7 +54,7 @@ def lower_with_vela(
     tosa_files = {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
     lowered = Lowered(
         edge=edge,
-        estimates=combine(compiled) if compiled else None,
+        estimates=combine(compiled, clock_mhz) if compiled else None,
         costs=[cost for each in compiled for cost in each.costs],
         files=_log_file(session) | tosa_files,
     )

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ...errors import DelegationSetupError, ToolError
+from ...errors import DelegationSetupError, ToolError, require_known
 from ...findings import CpuOp, DelegateMemory, DeviceFault, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
@@ -65,7 +65,9 @@ class EthosUTarget(
 
     def __init__(self, board: EthosU | str) -> None:
         board = EthosU(board) if isinstance(board, str) else board
-        super().__init__(board.name)
+        super().__init__(require_known("target", board.name, self.names))
+        family, macs = map(int, re.findall(r"\d+", board.name))
+        self.size = macs, family
         self.id = _board_id(board)
         self.other_family = None if "u85" in board.name else "ethos-u85-256"
         size = board.max_scratch_size
@@ -124,7 +126,8 @@ class EthosUTarget(
         board = self._board
         settings = (board.name, board.system_config, board.memory_mode, self._flags, self.budgets)
         # The path goes into the `.pte` as it was given, and so changes its size.
-        return repr((*settings, vela_config.given_ini(board), self._ini.read_bytes()))
+        ini = vela_config.given_ini(board), self._ini.read_bytes()
+        return repr((*settings, board.clock_mhz, *ini))
 
     def compile_spec(self, *, quantized: bool = True) -> Any:
         from executorch.backends.arm.ethosu import EthosUCompileSpec
@@ -173,6 +176,7 @@ class EthosUTarget(
             vela.VelaSession(child, self._locate_ini),
             child,
             scratch_budget=self._board.max_scratch_size,
+            clock_mhz=self._board.clock_mhz,
             quantized_io=quantized_io,
         )
 
@@ -232,6 +236,7 @@ def _board_id(board: EthosU) -> str:
     ini = Path(board.config_ini).stem if board.config_ini else None
     parts = [board.name, ini, board.system_config, board.memory_mode, *(board.extra_flags or ())]
     parts.append(f"scratch_{board.max_scratch_size}" if board.max_scratch_size else None)
+    parts.append(f"{board.clock_mhz:g}MHz" if board.clock_mhz else None)
     # An id has only characters that pytest's `-k` accepts.
     return "-".join(
         re.sub(r"[^\w-]+", "_", part, flags=re.ASCII).strip("-") for part in parts if part

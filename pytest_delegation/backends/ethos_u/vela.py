@@ -54,6 +54,8 @@ class Compiled:
     estimate: Estimate
     # The part of its SRAM that no other delegate can use.
     sram_weight_bytes: int
+    # That of the system config.
+    clock_mhz: float
     costs: list[OpCost]
     # The node behind each TOSA operator, by the operator's position.
     origins: dict[int, Node]
@@ -118,13 +120,14 @@ class VelaSession:
         finally:
             self.log += f"$ vela {' '.join(command)}\n{self._child.output}\n"
         summary = output / f"out_summary_{flags['--system-config']}.csv"
-        estimate, sram_weights = _read_summary(summary, read_placement(ini, flags))
+        estimate, sram_weights, clock_mhz = _read_summary(summary, read_placement(ini, flags))
         graph, database = tosa.read_bytes(), read_database(output / "out_debug.xml")
         origins = _origins(TosaGraph(graph), self._nodes)
         return Compiled(
             tosa=graph,
             estimate=estimate,
             sram_weight_bytes=sram_weights,
+            clock_mhz=clock_mhz,
             costs=op_costs(database, origins),
             origins=origins,
             operator_up_to=operators_of_commands(database),
@@ -173,21 +176,28 @@ def printed_failure(compiled: list[Compiled]) -> ToolError | None:
     return ToolError("\n    ".join([first, *errors[:_MOST_ERRORS]]), transient=False)
 
 
-def combine(compiled: list[Compiled]) -> Estimates:
-    """Delegates run one after another: they share working memory, and the rest adds up."""
+def combine(compiled: list[Compiled], clock_mhz: float | None) -> Estimates:
+    """Delegates run one after another: they share working memory, and the rest adds up.
+
+    Vela takes each memory's speed as a share of the NPU's clock, so that changes no cycle count.
+    """
+    clock_mhz = clock_mhz or compiled[0].clock_mhz
     delegates = [each.estimate for each in compiled]
     working = max(each.estimate.sram_bytes - each.sram_weight_bytes for each in compiled)
+    cycles = sum(each.cycles for each in delegates)
     return Estimates(
         sram_bytes=working + sum(each.sram_weight_bytes for each in compiled),
         flash_bytes=sum(each.flash_bytes for each in delegates),
         dram_bytes=max(each.dram_bytes for each in delegates),
-        cycles=sum(each.cycles for each in delegates),
+        cycles=cycles,
         per_delegate=tuple(delegates),
+        milliseconds=cycles / (clock_mhz * 1000),
+        clock_mhz=float(clock_mhz),
     )
 
 
-def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate, int]:
-    """The figures, and how much of the SRAM holds weights."""
+def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate, int, float]:
+    """The figures, how much of the SRAM holds weights, and the clock in MHz."""
     import numpy as np
 
     (row,) = csv.DictReader(summary.read_text(encoding="utf-8").splitlines())
@@ -209,7 +219,7 @@ def _read_summary(summary: Path, placement: Placement | None) -> tuple[Estimate,
         dram_bytes=dram,
         cycles=round(float(row["cycles_total"])),
     )
-    return estimate, sram_weights
+    return estimate, sram_weights, float(row["core_clock"]) / 1e6
 
 
 # Where each operation of the NPU comes from and what it costs, from Vela's debug database.

@@ -8,9 +8,9 @@ from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutp
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 
-def quantize(model, example, spec, calibration=None):
+def quantize(model, example, spec, calibration=None, config=None):
     quantizer = EthosUQuantizer(spec)
-    quantizer.set_global(get_symmetric_quantization_config())
+    quantizer.set_global(config or get_symmetric_quantization_config())
     exported = torch.export.export(model, (example,), strict=True)
     prepared = prepare_pt2e(exported.module(check_guards=False), quantizer)
     for sample in [example] if calibration is None else calibration:
@@ -18,10 +18,10 @@ def quantize(model, example, spec, calibration=None):
     return convert_pt2e(prepared)
 
 
-def lower(model, example, target, *, calibration=None, quantized_io=False, **board):
+def lower(model, example, target, *, calibration=None, config=None, quantized_io=False, **board):
     """Return the `EdgeProgramManager`. `board` holds the other arguments of the compile spec."""
     spec = EthosUCompileSpec(target, **board)
-    quantized = quantize(model, example, spec, calibration)
+    quantized = quantize(model, example, spec, calibration, config)
     edge = to_edge_transform_and_lower(
         torch.export.export(quantized, (example,), strict=True),
         partitioner=[EthosUPartitioner(spec)],

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_fully_delegated, check
+    from .api import assert_fully_delegated, check, load
     from .backends import Backend, EthosU
     from .errors import DelegationError, DelegationSetupError
     from .plugin.fixture import Delegation
@@ -19,6 +19,7 @@ __all__ = [
     "Result",
     "assert_fully_delegated",
     "check",
+    "load",
 ]
 
 # Imported on first use, so that `check` needs no pytest and a pytest run starts quickly.
@@ -31,6 +32,7 @@ _HOMES = {
     "Result": ".result",
     "assert_fully_delegated": ".api",
     "check": ".api",
+    "load": ".api",
 }
 
 

@@ -1,21 +1,23 @@
-"""`check` and `assert_fully_delegated`. Importing them loads neither torch nor pytest."""
+"""`check`, `assert_fully_delegated` and `load`. Importing them loads neither torch nor pytest."""
 
 from __future__ import annotations
 
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .backends import resolve_target
 from .backends.target import Target
+from .bundle.folders import Bundles
 from .case import cases_of, require_estimates
 from .costs.budgets import PROGRAM_BUDGETS, USE_LOWER, require_measured_budgets
 from .errors import DelegationSetupError, require_known, unchecked_result, with_arguments_checked
 from .isolation.blame import bugs_as_internal_errors
+from .isolation.child import Child
 from .isolation.output import muted
 from .options import FUNCTION, MARKER, Options, checked_keys, options_in
 from .report.failure import describe_failure, require_passed
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from .backends import Backend, EthosU
+    from .loaded_program import LoadedProgram
+    from .runtime.calls import Finished
 
 
 @with_arguments_checked
@@ -45,12 +49,14 @@ def check(
     strict: bool = True,
     lower: Callable[..., Any] | None = None,
     dynamic_shapes: Any = None,
+    program: Any = None,
     **options: Any,
 ) -> list[Result]:
     """Quantize, export, lower and run the model, and return a `Result` per target and layout.
 
     `options` are the keys of the marker, of which `target` is required, and `fixes`, `shrink`,
-    `timeout`, `fvp` and `fvp_runner`.
+    `timeout`, `fvp` and `fvp_runner`. With `program`, that finished program is judged in the place
+    of one that the check would lower, and is held against the model.
 
     A model that fails raises nothing, so look at each result's `status`: "delegated" is a pass.
     Its `fixes` are those that were tried, and with `shrink` its `shrunk` names the ops at fault.
@@ -70,7 +76,8 @@ def check(
         raise DelegationSetupError(
             "max_regression needs a baseline, which only a pytest run has. Drop it."
         )
-    chosen = Options().updated(keys)
+    # A finished program has no layout, so one case for each target is enough.
+    chosen = Options(layouts=() if program is None else ("given",)).updated(keys)
     results = run_without_pytest(
         cases_of(chosen),
         chosen,
@@ -87,6 +94,7 @@ def check(
         strict=strict,
         lower=lower,
         dynamic_shapes=dynamic_shapes,
+        program=program,
     )
     return list(results)
 
@@ -98,15 +106,17 @@ def assert_fully_delegated(
     target: str | EthosU | Backend | None = None,
     allow: Mapping[str, int] | None = None,
     quantized_io: bool = False,
+    numerics: str | None = None,
     **budgets: int | None,
 ) -> Result:
     """Judge every method of a program manager, an `ExportSession`, or a `.pte` or `.bpte` file.
 
     `budgets` are `max_ram`, `max_pte`, `max_sram`, `max_flash` and `max_delegates`. In a marked
-    test, the marker gives the defaults of these, of `target` and of `allow`.
+    test, the marker gives the defaults of these, of `target`, `allow` and `numerics`.
 
     Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates,
-    if a delegate was compiled for another board, or if a budget is exceeded.
+    if a delegate was compiled for another board, or if a budget is exceeded. Unless `numerics` is
+    "off", the program is also run on seeded inputs, and a `.bpte` on its own test vectors.
     """
     __tracebackhide__ = True
     test, board = running_test(), None
@@ -115,18 +125,40 @@ def assert_fully_delegated(
         own = _program_options(allow, quantized_io, budgets)
         marked = test.options if test.target and test.target.id == board.id else Options()
         options = replace(own, allow=marked.allow) if allow is None else own
-        result = judge_program(program, board, options, quantized_io, marked.budgets)
+        if numerics is None and test.options.numerics == "off":
+            numerics = "off"
+        numerics = require_known("numerics", numerics or "host", ("host", "off"))
+        options = replace(options, numerics=numerics, timeout=test.options.timeout)
+        result, finished = judge_program(program, board, options, quantized_io, marked.budgets)
+        if test.against_baseline:
+            result = test.against_baseline(result)
+        if test.bundles and finished and result.passed:
+            result = bundled(result, test.bundles, finished, board, options)
     except DelegationSetupError as error:
         name = board.id if board else None
         test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
         raise
-    if test.against_baseline:
-        result = test.against_baseline(result)
     test.results.append(result)
     if result.lacks_entry:
         raise DelegationSetupError(describe_failure(result))
     require_passed(result, strict=test.strict)
     return result
+
+
+@with_arguments_checked
+def load(program: Any) -> LoadedProgram:
+    """A finished program that runs on the host, in any form that `assert_fully_delegated` takes.
+
+    Call it for `forward`, or `.run(name, ...)` for any method. It needs no model or simulator.
+    A damaged file, or an input of another shape or dtype, raises `DelegationSetupError`.
+    """
+    from .isolation.global_state import global_state_restored
+
+    with bugs_as_internal_errors(), global_state_restored(), muted():
+        # It is imported here, because importing ExecuTorch prints and changes global state.
+        from .loaded_program import LoadedProgram
+
+        return LoadedProgram(program)
 
 
 def _target(given: object, test: RunningTest) -> Target:
@@ -148,7 +180,8 @@ def _program_options(allow: object, quantized_io: bool, budgets: Mapping[str, ob
             raise DelegationSetupError(
                 f"{name} cannot be checked on a finished program. {USE_LOWER}."
             )
-        require_known("argument", name, ("target", "allow", "quantized_io", *PROGRAM_BUDGETS))
+        others = ("target", "allow", "quantized_io", "numerics")
+        require_known("argument", name, (*others, *PROGRAM_BUDGETS))
     if quantized_io not in (True, False, None):
         raise DelegationSetupError(f"quantized_io must be True or False, not {quantized_io!r}.")
     return Options().updated(checked_keys({"allow": allow, **budgets}))
@@ -160,8 +193,8 @@ def judge_program(
     options: Options,
     quantized_io: bool,
     markers_budgets: Mapping[str, float] | None = None,
-) -> Result:
-    """Judge a finished program.
+) -> tuple[Result, Finished | None]:
+    """Judge a finished program. It is returned too, unless it could not be serialized.
 
     A marker's budget may lack its figure here, since another check of the test may cover it.
     """
@@ -172,10 +205,9 @@ def judge_program(
     try:
         with bugs_as_internal_errors(), global_state_restored(), muted():
             # It is imported here, because importing ExecuTorch prints and changes global state.
-            from .pipeline.program import read_manager, read_pte_file
+            from .pipeline.finished import read_alone
 
-            read = read_pte_file if _is_file(program) else read_manager
-            findings = read(program, target, quantized_io)
+            findings, finished = read_alone(program, target, quantized_io, options)
     except DelegationSetupError:
         raise
     except Exception as error:
@@ -186,15 +218,24 @@ def judge_program(
     held_to = replace(options, budgets={**(markers_budgets or {}), **required})
     result = judge(findings, held_to, target=target.id, device=target.traits.device)
     require_measured_budgets(result, required)
-    return replace(result, model=_name(program))
+    return replace(result, model=_name(program)), finished
 
 
-def _is_file(program: object) -> bool:
-    return isinstance(program, str | os.PathLike)
+def bundled(
+    result: Result, bundles: Bundles, program: Finished, target: Target, options: Options
+) -> Result:
+    """Hand `bundles` the files of a finished program that has passed."""
+    from .isolation.global_state import global_state_restored
+
+    with bugs_as_internal_errors(), global_state_restored(), muted():
+        from .bundle.contents import with_bundle
+
+        with closing(Child(options.timeout)) as child:
+            return with_bundle(result, bundles, program, target, child)
 
 
 def _name(program: Any) -> str:
-    return Path(program).name if _is_file(program) else type(program).__name__
+    return Path(program).name if isinstance(program, str | os.PathLike) else type(program).__name__
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,7 +249,8 @@ class RunningTest:
     shared_results: list[Result] = field(default_factory=list)
     strict: bool = False
     against_baseline: Callable[[Result], Result] | None = None
-    # These two are those of its case, if it is marked.
+    bundles: Bundles | None = None
+    # That of its case, if it is marked.
     target: Target | None = None
     options: Options = field(default_factory=Options)
 

@@ -74,6 +74,10 @@ class DamagedProgram(ToolError):
         super().__init__(problem, transient=False)
 
 
+class MissingData(DamagedProgram):
+    """A `.pte` refers to weights in a `.ptd` file that was not read with it."""
+
+
 def require_known(kind: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`, else name the nearest spelling."""
     if isinstance(value, str) and value in choices:

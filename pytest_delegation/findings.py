@@ -144,7 +144,7 @@ class Numerics:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramRun:
-    """The run of the serialized `.pte`, against the lowered graph. Any difference is a fault."""
+    """The run of the serialized `.pte`: against the lowered graph, or alone if it came finished."""
 
     runner: str
     samples: int = 0
@@ -155,10 +155,32 @@ class ProgramRun:
     # Of the first delegate call that is wrong. None where no steps could be counted.
     max_steps: int | None = None
     problem: str | None = None
-    # The commands of a delegate, or the rest of the file around them.
-    at_fault: Literal["commands", "file"] | None = None
+    # The commands of a delegate, or the rest of the file around them. A finished program fails
+    # as it runs, or differs from its own test vectors.
+    at_fault: Literal["commands", "file", "run", "vectors"] | None = None
     # With a simulator: whether that gave the same outputs as this run.
     simulator_agrees: bool | None = None
+    # How many test vectors of a `.bpte` were compared.
+    vectors: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgainstModel:
+    """A finished program's outputs against its model's. The figures are the worst output's."""
+
+    program: str
+    matches: bool
+    # Why they cannot be the same, if their inputs or outputs differ.
+    problem: str | None = None
+    output: int | None = None
+    samples: int = 0
+    # The program's SQNR against the model, that of the model quantized anew, and the limit.
+    sqnr_db: float | None = None
+    fresh_sqnr_db: float | None = None
+    least_sqnr_db: float | None = None
+    # How far any output is from the model quantized anew. The user's `tolerance` limits this.
+    max_steps: float | None = None
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -355,6 +377,7 @@ class Facts:
     error: StageError | None = None
     numerics: Numerics | None = None
     program_run: ProgramRun | None = None
+    against_model: AgainstModel | None = None
     compiler_fault: CompilerFault | None = None
     accuracy: Accuracy | None = None
     estimates: Estimates | None = None
@@ -417,6 +440,10 @@ class Facts:
         """The run of the `.pte`, if it shows a fault. A simulator that disagrees knows better."""
         run = self.program_run
         return run if run and run.matches is False and run.simulator_agrees is not False else None
+
+    @property
+    def is_of_another_model(self) -> bool:
+        return self.against_model is not None and not self.against_model.matches
 
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=(*self.warnings, *warnings))

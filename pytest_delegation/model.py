@@ -20,6 +20,7 @@ from .inputs.data import spread
 from .inputs.dynamic import DynamicDims
 from .inputs.example import Inputs
 from .recipe import Recipe
+from .runtime.calls import Finished
 
 _MOST_COMPARED = 8
 _MOST_JUDGED = 32
@@ -74,6 +75,8 @@ class ModelUnderTest:
     gradients: bool
     # The user's `lower` gets the inputs in the form in which they were given.
     inputs_are_a_tuple: bool
+    # A finished program that is judged in the place of one that the check would lower.
+    program: Finished | None = None
     # It is set once the user's `lower` has been called.
     own_lowering: OwnLowering | None = None
 

@@ -204,7 +204,9 @@ class Options:
     """The value of every option. Each field has its default, kind, places and help."""
 
     # These choose the cases.
-    target: tuple[Any, ...] = _option((), TARGETS, _ANY_CHECK | INI, "chips to check for, or patterns")
+    target: tuple[Any, ...] = _option(
+        (), TARGETS, _ANY_CHECK | INI, "chips to check for, or patterns"
+    )
     layouts: tuple[str, ...] = _option(
         (), LAYOUTS, _ANY_CHECK | INI, "strides of the input (default: all that suit the target)"
     )
@@ -267,6 +269,9 @@ class Options:
     html: Path | None = _option(None, PATH, FLAG | COMMAND, "write the HTML report")
     artifacts: Path | None = _option(
         None, FOLDER, FLAG | COMMAND, "keep each case's .pte, graphs and logs"
+    )
+    bundle: Path | None = _option(
+        None, FOLDER, FLAG | COMMAND, "write each pass's .pte, C header, test vectors and manifest"
     )
 
     # These set up the tools.

@@ -172,6 +172,7 @@ class Result(Facts):
     best_layout: str = "contiguous"
     batch_one_passes: bool | None = None
     artifacts: str | None = None
+    bundle: str | None = None
     fixes: tuple[Fix, ...] = ()
     # There was more to try than the limits on number and time allowed.
     fixes_cut_short: bool = False
@@ -209,6 +210,7 @@ def failure_identity(result: Result) -> object:
         frozenset(comparison.output for comparison in result.wrong_outputs),
         layer and (layer.op, layer.module, layer.source),
         (result.wrong_run and result.wrong_run.at_fault, result.compiler_fault),
+        result.against_model if result.is_of_another_model else None,
         tuple(budget for budget in result.budgets if budget.excess),
         tuple(missed.name for missed in result.shortfalls),
         (result.lost_buffer_updates, result.lost_initial_values),

@@ -11,6 +11,7 @@ from typing import Any
 from .accuracy.measure import with_accuracy
 from .accuracy.metric import with_metric
 from .artifacts.folder import folder_name, write_artifacts
+from .bundle.folders import Bundles
 from .case import Case
 from .diagnose.failure import FailedCase
 from .diagnose.steps import diagnose
@@ -18,6 +19,7 @@ from .errors import DelegationSetupError, StageFailure
 from .findings import TransientError
 from .isolation.blame import bugs_as_internal_errors
 from .isolation.global_state import global_state_restored
+from .isolation.output import muted
 from .model import ModelUnderTest
 from .options import Options
 from .pipeline.compare import compare, expected_outputs
@@ -32,6 +34,7 @@ from .pipeline.run import run
 from .pipeline.serialize import serialize
 from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
 from .result import Result
+from .runtime.calls import Finished
 from .session import Session
 from .verdict import judge_case
 
@@ -57,7 +60,7 @@ def run_case(
     given, model = model, model.for_case(case)
     quantized = expected = None
     # The cache holds no files, so a case whose files are wanted goes through every stage.
-    with session.cache_for(model, case, enabled=not files.are_wanted) as cache, shortcuts():
+    with session.cache_for(model, case, enabled=not files.wants_program) as cache, shortcuts():
         try:
             findings = cache.before_export()
             if findings is None:
@@ -100,24 +103,68 @@ def run_and_record(
     session: Session,
     folder: Path | None = None,
     against_baseline: Callable[[Result], Result] | None = None,
+    bundles: Bundles | None = None,
 ) -> Result:
-    """Run a case, hold it against the baseline, and leave its artifacts in `folder`."""
+    """Run a case, hold it against the baseline, and leave its artifacts in `folder`.
+
+    If it passes, `bundles` gets its files.
+    """
     with bugs_as_internal_errors(), global_state_restored():
-        files = StageFiles(are_wanted=folder is not None)
-        result = run_case(model, case, session, files)
+        files = StageFiles(are_wanted=folder is not None, wants_program=bundles is not None)
+        if model.program:
+            # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+            from .run_program import run_program
+
+            result = run_program(model, case, session, files)
+        else:
+            result = run_case(model, case, session, files)
         if not result.passed and session.had_timeout and not result.reused:
             result = result.with_warnings(_AFTER_TIMEOUT)
         if against_baseline:
             result = against_baseline(result)
-        if folder is None:
-            return result
-        shown = result
-        if files.shrunk_to:
-            # The folder gets nothing of the rest of the model, so that it can go into a bug report.
-            (model, case), files = files.shrunk_to, StageFiles(are_wanted=True)
-            shown = run_case(model, case, session, files, is_variant=True)
-        write_artifacts(folder, files.by_name, model, case, replace(shown, shrunk=result.shrunk))
-        return replace(result, artifacts=folder.name)
+        if folder:
+            _leave_artifacts(folder, result, files, model, case, session)
+            result = replace(result, artifacts=folder.name)
+        if bundles and result.passed:
+            result = _with_bundle(result, bundles, files, model, case, session)
+        return result
+
+
+def _leave_artifacts(
+    folder: Path,
+    result: Result,
+    files: StageFiles,
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+) -> None:
+    shown = result
+    if files.shrunk_to:
+        # The folder gets nothing of the rest of the model, so that it can go into a bug report.
+        (model, case), files = files.shrunk_to, StageFiles(are_wanted=True)
+        shown = run_case(model, case, session, files, is_variant=True)
+    write_artifacts(folder, files.by_name, model, case, replace(shown, shrunk=result.shrunk))
+
+
+def _with_bundle(
+    result: Result,
+    bundles: Bundles,
+    files: StageFiles,
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+) -> Result:
+    with muted():
+        from .bundle.contents import with_bundle
+        from .graphs.pte import open_file
+
+        program = model.program
+        if program is None:
+            assert files.program is not None
+            data, ptds = files.program.pte, files.program.ptds
+            program = Finished("model.pte", data, open_file(data, ptds), ptds)
+        example = model.example.leaves
+        return with_bundle(result, bundles, program, case.target, session.child, example)
 
 
 def run_without_pytest(
@@ -139,4 +186,8 @@ def run_without_pytest(
         for case in cases:
             name = folder_name(f"{case.check_name}[{case.id}]", 0)
             artifacts = options.artifacts / name if options.artifacts else None
-            yield run_and_record(ready, case, session, artifacts)
+            if options.bundle is None:
+                yield run_and_record(ready, case, session, artifacts)
+                continue
+            bundles = Bundles(options.bundle, Path(case.check_name).name)
+            yield bundles.write(run_and_record(ready, case, session, artifacts, bundles=bundles))

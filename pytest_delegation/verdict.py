@@ -96,7 +96,8 @@ def _status(
         return Status.FALLBACK
     lost_state = findings.lost_buffer_updates or findings.lost_initial_values
     has_wrong_numbers = findings.numerics and not findings.numerics.matches
-    if findings.device_faults or lost_state or has_wrong_numbers or findings.wrong_run:
+    has_wrong_file = findings.wrong_run or findings.is_of_another_model
+    if findings.device_faults or lost_state or has_wrong_numbers or has_wrong_file:
         return Status.MISMATCH
     if missed:
         return Status.DEGRADED

@@ -1,7 +1,7 @@
 """Hold the quantized model against the float model, on the same data."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from torch.export import ExportedProgram
 
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
-from ..findings import Accuracy, Findings, LayerLoss
+from ..findings import Accuracy, Findings, LayerLoss, OutputAccuracy
 from ..graphs.exported import is_quantized
 from ..graphs.run import Program, Run
 from ..inputs.example import Inputs
 from ..model import JudgedData, ModelUnderTest
-from ..numerics.expected import fixed_shapes_assumed, measured_nodes, worst_sqnr
+from ..numerics.expected import Leaves, fixed_shapes_assumed, measured_nodes, picks_of, worst_sqnr
 from ..options import POOR_SQNR
 from ..programs import Quantized
 from ..stage_errors import errors_blamed_on
@@ -36,7 +36,7 @@ def require_float_model(model: ModelUnderTest, case: Case, exported: ExportedPro
                 f"{name} needs the float model to compare with, and this one is already "
                 f"quantized. Pass the float model, or {drop}."
             )
-    elif not model.recipe.quantize:
+    elif not model.recipe.quantize and model.program is None:
         cause = (
             "quantize=False"
             if case.target.traits.has_quantizer
@@ -80,16 +80,7 @@ def assess(
     root: Path,
 ) -> Accuracy:
     """The accuracy of each output, and the layers at which the worst one loses the most."""
-    measured = measure(float_program, program, data)
-    is_constant = data.name == "example" and {span.width for span in calibrated.values()} == {0}
-    outputs = {tally.result(input_is_constant=is_constant): tally for tally in measured.tallies}
-    accuracy = Accuracy(
-        data=data.name,
-        samples=measured.samples,
-        sqnr_db=min((output.sqnr_db for output in outputs), default=None),
-        agreement=measured.agreement,
-        outputs=tuple(outputs),
-    )
+    accuracy, outputs = measure(float_program, partial(_measured_values, program), data)
     if not outputs:
         return accuracy
     worst = min(outputs, key=lambda o: (o.proves_little, o.sqnr_db, o.part is None))
@@ -116,32 +107,43 @@ def assess(
     )
 
 
+def accuracy_of_program(
+    float_program: Program, first_call: Callable[[Leaves], list[Any]], model: ModelUnderTest
+) -> Accuracy:
+    """That of a finished program, which shows no layers, and no scores behind an argmax."""
+
+    def measured_values(leaves: Leaves) -> list[Any]:
+        outputs = first_call(leaves)
+        pairs = zip(outputs, float_program.outputs, strict=True)
+        return [outputs[0], *(None if picks_of(node) else value for value, node in pairs)]
+
+    return measure(float_program, measured_values, model.judged_data())[0]
+
+
+def _measured_values(program: Program, leaves: Leaves) -> list[Any]:
+    """The first output, for its top class, and then the values by which each is measured."""
+    return program.values_of(leaves, [program.outputs[0], *measured_nodes(program)])
+
+
 _SHUFFLES = 4
 
 
-@dataclass(frozen=True)
-class Tallied:
-    samples: int
-    tallies: list[Tally]
-    agreement: float | None
-
-
-def measure(float_program: Program, program: Program, data: JudgedData) -> Tallied:
+def measure(
+    float_program: Program, rounded_values: Callable[[Leaves], list[Any]], data: JudgedData
+) -> tuple[Accuracy, dict[OutputAccuracy, Tally]]:
     """Run both models on the data. Each sample starts from the model's initial state."""
     tallies = list(_tallies(float_program))
     samples = 0
     agreeing: list[float] = []
     for number, (sample, rows) in enumerate(data.with_real_rows()):
-        (exact_first, *exact), (rounded_first, *rounded) = (
-            each.values_of(sample.leaves, [each.outputs[0], *measured_nodes(each)])
-            for each in (float_program, program)
-        )
+        exact_first, *exact = _measured_values(float_program, sample.leaves)
+        rounded_first, *rounded = rounded_values(sample.leaves)
         _add_masks(tallies, float_program, sample, exact)
         batch = sample.batch_size or 1
         samples += rows
         for tally in tallies:
             # The size of an output such as that of `nonzero` can change with its values.
-            if exact[tally.output].shape == rounded[tally.output].shape:
+            if exact[tally.output].shape == getattr(rounded[tally.output], "shape", None):
                 tally.add(number, exact[tally.output], rounded[tally.output], batch, rows)
         agreeing += _agreement(exact_first, rounded_first, batch)[:rows]
     tallies = [tally for tally in tallies if tally.is_worth_reporting]
@@ -149,7 +151,17 @@ def measure(float_program: Program, program: Program, data: JudgedData) -> Talli
         typical = _on_like_inputs(float_program, data.sample(0))
         for tally in few:
             tally.note_typical([outputs[tally.output] for outputs in typical])
-    return Tallied(samples, tallies, sum(agreeing) / len(agreeing) if agreeing else None)
+    spans = float_spans(data.samples).values() if data.name == "example" else ()
+    is_constant = {span.width for span in spans} == {0}
+    outputs = {tally.result(input_is_constant=is_constant): tally for tally in tallies}
+    accuracy = Accuracy(
+        data=data.name,
+        samples=samples,
+        sqnr_db=min((output.sqnr_db for output in outputs), default=None),
+        agreement=sum(agreeing) / len(agreeing) if agreeing else None,
+        outputs=tuple(outputs),
+    )
+    return accuracy, outputs
 
 
 def _tallies(float_program: Program) -> Iterator[Tally]:

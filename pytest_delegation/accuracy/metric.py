@@ -2,8 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from inspect import Signature
 from pathlib import Path
 from typing import Any, Self
@@ -23,10 +24,18 @@ from ..model import ModelUnderTest, private_copy
 from ..programs import Quantized
 from ..stage_errors import errors_blamed_on
 
+# It takes the flat inputs, and gives the flat outputs. State lasts from call to call.
+NextCall = Callable[[Sequence[Any]], list[Any]]
+
 
 def with_metric(
-    findings: Findings, quantized: Quantized, model: ModelUnderTest, root: Path
+    findings: Findings,
+    quantized: Quantized,
+    model: ModelUnderTest,
+    root: Path,
+    call: NextCall | None = None,
 ) -> Findings:
+    """`call` runs a finished program in the place of the quantized model."""
     if findings.accuracy is None or quantized.float_program is None:
         return findings
     signature = inspect.signature(model.module.forward)
@@ -36,7 +45,7 @@ def with_metric(
         "float": AnyBatch(quantized.float_program, model.example, signature)
         if is_exported
         else private_copy(model.module),
-        "quantized": AnyBatch(quantized.runnable, model.example, signature),
+        "quantized": AnyBatch(quantized.runnable, model.example, signature, call),
     }
     scores = {}
     for kind, module in modules.items():
@@ -75,13 +84,15 @@ class AnyBatch(nn.Module):
     It runs the rows in batches of the example's size. State carries over from call to call.
     """
 
-    def __init__(self, program: Program, example: Inputs, signature: Signature) -> None:
+    def __init__(
+        self, program: Program, example: Inputs, signature: Signature, call: NextCall | None = None
+    ) -> None:
         super().__init__()
         self.training = False
         # Many loops find the device with `next(model.parameters())`.
         self.unused = nn.Parameter(torch.empty(0))
         self._program = program
-        self._run = Run(program)
+        self._call = call or partial(Run(program).values_of, nodes=program.outputs)
         self._example = example
         self._signature = signature
 
@@ -107,7 +118,7 @@ class AnyBatch(nn.Module):
             # The last batch is filled up with its last row.
             chosen = torch.arange(start, start + batch).clamp(max=rows - 1)
             part = given.with_tensors(_rows_of(tensor, chosen, like) for tensor, like in pairs)
-            calls.append(self._run.values_of(part.leaves, self._program.outputs))
+            calls.append(self._call(part.leaves))
         if rows != batch:
             calls = [[_joined(values, batch, rows) for values in zip(*calls, strict=True)]]
         return self._program.out_spec.unflatten(calls[0])

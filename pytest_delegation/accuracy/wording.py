@@ -16,12 +16,18 @@ def is_ruined(result: Result) -> bool:
 
 def degradation(result: Result) -> Iterator[list[str]]:
     accuracy = result.accuracy
-    if accuracy is None or not result.shortfalls:
+    # What a file of other weights loses says nothing about quantization.
+    if accuracy is None or not result.shortfalls or result.is_of_another_model:
         return
     yield [line for missed in result.shortfalls for line in _missed(missed, accuracy)]
     if accuracy.calibration_problem:
         yield [accuracy.calibration_problem]
     yield worst_layers(accuracy)
+    if against := result.against_model:
+        yield [
+            f"These figures are those of {against.program} itself. Check the model without "
+            "program to see which layers lose the most."
+        ]
     if is_ruined(result):
         yield ['If the weights or the data are only placeholders, set min_sqnr="off".']
 

@@ -168,6 +168,10 @@ class Target(ABC):
         """What the quantizer is made from, and `lower` gets."""
         return None
 
+    def board(self, delegates: Sequence[Delegate]) -> dict[str, Any]:
+        """What the firmware team needs to know of the board that these delegates are for."""
+        return {"name": self.name}
+
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         """Write what `repro_template` needs beside it, and return the template's variables."""
         return {}
@@ -199,6 +203,14 @@ class SuggestsSettings:
     other_family: str | None
     # Code that defines `sixteen_bits`, a `quantizer` function for activations of that width.
     sixteen_bits: tuple[str, ...]
+
+
+class RoundsWeightsTwoWays(ABC):
+    """A target whose users give their weights one scale per channel, or one per tensor."""
+
+    @abstractmethod
+    def per_tensor_quantizer(self, compile_spec: Any) -> Any:
+        """Like `default_quantizer`, which has one per channel."""
 
 
 class PreparesForQuantizing(ABC):

@@ -197,7 +197,7 @@ class CaseCache(ExitStack):
     def _settings(self) -> str:
         """What every key covers."""
         model, target, recipe = self._model, self._case.target, self._model.recipe
-        numerics = self._case.options.numerics
+        numerics, program = self._case.options.numerics, model.program
         # No key covers the code of the user's passes, or the FVP and its runner ELF.
         if self._store is None or recipe.transform_passes or recipe.lower or numerics == "fvp":
             raise Opaque
@@ -207,6 +207,9 @@ class CaseCache(ExitStack):
             (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
             ambient_settings(),
             numerics,
+            # A finished program also names ini files and source lines, so this holds for one run.
+            program and (self._run_id, program.name, program.pte, tuple(program.ptds)),
+            program and [(each.method, each.inputs, each.outputs) for each in program.vectors],
             # The program's own ranges do not tell a least size of 1 from one of 2.
             [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
         )

@@ -26,8 +26,8 @@ MODEL is one of:
   model.pt2         a program from torch.export.save, with its example inputs.
                     Loading one can run code: check only files that you trust
   model.pte         a finished program, or a .bpte. It shows where each op runs,
-                    the board that it is for and its memory, but not its numbers
-                    or cycles"""
+                    its board, its memory and that it runs. To check its numbers
+                    too, give its model as MODEL and the file as --program"""
 
 _CHECK_EPILOG = f"""\
 targets:
@@ -44,6 +44,8 @@ examples:
       --layouts given --calibration frames.npy --max-sram 65536
   pytest-delegation check model.py --target 'ethos-u55-*' --clock-mhz 400 \\
       --max-ms 10 --max-ram 262144
+  pytest-delegation check model.py --program model.pte --target ethos-u55-128 \\
+      --bundle firmware
   pytest-delegation check model.pte --target ethos-u55-128 --allow aten.topk=1
 
 exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
@@ -79,6 +81,8 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     check.add_argument("model", metavar="MODEL", help="what to check; see above")
+    program = "judge this finished .pte or .bpte, and hold it against MODEL"
+    check.add_argument("--program", type=Path, metavar="FILE.pte", help=program)
     add_flags(check.add_argument, COMMAND)
     _add_recipe(check)
     _add_board(check)

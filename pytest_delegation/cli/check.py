@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import fnmatch
 from argparse import Namespace
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..api import judge_program
+from ..api import bundled, judge_program
 from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
+from ..bundle.folders import Bundles, Manifest, earlier_bundles, withdraw
 from ..case import cases_of
 from ..costs.budgets import PROGRAM_BUDGETS
-from ..errors import DelegationSetupError
+from ..errors import DelegationSetupError, require_known
 from ..options import COMMAND, REPORT_FORMATS, Options, read_flags
 from ..report import terminal
 from ..report.figures import target_table
@@ -29,11 +30,15 @@ from ..report.files import (
 )
 from ..report.run import Entry, Run
 from ..result import Result, Status
-from .model_source import ModelSource
+from .model_source import ModelSource, require_readable
 
 _BOARD_OPTIONS = tuple(each.name for each in fields(EthosU) if each.kw_only)
 _PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
-_PTE_WARNING = "A .pte shows placement and memory only. Its numbers were not compared."
+_PTE_OPTIONS += ("numerics", "timeout", "bundle", *_BOARD_OPTIONS, *REPORT_FORMATS)
+_PTE_WARNING = (
+    "Its numbers were not compared with a model's. For that, give the model as MODEL and this "
+    "file as --program."
+)
 
 
 def run_check(arguments: Namespace) -> bool:
@@ -45,16 +50,19 @@ def run_check(arguments: Namespace) -> bool:
     if not options.target:
         raise DelegationSetupError("check needs a target: add --target ethos-u55-128.")
     inputs = [source.file, arguments.calibration, arguments.evaluation, arguments.config_ini]
+    inputs.append(arguments.program)
     require_apart(files, inputs, "--")
     require_reports_writable(files, "--")
     require_writable_folder(options.artifacts, "--artifacts")
+    require_writable_folder(options.bundle, "--bundle")
     require_writable_folder(options.cache_dir, "--cache-dir")
     begin_reports(files)
     entries: list[Entry] = []
     complete = False
     try:
-        source.require_usable()
         options = replace(options, target=_targets(arguments, options))
+        _withdraw_bundles(arguments.model, options, inputs)
+        source.require_usable()
         results_of = _of_pte if source.kind == ".pte" else _of_model
         with closing(results_of(arguments, source, options)) as results:
             for result in results:
@@ -73,9 +81,30 @@ def run_check(arguments: Namespace) -> bool:
     print("", *target_table(entries, by_size), "", *terminal.failures_and_verdict(run), sep="\n")
     for line in describe_written(files, unwritten):
         print(line)
+    for entry in entries:
+        if options.bundle and entry.bundle:
+            print(f"bundle: {options.bundle / entry.bundle}")
     if unwritten:
         raise DelegationSetupError(f"--{next(iter(unwritten))}: the report could not be written.")
     return run.verdict == "passed"
+
+
+def _withdraw_bundles(model: str, options: Options, inputs: Sequence[str | Path | None]) -> None:
+    """Those of this model on these targets, so that none stands for a case that fails now."""
+    if options.bundle is None:
+        return
+    targets = {target.id for target in resolve_targets(options.target)}
+
+    def is_meant(found: Manifest) -> bool:
+        return found["nodeid"] == Path(model).name and found["target"] in targets
+
+    folders = {folder.resolve() for folder in earlier_bundles(options.bundle, is_meant)}
+    for file in filter(None, inputs):
+        if Path(file).resolve().parent in folders:
+            raise DelegationSetupError(
+                f"--bundle would replace the folder of {file}. Choose another folder, or drop it."
+            )
+    withdraw(options.bundle, is_meant)
 
 
 def _entry(model: str, result: Result, message: str | None = None) -> Entry:
@@ -99,19 +128,28 @@ def _of_pte(
     arguments: Namespace, source: ModelSource, options: Options
 ) -> Generator[Result, None, None]:
     for name, value in vars(arguments).items():
-        if value is not None and name not in {*_PTE_OPTIONS, *_BOARD_OPTIONS, *REPORT_FORMATS}:
+        if value is not None and name not in _PTE_OPTIONS:
             raise DelegationSetupError(
                 f"--{name.replace('_', '-')} does not apply to a .pte, which is lowered already. "
                 "Drop it, or check the model as a .pt2 or a file.py:function."
             )
+    require_known("numerics for a .pte", options.numerics, ("host", "off"))
     for target in resolve_targets(options.target):
-        result = judge_program(source.file, target, options, bool(arguments.quantized_io))
-        yield result.with_warnings(_PTE_WARNING)
+        result, program = judge_program(source.file, target, options, bool(arguments.quantized_io))
+        result = result.with_warnings(_PTE_WARNING)
+        if options.bundle and program and result.passed:
+            bundles = Bundles(options.bundle, source.file.name)
+            result = bundles.write(bundled(result, bundles, program, target, options))
+        yield result
 
 
 def _of_model(
     arguments: Namespace, source: ModelSource, options: Options
 ) -> Generator[Result, None, None]:
+    if arguments.program:
+        require_readable(arguments.program)
+        # A finished program has no layout, so one case for each target is enough.
+        options = replace(options, layouts=options.layouts or ("given",))
     cases = [replace(case, check_name=arguments.model) for case in cases_of(options)]
 
     # These import torch, so they wait until the errors above have had their turn.
@@ -127,6 +165,7 @@ def _of_model(
         quantize=not arguments.no_quantize,
         quantized_io=bool(arguments.quantized_io),
         strict=not arguments.no_strict,
+        program=arguments.program,
         **data,
     )
 

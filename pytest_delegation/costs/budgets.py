@@ -42,16 +42,11 @@ def require_measured_budgets(result: Result, limits: Mapping[str, float]) -> Non
     measured = {budget.name for budget in result.budgets}
     for name in limits:
         if result.passed and name not in measured:
-            raise DelegationSetupError(f"{name} cannot be checked: {_why_unknown(name, result)}")
+            raise DelegationSetupError(f"{name} cannot be checked: {_why_unknown(result)}")
 
 
-def _why_unknown(name: str, result: Result) -> str:
+def _why_unknown(result: Result) -> str:
     assert result.memory is not None
-    if name not in PROGRAM_BUDGETS:
-        return (
-            "a finished program does not say how long it takes. Set it in a test that checks the "
-            "model without program."
-        )
     if result.memory.weight_bytes is None:
         return "the NPU's weights are stored outside the .pte. Drop this budget."
     if result.memory.sram_weight_bytes is None:

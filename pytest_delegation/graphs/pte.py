@@ -5,35 +5,25 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from operator import le
 from typing import Any, Literal
 
+import torch
 from executorch.exir import schema
 from executorch.exir._serialize._cord import Cord
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
-from ..errors import DamagedProgram
+from ..errors import DamagedProgram, MissingData
 from ..findings import DEQUANTIZE_OPS, QUANTIZE_OPS, ProgramTensor
 from ..inputs.example import dtype_name
 from ..isolation.blame import is_from_outside
+from ..wording import counted
 from .flatc import flatc_found
 
 # Their items are indices of other values. -1 stands for None.
 LISTS_OF_VALUES = (schema.IntList, schema.TensorList, schema.OptionalTensorList)
-
-
-def unbundled(data: bytes) -> bytes:
-    """The `.pte` inside a `.bpte`, which wraps it together with test inputs."""
-    from executorch.devtools.bundled_program import serialize
-
-    with flatc_found(), _damaged_if_refused():
-        bundle = serialize.deserialize_from_flatbuffer_to_bundled_program(data)
-    program = bytes(bundle.program)
-    # flatc reads on past the end of a truncated file.
-    if not program or program not in data:
-        raise DamagedProgram("the bundle ends inside its program")
-    return program
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,7 @@ class File:
         extra = tensor.extra_tensor_info
         if extra and extra.location:
             if extra.fully_qualified_name not in self.named_data:
-                raise DamagedProgram(f"{extra.fully_qualified_name} is in none of its .ptd files")
+                raise MissingData(f"{extra.fully_qualified_name} is in none of its .ptd files")
             return self.named_data[extra.fully_qualified_name][: size_of(tensor)]
         if tensor.allocation_info and tensor.data_buffer_idx:
             _require_within(self.initial_values, [tensor.data_buffer_idx])
@@ -61,7 +51,7 @@ class File:
 def open_file(data: bytes, ptds: Sequence[bytes] = ()) -> File:
     """Parse and validate a `.pte`. An error while reading the result is then a bug of ours."""
     named_data = {}
-    with flatc_found(), _damaged_if_refused():
+    with flatc_found(), damaged_if_refused():
         file = deserialize_pte_binary(data)
         if store := file.named_data:
             named_data = {key: store.buffers[at.buffer_index] for key, at in store.pte_data.items()}
@@ -77,7 +67,7 @@ def open_file(data: bytes, ptds: Sequence[bytes] = ()) -> File:
 
 
 @contextmanager
-def _damaged_if_refused() -> Iterator[None]:
+def damaged_if_refused() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -102,9 +92,11 @@ def _require_whole(program: Any, plan: Any) -> None:
             is_sound = sorted(value.dim_order) == list(range(len(value.sizes)))
             if not is_sound or min(value.sizes, default=0) < 0:
                 raise DamagedProgram("a tensor has impossible sizes or dims")
-            with _damaged_if_refused():
+            with damaged_if_refused():
                 get_scalar_type(value.scalar_type)
             constant_bytes(program, value)
+            if place := value.allocation_info:
+                _require_within(plan.non_const_buffer_sizes, [place.memory_id])
     for call in instructions(plan):
         if isinstance(call, schema.KernelCall | schema.DelegateCall):
             _require_present(call.args or None)
@@ -112,6 +104,8 @@ def _require_whole(program: Any, plan: Any) -> None:
             _require_within(plan.operators, [call.op_index])
         elif isinstance(call, schema.DelegateCall):
             _require_within(plan.delegates, [call.delegate_index])
+        elif isinstance(call, schema.JumpFalseCall) and call.destination_instruction < 0:
+            raise DamagedProgram("a jump leads nowhere")
         _require_within(plan.values, values_used_by(call))
 
 
@@ -139,6 +133,10 @@ def kernel_name(operator: Any) -> str:
 def computing_plans(program: Any) -> list[Any]:
     """All methods but those that return a constant, such as an input's scale."""
     return [plan for plan in program.execution_plan if plan.inputs or instructions(plan)]
+
+
+def plan_named(program: Any, name: str) -> Any:
+    return next(plan for plan in program.execution_plan if plan.name == name)
 
 
 def instructions(plan: Any) -> list[Any]:
@@ -235,6 +233,36 @@ def tensor_of(value: Any) -> ProgramTensor | None:
         dtype=dtype_name(get_scalar_type(value.scalar_type)),
         dim_order=tuple(map(int, value.dim_order)),
     )
+
+
+def why_not_taken(plan: Any, inputs: Sequence[Any]) -> str | None:
+    """Words on the first of these inputs that is not what the method declares."""
+    if len(inputs) != len(plan.inputs):
+        return f"{plan.name} takes {counted(len(plan.inputs), 'input')}, and got {len(inputs)}"
+    for position, (given, index) in enumerate(zip(inputs, plan.inputs, strict=True)):
+        declared = plan.values[index].val
+        name = f"input {position} of {plan.name}"
+        if (spec := tensor_of(declared)) is None:
+            if isinstance(given, torch.Tensor):
+                return f"{name} is no tensor, and got {described(given)}"
+            continue
+        is_dynamic = declared.shape_dynamism != schema.TensorShapeDynamism.STATIC
+        wanted = f"{spec.dtype} of {'at most ' * is_dynamic}shape {spec.shape}"
+        if not isinstance(given, torch.Tensor):
+            return f"{name} is a tensor, {wanted}, and got {described(given)}"
+        if given.layout != torch.strided or given.device.type != "cpu":
+            return f"{name} must be a dense tensor on the CPU"
+        is_within = given.ndim == len(spec.shape) and all(map(le, given.shape, spec.shape))
+        fits = is_within if is_dynamic else given.shape == spec.shape
+        if not fits or dtype_name(given.dtype) != spec.dtype:
+            return f"{name} is {wanted}, and got {described(given)}"
+    return None
+
+
+def described(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"a value of type {type(value).__name__}"
+    return f"{dtype_name(value.dtype)} of shape {tuple(value.shape)}"
 
 
 def _declared(program: Any, method: str, side: str) -> dict[int, tuple[float, int]]:

@@ -23,7 +23,7 @@ def compare_output(
             f"and the model's has {tuple(expected.values.shape)}.",
             transient=False,
         )
-    steps = _distance(expected, actual) / expected.step
+    steps = distance(expected, actual) / expected.step
     steps = steps.nan_to_num(_BEYOND_MEASURE).clamp(max=_BEYOND_MEASURE)
     steps = steps.round(decimals=_STEP_DECIMALS)
     limit = round(expected.limit_steps, _STEP_DECIMALS)
@@ -47,7 +47,7 @@ def compare_output(
     return MeasuredOutput(comparison, distances, expected.capped)
 
 
-def _distance(expected: Expectation, actual: Tensor) -> Tensor:
+def distance(expected: Expectation, actual: Tensor) -> Tensor:
     if expected.choice is None:
         wanted, found = expected.values.double(), actual.double()
         same = (wanted == found) | (wanted.isnan() & found.isnan())

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 
 def with_numerics(findings: Findings, tolerance: float | None) -> Findings:
+    against = findings.against_model
+    if against and against.max_steps is not None and tolerance is not None:
+        against = replace(against, matches=against.max_steps <= tolerance, tolerance=tolerance)
+        findings = replace(findings, against_model=against)
     measurement = findings.measurement
     if measurement is None:
         return findings

@@ -7,6 +7,11 @@ from ..result import Result
 from ..wording import counted, indented, ranges, verbatim
 
 _MAX_OUTPUTS = 3
+_EXPORT_AGAIN = (
+    "Export it again. If it still fails, check the model with lower=your_export_function, "
+    "which finds the op."
+)
+_OLDER_WEIGHTS = "The likely cause: it was exported from older weights. Export it again."
 
 
 def mismatches(result: Result) -> Iterator[list[str]]:
@@ -34,13 +39,50 @@ def miscompiled(result: Result) -> Iterator[list[str]]:
             lead = (
                 "The NPU's commands are right. The rest of the .pte is not like the lowered graph:"
             )
+        elif run.at_fault == "run":
+            lead = "It fails when it is run, so it is damaged or was compiled wrongly:"
+        elif run.at_fault == "vectors":
+            lead = "It does not compute what its own test vectors expect:"
         elif result.numerics and not result.numerics.matches:
             lead = "Also, the commands that Vela made do not compute the graph that it was given:"
         yield [lead, *indented((run.problem or "").splitlines())]
+        if run.at_fault in ("run", "vectors"):
+            yield [_EXPORT_AGAIN]
     if fault := result.compiler_fault:
         known = fault.known_as and f"A known fault of Vela: {fault.known_as}."
         verb = "It first goes wrong" if run else "Vela goes wrong"
         yield [f"{verb} at {fault.title}", *indented([verbatim(fault.source_line), known])]
+
+
+def another_model(result: Result) -> Iterator[list[str]]:
+    """How a finished program differs from the model that it was checked with."""
+    found = result.against_model
+    if found is None or found.matches:
+        return
+    if found.problem:
+        yield [f"{found.problem}."]
+        yield [
+            "The likely cause: it was exported from an older model, or with another example "
+            "input. Export it again."
+        ]
+    elif found.tolerance is not None:
+        steps = counted(found.max_steps or 0, "step")
+        yield [
+            f"It is up to {steps} from the model quantized anew (tolerance: {found.tolerance:g})."
+        ]
+        yield [_OLDER_WEIGHTS, "A tolerance needs the calibration and quantizer of the export."]
+    else:
+        yield [
+            f"Output {found.output} has an SQNR of {found.sqnr_db:g} dB against the model, and "
+            f"needs {found.least_sqnr_db:g} dB. Quantized anew, the model has "
+            f"{found.fresh_sqnr_db:g} dB."
+        ]
+        yield [_OLDER_WEIGHTS]
+        yield [
+            "If it is fresh, it was quantized far worse for this data than the check expects. "
+            "Give the check real inputs, and the calibration and quantizer of the export. "
+            "Or check with lower=your_export_function, which finds an op that is lowered wrongly."
+        ]
 
 
 def _wrong_numbers(numerics: Numerics, outputs: list[Comparison]) -> Iterator[list[str]]:

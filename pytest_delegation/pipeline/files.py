@@ -10,14 +10,18 @@ from torch.export import ExportedProgram
 from ..case import Case
 from ..isolation.output import muted
 from ..model import ModelUnderTest
+from ..runtime.calls import Serialized
 
 # The stages from whose program a failure can be replayed.
 _SAVED_STAGES = ("exported", "quantized")
 
 
 class StageFiles:
-    def __init__(self, *, are_wanted: bool) -> None:
+    def __init__(self, *, are_wanted: bool, wants_program: bool = False) -> None:
         self.are_wanted = are_wanted
+        # A bundle needs the serialized program, and none of the other files.
+        self.wants_program = wants_program or are_wanted
+        self.program: Serialized | None = None
         self.by_name: dict[str, bytes] = {}
         # If the failure was shrunk, the artifacts are to be those of this smaller model and case.
         self.shrunk_to: tuple[ModelUnderTest, Case] | None = None
@@ -25,6 +29,11 @@ class StageFiles:
     def keep(self, files: Mapping[str, bytes]) -> None:
         if self.are_wanted:
             self.by_name |= files
+
+    def keep_serialized(self, program: Serialized) -> None:
+        self.keep({"model.pte": program.pte})
+        if self.wants_program:
+            self.program = program
 
     def narrow_to(self, model: ModelUnderTest, case: Case) -> None:
         if self.are_wanted:

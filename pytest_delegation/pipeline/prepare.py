@@ -11,6 +11,7 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from ..backends.target import HasSimulator, Target
 from ..case import Case
+from ..costs.budgets import PROGRAM_BUDGETS
 from ..errors import DelegationSetupError
 from ..graphs.exported import as_module, root_class, size_ranges
 from ..inputs.data import spooled
@@ -18,8 +19,10 @@ from ..inputs.dynamic import DynamicDims, dims_of_argument, dims_within
 from ..inputs.example import Inputs
 from ..isolation.blame import bugs_as_internal_errors
 from ..isolation.global_state import global_state_restored
+from ..isolation.output import muted
 from ..model import ModelUnderTest
 from ..recipe import Recipe
+from ..runtime.calls import Finished
 from ..session import Session
 
 
@@ -35,6 +38,7 @@ def prepared(
     evaluation: object = None,
     metric: Any = None,
     dynamic_shapes: Any = None,
+    program: Any = None,
     **recipe_arguments: Any,
 ) -> Iterator[ModelUnderTest]:
     """Refuse misuse before anything slow starts, and read the data once.
@@ -69,6 +73,7 @@ def prepared(
                 dims = dims_of_argument(shapes, model, example) if shapes else ()
                 _require_dynamic_targets(dims, cases)
             _require_tools(cases, session)
+            finished = None if program is None else _opened(program, recipe, cases)
             # Samples of other sizes must suit every target.
             free = dims if all(case.target.traits.takes_dynamic_shapes for case in cases) else ()
             spools = {
@@ -88,7 +93,26 @@ def prepared(
             dynamic_dims=dims,
             gradients=gradients,
             inputs_are_a_tuple=isinstance(inputs, tuple),
+            program=finished,
         )
+
+
+def _opened(program: Any, recipe: Recipe, cases: Sequence[Case]) -> Finished:
+    if recipe.transform_passes is not None:
+        raise DelegationSetupError(
+            "program is lowered already, so transform_passes would go unused. Drop it."
+        )
+    for name in (name for case in cases for name in case.options.budgets):
+        if name not in PROGRAM_BUDGETS:
+            raise DelegationSetupError(
+                f"{name} cannot be checked on a finished program, which does not say how long it "
+                "takes. Set it where the model is checked without program."
+            )
+    with muted():
+        # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+        from .finished import open_or_refuse
+
+        return open_or_refuse(program)
 
 
 def _example_of(program: ExportedProgram) -> Any:

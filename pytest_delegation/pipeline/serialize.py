@@ -53,9 +53,10 @@ def serialize(
         program_outputs=with_scales(findings.program_outputs, boundary.returns),
         warnings=(*so_far.warnings, *at_zero, *findings.warnings),
     )
-    files.keep({"model.pte": manager.buffer})
+    program = Serialized(manager.buffer, findings, ptds)
+    files.keep_serialized(program)
     files.keep_program("serialized", manager.exported_program())
-    return Serialized(manager.buffer, findings, ptds)
+    return program
 
 
 def _zero_buffer_warning(name: str) -> str:

@@ -15,6 +15,7 @@ from ..errors import DelegationSetupError
 from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
 from ..session import Session
 from .baseline import Baseline, ExistingTests, note_shared_fixture, open_baseline
+from .bundles import bundles_of, finish_bundles, withdraw_uncollected
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
@@ -57,6 +58,7 @@ def pytest_configure(config: pytest.Config) -> None:
         if worker is None:
             require_reports_writable(options.report_files, "--delegation-")
             require_writable_folder(options.artifacts, "--delegation-artifacts")
+            require_writable_folder(options.bundle, "--delegation-bundle")
             collector = Collector(options, baseline, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
         else:
@@ -73,6 +75,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(session.close)
     config.stash[_FIXTURES] = FixtureWatch()
     config.pluginmanager.register(config.stash[_FIXTURES], "delegation-fixtures")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if report.failed and (root := collector.config.stash[_OPTIONS].unmarked.bundle):
+        withdraw_uncollected(root, collector.nodeid)
+    return report
 
 
 @pytest.hookimpl(trylast=True)
@@ -105,7 +117,10 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
-    item.stash[_RUNNING_TEST] = marked_test.as_running_test() if marked_test else _unmarked(item)
+    test = marked_test.as_running_test() if marked_test else _unmarked(item)
+    item.stash[_RUNNING_TEST] = test
+    if test.bundles:
+        test.bundles.withdraw()
     with _running(item):
         yield
     if marked_test:
@@ -123,7 +138,7 @@ def _marked_test(item: pytest.Item) -> MarkedTest | None:
 
 def _unmarked(item: pytest.Item) -> RunningTest:
     options, baseline = item.config.stash[_OPTIONS].unmarked, item.config.stash[_BASELINE]
-    test = RunningTest(strict=options.strict)
+    test = RunningTest(strict=options.strict, bundles=bundles_of(item, options), options=options)
     if baseline is None:
         return test
     return replace(test, against_baseline=baseline.comparison(item, options, test.results))
@@ -195,6 +210,8 @@ def pytest_runtest_makereport(
         show_diagnosis_alone(report, call)
     fail_without_verdict(report, call, marked_test.take_undecided() if marked_test else None)
     test = item.stash.get(_RUNNING_TEST, None)
+    if test:
+        finish_bundles(test, report)
     results = [*test.results, *test.shared_results] if test else []
     if marked_test or results:
         parameter = marked_test.parameter if marked_test else None

@@ -87,10 +87,12 @@ class Delegation:
         strict: bool = True,
         lower: Callable[..., Any] | None = None,
         dynamic_shapes: Any = None,
+        program: Any = None,
     ) -> Result:
         """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes.
 
-        With `lower`, your own `lower(model, inputs)` does the quantizing and lowering.
+        With `lower`, your own `lower(model, inputs)` does the quantizing and lowering. With
+        `program`, that finished program is judged instead, and held against the model.
         """
         __tracebackhide__ = True
         return self._marked_test.run(
@@ -107,4 +109,5 @@ class Delegation:
             strict=strict,
             lower=lower,
             dynamic_shapes=dynamic_shapes,
+            program=program,
         )

@@ -23,6 +23,7 @@ from ..report.failure import describe_failure, require_passed
 from ..result import Result
 from ..session import Session
 from .baseline import Baseline
+from .bundles import bundles_of
 from .marker import MARKER_NAME, case_parameter, marked_keys, read_markers
 from .options import RunOptions
 
@@ -53,6 +54,7 @@ class MarkedTest:
             self._misuse = str(error)
         self.is_marked = bool(self._cases or self._misuse)
         self._options = self._cases[0].options if self._cases else run.unmarked
+        self._bundles = bundles_of(item, run.unmarked)
         self._against_baseline = None
         if baseline and self._cases:
             self._against_baseline = baseline.comparison(item, self._options, self.results)
@@ -79,6 +81,7 @@ class MarkedTest:
             results=self.results,
             strict=self._options.strict,
             against_baseline=self._against_baseline,
+            bundles=self._bundles,
         )
         if not self._cases or self.parameter is None:
             return test
@@ -156,7 +159,9 @@ class MarkedTest:
         try:
             with prepared([case], session, model, inputs, **arguments) as ready:
                 folder = self._artifacts_folder()
-                result = run_and_record(ready, case, session, folder, self._against_baseline)
+                result = run_and_record(
+                    ready, case, session, folder, self._against_baseline, self._bundles
+                )
         except DelegationSetupError as error:
             self.note_setup_error(error, model)
             raise

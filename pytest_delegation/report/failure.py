@@ -8,7 +8,7 @@ from ..baseline.wording import regression
 from ..costs.wording import exceeded_budgets
 from ..diagnose.wording import batch_cause, layout_cause, shrinking, tried_fixes, untried_advice
 from ..errors import DelegationError
-from ..numerics.wording import miscompiled, mismatches
+from ..numerics.wording import another_model, miscompiled, mismatches
 from ..placement.wording import device_faults, fallbacks
 from ..result import Result, Status
 from ..wording import Verbatim, indented, verbatim, with_margin
@@ -54,8 +54,11 @@ def headline(result: Result) -> str:
         problem = "is not fully optimized for"
     elif result.status == Status.MISMATCH and result.device_faults:
         problem = "would not work on"
-    elif result.status == Status.MISMATCH and result.wrong_run:
-        problem = "is compiled wrongly for"
+    elif result.status == Status.MISMATCH and (run := result.wrong_run):
+        problems = {"run": "would not work on", "vectors": "fails its own test vectors on"}
+        problem = problems.get(run.at_fault or "", "is compiled wrongly for")
+    elif result.status == Status.MISMATCH and result.against_model:
+        problem = f"does not match {result.against_model.program} on"
     elif result.status == Status.DEGRADED and is_ruined(result):
         problem = "is ruined by quantization for"
     return f"{result.model} {problem} {result.target}{layout}"
@@ -81,6 +84,7 @@ def _findings(result: Result) -> Iterator[list[str]]:
     yield from device_faults(result)
     yield from mismatches(result)
     yield from miscompiled(result)
+    yield from another_model(result)
     yield from degradation(result)
     yield from exceeded_budgets(result)
     yield from regression(result)

@@ -1,12 +1,19 @@
-"""What a runner is given, and what it saw of each call of the lowered program."""
+"""What a runner is given, what it saw of each call, and how a call can fail."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ..errors import ToolError
 from ..findings import Findings
+
+if TYPE_CHECKING:
+    from ..graphs.bpte import Vector
+    from ..graphs.pte import File
 
 Array = np.ndarray[Any, Any]
 
@@ -30,3 +37,50 @@ class Serialized:
 
 # It loads a program once, and calls it on each flat list of inputs in turn.
 Runner = Callable[[Serialized, list[list[Any]]], list[Call]]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A finished program, opened from whichever form it came in."""
+
+    # The file's name, or the class of the manager.
+    name: str
+    pte: bytes
+    file: File
+    ptds: Sequence[bytes] = ()
+    # By method, the graph that was serialized. A file has none.
+    graphs: Mapping[str, Any] = field(default_factory=dict)
+    # Only a `.bpte` has them.
+    vectors: Sequence[Vector] = ()
+
+
+class RunsMethods(Protocol):
+    """A finished program on the host. `HostProgram` in backends/ is the one."""
+
+    runner: str
+
+    @property
+    def npu_operations(self) -> int: ...
+
+    def reset(self) -> None: ...
+
+    def run(self, method: str, inputs: Sequence[Any]) -> list[Any]: ...
+
+
+class NotRunnable(ToolError):
+    """The program needs something that the host lacks. The text names that."""
+
+    def __init__(self, need: str) -> None:
+        super().__init__(need, transient=False)
+
+
+class KernelFailed(NotRunnable):
+    """It may run on another input."""
+
+
+class RunFailed(ToolError):
+    """The program itself went wrong. Unless that `is_certain`, its input may be to blame."""
+
+    def __init__(self, problem: str, *, is_certain: bool = False) -> None:
+        super().__init__(problem, transient=False)
+        self.is_certain = is_certain

@@ -1,13 +1,16 @@
 """Run a `.pte` on the host's ExecuTorch runtime."""
 
 import math
-from typing import Any
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..errors import ToolError
+from ..findings import ProgramTensor
 from ..inputs.layouts import in_dim_order
 from ..isolation.blame import call_out
-from ..isolation.child import Child
-from .calls import Call, Serialized
+from ..isolation.child import Child, with_last_output
+from .calls import Call, NotRunnable, RunFailed, Serialized
 
 
 def run_on_runtime(child: Child, program: Serialized, calls: list[list[Any]]) -> list[Call]:
@@ -31,6 +34,77 @@ def _require_room(program: Serialized, inputs: list[Any]) -> None:
                 f"shapes promise {tuple(x.shape)}. Lowering narrowed the range, so lower the max.",
                 transient=False,
             )
+
+
+class RuntimeProgram:
+    """A program that stays loaded in the child, so that its state lasts from call to call."""
+
+    def __init__(self, pte: bytes, child: Child) -> None:
+        self._pte, self._child = pte, child
+        self._key = ""
+
+    def reset(self) -> None:
+        self._key = uuid.uuid4().hex
+        self._call(_load, self._key, self._pte)
+
+    def run(
+        self, method: str, inputs: Sequence[Any], specs: Sequence[ProgramTensor | None]
+    ) -> list[Any]:
+        pairs = zip(inputs, specs, strict=True)
+        dense = [in_dim_order(x, spec.dim_order) if spec else x for x, spec in pairs]
+        outputs: list[Any] | None = self._call(_run_loaded, self._key, method, dense)
+        if outputs is None:
+            # The child has crashed since, and the caller has been told so.
+            self.reset()
+            outputs = self._call(_run_loaded, self._key, method, dense)
+        return outputs
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            result = self._child.call("The ExecuTorch runtime", function, *args)
+        except ToolError as error:
+            if error.inconclusive:
+                raise
+            raise RunFailed(str(error)) from None
+        if isinstance(result, _Refusal):
+            words = with_last_output(f"The ExecuTorch runtime: {result.error}", self._child.output)
+            if result.is_of_loading:
+                raise NotRunnable(f"a part that does not load here. {words}")
+            raise RunFailed(words)
+        return result
+
+
+class _Refusal(NamedTuple):
+    """The child returns this, because raising an error costs a new child."""
+
+    error: str
+    is_of_loading: bool
+
+
+# In the child: the key of the program that was loaded last, with that program and its methods.
+_loaded: dict[str, tuple[Any, dict[str, Any]]] = {}
+
+
+def _load(key: str, pte: bytes) -> _Refusal | None:
+    """Runs in the child."""
+    _loaded.clear()
+    try:
+        program = call_out(load_runtime().load_program, pte)
+        _loaded[key] = program, {name: program.load_method(name) for name in program.method_names}
+    except RuntimeError as error:
+        return _Refusal(str(error), is_of_loading=True)
+    return None
+
+
+def _run_loaded(key: str, method: str, inputs: list[Any]) -> list[Any] | _Refusal | None:
+    """Runs in the child."""
+    if key not in _loaded:
+        return None
+    _, methods = _loaded[key]
+    try:
+        return list(call_out(methods[method].execute, inputs))
+    except RuntimeError as error:
+        return _Refusal(str(error), is_of_loading=False)
 
 
 def runtime_has(child: Child, backend_id: str) -> bool:

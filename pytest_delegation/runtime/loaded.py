@@ -10,15 +10,19 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import DamagedProgram
+from ..findings import ProgramTensor
 from ..graphs import pte
 from ..inputs.layouts import from_memory
 from ..isolation.blame import call_out
+from .calls import KernelFailed, NotRunnable
 
 # The modules that tell PyTorch of the ops of these namespaces.
 _DEFINED_IN = {
@@ -29,12 +33,10 @@ _DEFINED_IN = {
 }
 
 
-class NotRunnable(Exception):
-    """The program needs something that the host lacks. The text names that."""
-
-
-class KernelFailed(NotRunnable):
-    """It may run on another input."""
+# No device has more memory, and no loop on one is longer. A damaged number must not stall the host.
+_MOST_BYTES = 2**34
+_MOST_ELEMENTS = 250_000_000
+_MOST_REPEATS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class DelegateSite:
     named_data: Mapping[str, bytes]
     # For each argument, what a report calls it, if it is an input or output of the method.
     names: Sequence[str | None]
+    tensors: Sequence[ProgramTensor | None]
 
 
 # It gets the call's inputs and then its outputs, with their dims in the order of memory.
@@ -62,12 +65,18 @@ class LoadedMethod:
         self, file: pte.File, name: str, load_delegate: Callable[[DelegateSite], DelegateCall]
     ) -> None:
         self._file = file
-        self._plan = plan = next(each for each in file.program.execution_plan if each.name == name)
+        self._plan = plan = pte.plan_named(file.program, name)
         self._calls = pte.instructions(plan)
+        # These imports print, so they are made while loading, which is muted.
+        for namespace in {each.name.partition("::")[0] for each in plan.operators}:
+            if namespace in _DEFINED_IN:
+                importlib.import_module(_DEFINED_IN[namespace])
         # A buffer without stored values starts at zero. The serialize stage has warned of that.
-        self._planned = [torch.zeros(n, dtype=torch.uint8) for n in plan.non_const_buffer_sizes]
+        self._planned = list(map(_zeros, plan.non_const_buffer_sizes))
         self._values = [self._initial(each.val) for each in plan.values]
         self._delegates: dict[int, DelegateCall] = {}
+        # The kernel calls whose results are known to fit their places, by their ids.
+        self._with_room: set[int] = set()
         names = pte.names_at_the_boundary(plan)
         for position, call in enumerate(self._calls):
             if isinstance(call, schema.DelegateCall):
@@ -78,6 +87,7 @@ class LoadedMethod:
                     payload=file.program.backend_delegate_data[delegate.processed.index].data,
                     named_data=file.named_data,
                     names=[names.get(index) for index in call.args],
+                    tensors=[pte.tensor_of(plan.values[index].val) for index in call.args],
                 )
                 self._delegates[position] = load_delegate(site)
 
@@ -85,9 +95,11 @@ class LoadedMethod:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         for index, value in zip(self._plan.inputs, inputs, strict=True):
             self._store(index, value)
-        position = 0
+        position = steps = 0
         while position < len(self._calls):
-            call, position = self._calls[position], position + 1
+            call, position, steps = self._calls[position], position + 1, steps + 1
+            if steps > len(self._calls) + _MOST_REPEATS:
+                raise KernelFailed(f"a loop of more than {_MOST_REPEATS:,} steps")
             if isinstance(call, schema.KernelCall):
                 self._call_kernel(call)
             elif isinstance(call, schema.DelegateCall):
@@ -111,12 +123,14 @@ class LoadedMethod:
 
     def _tensor(self, tensor: Any) -> Tensor:
         size, place = pte.size_of(tensor), tensor.allocation_info
-        memory = torch.zeros(size, dtype=torch.uint8)
-        if place:
-            memory = self._planned[place.memory_id][place.memory_offset :][:size]
-        if size and (stored := self._file.stored_bytes(tensor)) is not None:
+        memory = self._planned[place.memory_id][place.memory_offset :] if place else _zeros(size)
+        memory, dtype = memory[:size], get_scalar_type(tensor.scalar_type)
+        stored = self._file.stored_bytes(tensor) if size else None
+        is_aligned = not (size and memory.storage_offset() % dtype.itemsize)
+        if len(memory) < size or not is_aligned or (stored is not None and len(stored) < size):
+            raise DamagedProgram("a tensor does not fit its memory")
+        if stored is not None:
             memory.copy_(torch.frombuffer(bytearray(stored), dtype=torch.uint8))
-        dtype = get_scalar_type(tensor.scalar_type)
         elements = memory.view(dtype) if size else torch.empty(0, dtype=dtype)
         return from_memory(elements, tensor.sizes, tensor.dim_order)
 
@@ -135,6 +149,8 @@ class LoadedMethod:
 
     def _store(self, index: int, value: Any) -> None:
         place = self._values[index]
+        if isinstance(place, Tensor) != isinstance(value, Tensor):
+            raise DamagedProgram("a tensor and a number have changed places")
         if not isinstance(place, Tensor):
             self._values[index] = value
         elif place.shape == value.shape:
@@ -143,6 +159,8 @@ class LoadedMethod:
         else:
             # Its size is decided while the program runs. The plan has room for the largest.
             tensor = replace(self._plan.values[index].val, sizes=list(value.shape))
+            if value.ndim != len(tensor.dim_order):
+                raise DamagedProgram("a result has other dims than its tensor")
             self._values[index] = self._tensor(tensor).copy_(value.clone())
 
     def _call_kernel(self, call: Any) -> None:
@@ -151,15 +169,40 @@ class LoadedMethod:
         # The last value is the result, which for most kernels is also the last argument.
         arguments = {key: self._value(index) for key, index in zip(takes, call.args, strict=False)}
         wanted = [each.name for each in function._schema.arguments]
+        if not arguments.keys() >= set(wanted):
+            raise KernelFailed(f"a call of {name} with other arguments than PyTorch knows")
+        arguments = {key: arguments[key] for key in wanted}
+        if id(call) not in self._with_room:
+            _require_plausible_result(function, arguments)
+            self._with_room.add(id(call))
         try:
-            results = call_out(function, **{key: arguments[key] for key in wanted})
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            results = call_out(function, **arguments)
+        except Exception as error:
             reason = str(error).partition("\n")[0]
             raise KernelFailed(f"a call of {name} that PyTorch refuses ({reason})") from error
         for index, result in zip(
             pte.expanded(self._plan, call.args[-1:]), tree_leaves(results), strict=False
         ):
             self._store(index, result)
+
+
+def _zeros(size: int) -> Tensor:
+    """NumPy's zeros take up no memory until they are written to."""
+    if not 0 <= size <= _MOST_BYTES:
+        raise DamagedProgram(f"it asks for {size:,} bytes of memory")
+    return torch.from_numpy(np.zeros(size, np.uint8))
+
+
+def _require_plausible_result(function: Any, arguments: Mapping[str, Any]) -> None:
+    """One damaged number, such as a padding, can have a kernel fill all of the host's memory."""
+    try:
+        results = function(**tree_map_only(Tensor, lambda each: each.to("meta"), arguments))
+    except Exception:
+        # Not every op can tell its result's size without computing it.
+        return
+    for result in tree_leaves(results):
+        if isinstance(result, Tensor) and result.numel() > _MOST_ELEMENTS:
+            raise DamagedProgram(f"an op in it would make {result.numel():,} elements")
 
 
 @cache
@@ -170,8 +213,6 @@ def _kernel(name: str) -> tuple[Any, list[str]]:
     """
     namespace, _, rest = name.partition("::")
     short_name, _, overload = rest.partition(".")
-    if namespace in _DEFINED_IN:
-        importlib.import_module(_DEFINED_IN[namespace])
     packet: Any = getattr(getattr(torch.ops, namespace), short_name, None)
     if (kernel := getattr(packet, overload or "default", None)) is None:
         raise NotRunnable(f"the kernel {name}, which PyTorch does not know")

@@ -321,7 +321,8 @@ def test_finished_programs(run, pytester, monkeypatch):
         findings = Findings(
             delegates=1, memory=Memory(ram_bytes=size, pte_bytes=9, planned_bytes=9)
         )
-        monkeypatch.setattr("pytest_delegation.pipeline.program.read_pte_file", lambda *_: findings)
+        read_alone = "pytest_delegation.pipeline.finished.read_alone"
+        monkeypatch.setattr(read_alone, lambda *_: (findings, None))
 
     code = """
         def judge(file="m.pte"): assert_fully_delegated(file, target="ethos-u55-128")

@@ -18,11 +18,11 @@ def asked_for(monkeypatch):
     """Ready findings by a file's name. The list holds the targets that were asked for."""
     targets = []
 
-    def read(path, target, quantized_io):
+    def read(path, target, quantized_io, options):
         targets.append(target.id)
-        return FILES[path]
+        return FILES[path], None
 
-    monkeypatch.setattr("pytest_delegation.pipeline.program.read_pte_file", read)
+    monkeypatch.setattr("pytest_delegation.pipeline.finished.read_alone", read)
     return targets
 
 

@@ -19,7 +19,7 @@ class ReferenceDevice(Device):
     def run_node(self, node: Node) -> Any:
         is_dilated = max(named_arguments(node).get("dilation") or [1]) > 1
         with (
-            _convolutions_in_int64()
+            convolutions_in_int64()
             if is_dilated and "cortex_m" in called_op(node)
             else nullcontext()
         ):
@@ -30,7 +30,7 @@ class ReferenceDevice(Device):
         return value
 
 
-def _convolutions_in_int64() -> AbstractContextManager[Any]:
+def convolutions_in_int64() -> AbstractContextManager[Any]:
     """The reference ops convolve in int32, for which torch has no dilated convolution."""
     conv2d = F.conv2d
 

@@ -1,6 +1,8 @@
 """Call an Ethos-U delegate as ExecuTorch's `EthosUBackend.cpp` does, with the host for the NPU."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib import import_module
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +11,9 @@ from ...errors import ToolError
 from ...isolation.child import Child
 from ...npu.interpreter import Outcome, run
 from ...npu.memory import Array
-from .payload import read_program, read_tables
+from ...runtime.calls import NotRunnable, RunFailed
+from ...runtime.loaded import DelegateCall, DelegateSite
+from .payload import read_program, read_tables, why_not_bound
 
 _DAMAGED_WEIGHTS = "The weights are damaged: Vela's own decoder cannot read them."
 
@@ -46,3 +50,30 @@ class HostDelegate:
                 elements = elements.reshape(-1, row)[:, : (1, *memory.shape)[-1]]
             memory[...] = elements.reshape(memory.shape)
         return outcome
+
+
+class HostNpu:
+    """Runs the delegates of a finished program, which come with no graph to hold them against."""
+
+    def __init__(self, child: Child) -> None:
+        self.operations = 0
+        self._child = child
+
+    def load(self, site: DelegateSite) -> DelegateCall:
+        try:
+            import_module("ethosu.vela")
+        except ImportError:
+            raise NotRunnable("weights that only Vela decodes: pip install ethos-u-vela") from None
+        delegate = HostDelegate(site.payload, site.named_data, self._child)
+        return partial(self._call, delegate, why_not_bound(site.payload, site.tensors))
+
+    def _call(self, delegate: HostDelegate, misfit: str | None, arguments: list[Tensor]) -> None:
+        if misfit:
+            raise RunFailed(misfit, is_certain=True)
+        outcome = delegate(*delegate.split(arguments))
+        if outcome.unknown:
+            raise NotRunnable(f"{outcome.unknown}, which this release cannot run")
+        if outcome.fault:
+            # One command can go astray on an index that is not valid.
+            raise RunFailed(outcome.fault, is_certain=outcome.fault_at is None)
+        self.operations += outcome.operations

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from ...errors import DamagedProgram
+from ...errors import DamagedProgram, MissingData
 from ...findings import DeviceFault, Place, ProgramTensor
 from ...npu.interpreter import NpuProgram, Slot
 from ...placement.roles import Operand
@@ -112,7 +112,7 @@ def _external(key: bytes, named_data: Mapping[str, bytes] | None) -> bytes | Non
     if named_data is None:
         return None
     if (content := named_data.get(key.decode(errors="replace"))) is None:
-        raise DamagedProgram("An Ethos-U delegate has a block that is in no .pte or .ptd file.")
+        raise MissingData("An Ethos-U delegate has a block that is in no .pte or .ptd file.")
     return content
 
 
@@ -140,6 +140,19 @@ def faults_of_call(
     return [
         DeviceFault(**vars(place), kind="interface", problem=problem) for place, problem in found
     ]
+
+
+def why_not_bound(payload: bytes, tensors: Sequence[ProgramTensor | None]) -> str | None:
+    """Why the runtime could not copy a call's tensors: its inputs, and then its outputs."""
+    takes, gives = read_tables(payload)
+    if len(tensors) != len(takes) + len(gives):
+        counts = f"{len(tensors)} tensors, and its commands have {len(takes) + len(gives)}"
+        return f"A call of the NPU has {counts}."
+    sides: list[Side] = ["input" if n < len(takes) else "output" for n in range(len(tensors))]
+    for side, tensor, entry in zip(sides, tensors, [*takes, *gives], strict=True):
+        if why := _misfit(side, tensor, entry):
+            return f"An {side} of the NPU {why}."
+    return None
 
 
 def _problems(

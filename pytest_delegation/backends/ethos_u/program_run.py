@@ -16,8 +16,8 @@ from ...findings import ProgramRun
 from ...graphs import pte
 from ...isolation.child import Child
 from ...npu.memory import Array
-from ...runtime.calls import Serialized
-from ...runtime.loaded import DelegateCall, DelegateSite, KernelFailed, LoadedMethod, NotRunnable
+from ...runtime.calls import KernelFailed, NotRunnable, Serialized
+from ...runtime.loaded import DelegateCall, DelegateSite, LoadedMethod
 from ...wording import counted
 from ..target import FileRun, FileSample
 from .bug_report import bug_report

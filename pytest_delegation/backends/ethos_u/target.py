@@ -24,6 +24,7 @@ from ..target import (
     HasCosts,
     HasSimulator,
     Lowered,
+    RoundsWeightsTwoWays,
     Simulator,
     SuggestsSettings,
     Target,
@@ -39,11 +40,17 @@ if TYPE_CHECKING:
 
     from ...recipe import Recipe
 
-_BACKEND_ID = "EthosUBackend"
+BACKEND_ID = "EthosUBackend"
 
 
 class EthosUTarget(
-    Target, HasSimulator, HasCosts, SuggestsSettings, ChecksSteps, ExplainsFallbacks
+    Target,
+    HasSimulator,
+    HasCosts,
+    RoundsWeightsTwoWays,
+    SuggestsSettings,
+    ChecksSteps,
+    ExplainsFallbacks,
 ):
     names = ACCELERATORS
     described_by = EthosU
@@ -156,6 +163,12 @@ class EthosUTarget(
         quantizer.set_global(arm.get_symmetric_quantization_config())
         return quantizer
 
+    def per_tensor_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.arm import quantizer as arm
+
+        config = arm.get_symmetric_quantization_config(is_per_channel=False)
+        return arm.EthosUQuantizer(compile_spec).set_global(config)
+
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
@@ -181,7 +194,7 @@ class EthosUTarget(
         )
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
-        if backend_id != _BACKEND_ID:
+        if backend_id != BACKEND_ID:
             return of_another_backend(backend_id, "Ethos-U")
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
 
@@ -213,11 +226,24 @@ class EthosUTarget(
         def ini_of(flags: Flags) -> Path:
             return self._locate_ini(str(self._board.config_ini or flags.get("--config", "")))
 
-        own = [each for each in delegates if each.backend_id == _BACKEND_ID]
+        own = [each for each in delegates if each.backend_id == BACKEND_ID]
         warnings = [] if self._board.max_scratch_size else default_limit_warnings(own)
         names = (misleading_name_warning(flags_of(each.compile_specs)) for each in own)
         warnings += dict.fromkeys(filter(None, names))
         return memory_of(own, estimates, ini_of), warnings
+
+    def board(self, delegates: Sequence[Delegate]) -> dict[str, Any]:
+        own = (each for each in delegates if each.backend_id == BACKEND_ID)
+        flags = next((flags_of(each.compile_specs) for each in own), {})
+        # Only its name, since the path is one of the machine that made the program.
+        ini = Path(flags.pop("--config", "")).name
+        return {
+            "name": flags.pop("--accelerator-config", self.name),
+            "system_config": flags.pop("--system-config", None),
+            "memory_mode": flags.pop("--memory-mode", None),
+            "config_ini": ini,
+            "vela_flags": [f"{name}={value}".rstrip("=") for name, value in flags.items()],
+        }
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         ini = vela_config.given_ini(self._board)

@@ -17,17 +17,24 @@ from ...findings import CpuOp
 from ...isolation.blame import call_out, causes_of
 from ...isolation.child import Child, describe_exit, with_last_output
 from ..requirements import require_module, require_release
-from ..target import ExplainsFallbacks, Lowered, Target, Traits, of_another_backend
+from ..target import (
+    ExplainsFallbacks,
+    Lowered,
+    RoundsWeightsTwoWays,
+    Target,
+    Traits,
+    of_another_backend,
+)
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from ...recipe import Recipe
 
-_BACKEND_ID = "VgfBackend"
+BACKEND_ID = "VgfBackend"
 
 
-class VgfTarget(Target, ExplainsFallbacks):
+class VgfTarget(Target, RoundsWeightsTwoWays, ExplainsFallbacks):
     names = ("vgf",)
     tools: ClassVar = {
         "tosa-tools": "tosa_reference_model",
@@ -53,7 +60,7 @@ class VgfTarget(Target, ExplainsFallbacks):
         require_module("emulation_layer", "Arm's Vulkan emulation layer", _extra())
         emulating = child.with_variables(emulation_variables())
         try:
-            if runtime_has(emulating, _BACKEND_ID):
+            if runtime_has(emulating, BACKEND_ID):
                 return
             problem = with_last_output("The runtime found none that it can use.", emulating.output)
         except ToolError as error:
@@ -72,6 +79,12 @@ class VgfTarget(Target, ExplainsFallbacks):
         from executorch.backends.arm import quantizer as arm
 
         return arm.VgfQuantizer(compile_spec).set_global(arm.get_symmetric_quantization_config())
+
+    def per_tensor_quantizer(self, compile_spec: Any) -> Any:
+        from executorch.backends.arm import quantizer as arm
+
+        config = arm.get_symmetric_quantization_config(is_per_channel=False)
+        return arm.VgfQuantizer(compile_spec).set_global(config)
 
     def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.arm.vgf import VgfPartitioner
@@ -98,7 +111,7 @@ class VgfTarget(Target, ExplainsFallbacks):
         return Lowered(edge=edge, run_on_host=run)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
-        if backend_id != _BACKEND_ID:
+        if backend_id != BACKEND_ID:
             return of_another_backend(backend_id, "VGF")
         return None
 

@@ -1,0 +1,113 @@
+"""Whether `check(program=...)` passes fresh files, and how small a change of weights it catches.
+
+Each file comes from the plain upstream recipe. Arguments pick models by name.
+"""
+
+import copy
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from executorch.backends.arm import quantizer as arm
+from torch import nn
+
+from one_case import open_session
+
+# isort: split
+import plain_recipe
+from mlperf_tiny import ARCHITECTURES, initialised
+from pytest_delegation.case import cases_of
+from pytest_delegation.graphs.flatc import flatc_found
+from pytest_delegation.isolation.output import muted
+from pytest_delegation.options import Options
+from pytest_delegation.pipeline.prepare import prepared
+from pytest_delegation.run_case import run_and_record
+
+TARGET = "ethos-u55-128"
+CHANGES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+
+
+class OneConvolution(nn.Conv2d):
+    input_shape = (1, 3, 8, 8)
+
+    def __init__(self):
+        super().__init__(3, 8, 3)
+
+
+class OneScore(nn.Sequential):
+    input_shape = (1, 16)
+
+    def __init__(self):
+        super().__init__(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1), nn.Sigmoid())
+
+
+def recipes(example):
+    """By name, the arguments of an export. The check is told none of them."""
+    others = [torch.randn_like(example) for _ in range(32)]
+    return {
+        "the example": {},
+        "integer I/O": {"quantized_io": True},
+        "one other sample": {"calibration": others[:1]},
+        "32 other samples": {"calibration": others},
+        "twice as loud": {"calibration": [2 * each for each in others[:8]]},
+        "half as loud": {"calibration": [each / 2 for each in others[:8]]},
+        "per tensor": {"config": arm.get_symmetric_quantization_config(is_per_channel=False)},
+        "16 bits": {"config": arm.get_symmetric_a16w8_quantization_config()},
+    }
+
+
+def exported(model, example, file, **recipe):
+    with muted(), flatc_found():
+        edge = plain_recipe.lower(copy.deepcopy(model), example, TARGET, **recipe)
+        file.write_bytes(edge.to_executorch().buffer)
+    return file
+
+
+def changed(model, share):
+    """Each weight moves at random, by this share of its layer's typical weight."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for weight in (each.data for each in model.parameters() if each.ndim > 1):
+        weight += share * weight.std() * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+def check_once(session, model, example, file, **keys):
+    (case,) = cases_of(Options(target=(TARGET,), layouts=("given",)).updated(keys))
+    with prepared([case], session, model, example, program=file) as ready:
+        return run_and_record(ready, case, session)
+
+
+def measure(architecture, session, folder):
+    torch.manual_seed(1)
+    model = initialised(architecture(), architecture.input_shape)
+    example = torch.randn(architecture.input_shape)
+    files = {}
+    print(architecture.__name__)
+    for number, (name, recipe) in enumerate(recipes(example).items()):
+        files[name] = exported(model, example, folder / f"{number}.pte", **recipe)
+        result = check_once(session, model, example, files[name])
+        found = result.against_model
+        room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB" if found else result.error
+        print(f"  fresh, {name:<17}{result.status:<11}{room}", flush=True)
+    for name, keys in (
+        ("the example", {}),
+        ("32 other samples", {}),
+        ("the example", {"tolerance": 3}),
+    ):
+        for share in (0, *CHANGES) if keys else CHANGES:
+            other = changed(model, share)
+            result = check_once(session, other, example, files[name], **keys)
+            if result.is_of_another_model:
+                break
+        found = result.against_model
+        caught = f"{100 * share:g} %" if result.is_of_another_model else "none"
+        figures = f"{found.sqnr_db} dB, where a fresh file has {found.fresh_sqnr_db}"
+        print(f"  stale, {name} {keys or ''}: caught from {caught} ({figures})", flush=True)
+
+
+if __name__ == "__main__":
+    with open_session() as session, tempfile.TemporaryDirectory() as folder:
+        for architecture in (OneConvolution, OneScore, *ARCHITECTURES):
+            if architecture.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure(architecture, session, Path(folder))

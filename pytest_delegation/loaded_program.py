@@ -1,0 +1,78 @@
+"""What `load` returns: a finished program that users call on the host."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .backends.on_host import HostProgram
+from .errors import DelegationSetupError, ToolError, require_known
+from .findings import ProgramTensor
+from .graphs import pte
+from .inputs.example import as_tensor
+from .isolation.blame import bugs_as_internal_errors
+from .isolation.child import Child
+from .options import Options
+from .pipeline.finished import damage_refused, open_or_refuse
+from .runtime.calls import NotRunnable, RunFailed
+
+
+class LoadedProgram:
+    """Call it as you would call the model. Its state lasts from call to call.
+
+    It takes and gives tensors with the shapes and dtypes that the file declares, in any strides.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self._program = open_or_refuse(given)
+        # Native code runs there, so that a damaged file cannot end the caller's process.
+        child = Child(Options.timeout)
+        weakref.finalize(self, child.close)
+        # All calls share that process, and the program's memory.
+        self._lock = threading.Lock()
+        with self._errors_explained():
+            self._host = HostProgram(self._program, child)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(plan.name for plan in self._program.file.program.execution_plan)
+
+    def inputs(self, method: str = "forward") -> tuple[ProgramTensor | None, ...]:
+        """Each input's `shape`, `dtype`, `dim_order` and, if recorded, `scale` and `zero_point`."""
+        return pte.interface_of(self._program.file.program, self._plan(method), "input")
+
+    def outputs(self, method: str = "forward") -> tuple[ProgramTensor | None, ...]:
+        return pte.interface_of(self._program.file.program, self._plan(method), "output")
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run("forward", *inputs)
+
+    def run(self, method: str, *inputs: Any) -> Any:
+        """One output comes as a tensor, and any other number of them as a tuple."""
+        values = list(map(as_tensor, inputs))
+        if problem := pte.why_not_taken(self._plan(method), values):
+            raise DelegationSetupError(f"The call does not fit {self._program.name}: {problem}.")
+        with self._lock, self._errors_explained():
+            outputs = self._host.run(method, values)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _plan(self, method: str) -> Any:
+        name = require_known("method", method, self.methods)
+        return pte.plan_named(self._program.file.program, name)
+
+    @contextmanager
+    def _errors_explained(self) -> Iterator[None]:
+        name = self._program.name
+        try:
+            with bugs_as_internal_errors(), damage_refused(name):
+                yield
+        except NotRunnable as error:
+            raise DelegationSetupError(f"{name} cannot run on the host: it has {error}.") from None
+        except RunFailed as error:
+            raise DelegationSetupError(
+                f"{name} failed as it ran. It is damaged or compiled wrongly, or this input is "
+                f"not valid for it. {error}"
+            ) from None
+        except ToolError as error:
+            raise DelegationSetupError(f"{name} could not be run. {error}") from None

@@ -17,6 +17,7 @@ nav:
       - guides/mending.md
       - guides/recipe.md
       - guides/own-script.md
+      - guides/ship.md
       - guides/accuracy.md
       - guides/memory.md
       - guides/baseline.md

@@ -88,8 +88,8 @@ def measure(architecture, session, folder):
         files[name] = exported(model, example, folder / f"{number}.pte", **recipe)
         result = check_once(session, model, example, files[name])
         found = result.against_model
-        room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB" if found else result.error
-        print(f"  fresh, {name:<17}{result.status:<11}{room}", flush=True)
+        room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB, {found.max_steps:g} steps"
+        print(f"  fresh, {name:<17}{'passes' if found.matches else 'FAILS':<8}{room}", flush=True)
     for name, keys in (
         ("the example", {}),
         ("32 other samples", {}),

@@ -1,7 +1,7 @@
 """The story of a case that comes with its finished program, which is held against the model."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from .accuracy.measure import accuracy_of_program
 from .accuracy.metric import with_metric
@@ -18,7 +18,14 @@ from .pipeline.as_model import NotTheSame, ProgramAsModel
 from .pipeline.files import StageFiles
 from .pipeline.finished import findings_of
 from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
-from .pipeline.twin import other_twin, quantized_anew, telling_samples, with_varied_data
+from .pipeline.twin import (
+    other_twin,
+    quantized_anew,
+    telling_samples,
+    with_probes,
+    with_varied_data,
+)
+from .programs import Quantized
 from .result import Result
 from .runtime.calls import Serialized
 from .session import Session
@@ -82,8 +89,7 @@ def _against_the_model(
             host = HostProgram(program, session.child)
             as_model = ProgramAsModel(program, host, model.example.leaves, outputs)
             subject = Subject(program.name, as_model.first_call, as_model.takes, as_model.returns)
-            same = SameModel(subject, float_program, twin, telling_samples(for_twin))
-            verdict = same.verdict(partial(other_twin, for_twin, case, session))
+            verdict = _is_it_this_model(subject, quantized, for_twin, case, session)
         except NotTheSame as difference:
             verdict = AgainstModel(program=program.name, matches=False, problem=str(difference))
         findings = replace(findings, against_model=verdict)
@@ -101,6 +107,20 @@ def _against_the_model(
     as_model.reset()
     both = replace(quantized, float_program=float_program)
     return with_metric(findings, both, model, session.root, as_model.next_call)
+
+
+def _is_it_this_model(
+    subject: Subject, quantized: Quantized, model: ModelUnderTest, case: Case, session: Session
+) -> AgainstModel:
+    float_program, twin = quantized.float_program, quantized.runnable
+    per_tensor = cache(partial(other_twin, model, case, session))
+    verdict = SameModel(subject, float_program, twin, telling_samples(model)).verdict([per_tensor])
+    if verdict.matches and (probed := with_probes(model, twin)):
+        wider = quantized_anew(probed, case, session).runnable
+        same = SameModel(subject, float_program, wider, telling_samples(probed))
+        if not (on_probes := same.verdict([lambda: twin, per_tensor])).matches:
+            return replace(on_probes, max_steps=verdict.max_steps)
+    return verdict
 
 
 def _with_simulator(

@@ -4,6 +4,7 @@ What tests of behaviour need of private modules comes through here and through c
 a redesign changes these two files and not the tests.
 """
 
+import struct
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from installed import EXECUTORCH
-from pytest_delegation.graphs.flatc import flatc_found as flatc_found
+from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.report.failure import describe_failure as describe_failure
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,6 +56,17 @@ def ops(result):
 def op_family(op):
     """Without its overload, which a graph and a `.pte` name differently."""
     return ".".join(op.split(".")[:2])
+
+
+def serialized(edge):
+    with flatc_found():
+        return edge.to_executorch()
+
+
+def block_at(data, name):
+    """Where the content of a block of an Ethos-U payload begins, and its length."""
+    header = data.index(name.ljust(16, b"\0"))
+    return header + 32, struct.unpack_from("<I", data, header + 16)[0]
 
 
 def replay(folder, fault=None):

@@ -205,12 +205,5 @@ def _agreement(exact: Any, rounded: Any, batch: int) -> list[float]:
 def _on_like_inputs(float_program: Program, sample: Inputs) -> list[list[Any]]:
     """The outputs when the sample's float values are shuffled."""
     generator = torch.Generator().manual_seed(0)
-
-    def shuffled(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        values = tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)]
-        return torch.empty_like(tensor).copy_(values.reshape(tensor.shape))
-
-    nodes = measured_nodes(float_program)
-    return [float_program.values_of(sample.map(shuffled).leaves, nodes) for _ in range(_SHUFFLES)]
+    samples = (sample.shuffled(generator) for _ in range(_SHUFFLES))
+    return [float_program.values_of(each.leaves, measured_nodes(float_program)) for each in samples]

@@ -5,7 +5,7 @@ is quantized anew, and the program may be several times as far from the model as
 `benchmarks/stale_files.py` measures what that catches, and what it lets pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
@@ -86,12 +86,13 @@ class SameModel:
             if isinstance(value, Tensor) and value.numel()
         ]
 
-    def verdict(self, other_twin: Callable[[], Program | None]) -> AgainstModel:
-        """`other_twin` rounds the weights in the other usual way. It is made only if needed."""
+    def verdict(self, other_twins: Iterable[Callable[[], Program | None]]) -> AgainstModel:
+        """The program may be near to one of `other_twins` instead. Each is made only if needed."""
         found = [self._energies(output) for output in self._outputs]
-        if not all(each.passes for each in found) and (other := other_twin()):
-            others = [other.values_of(each, measured_nodes(other)) for each in self._inputs]
-            found = [self._or_against(others, each) for each in found]
+        for make_twin in other_twins:
+            if not all(each.passes for each in found) and (other := make_twin()):
+                others = [other.values_of(each, measured_nodes(other)) for each in self._inputs]
+                found = [self._or_against(others, each) for each in found]
         for factor in _SMALLER_INPUTS:
             if not all(each.passes for each in found):
                 found = self._or_on_smaller_inputs(factor, found)

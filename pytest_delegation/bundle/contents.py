@@ -67,7 +67,7 @@ def _golden_vectors(
     parsed, vectors = program.file.program, []
     for plan in pte.computing_plans(parsed):
         made_up = seeded_inputs(parsed, plan)
-        # Arm's runner runs the first vector only, and an example of zeros would prove little.
+        # A board may run the first vector only, and an example of zeros would prove little.
         if example is not None and plan.name == "forward":
             own = list(map(_converted, example, result.program_inputs))
             varies = any(isinstance(x, Tensor) and bool(x.min() < x.max()) for x in own)

@@ -78,6 +78,17 @@ class Inputs:
     def in_layout(self, layout: str) -> Inputs:
         return self.map(partial(apply_layout, layout))
 
+    def shuffled(self, generator: torch.Generator) -> Inputs:
+        """Inputs like these: each float tensor has its own values in another order."""
+
+        def shuffle(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            values = tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)]
+            return torch.empty_like(tensor).copy_(values.reshape(tensor.shape))
+
+        return self.map(shuffle)
+
     def first_row(self) -> Inputs:
         batch = self.batch_size
         return self.map(lambda t: t[:1] if t.shape[:1] == (batch,) else t)

@@ -11,7 +11,7 @@ from ..errors import DamagedProgram
 from ..findings import ProgramRun, ProgramTensor
 from ..graphs import pte
 from ..graphs.bpte import Vector
-from ..runtime.calls import Finished, KernelFailed, RunFailed, RunsMethods
+from ..runtime.calls import Finished, KernelFailed, NotRunnable, RunFailed, RunsMethods
 from ..wording import counted
 from .file_boundary import conversions_of
 from .quantization import Quantization
@@ -38,6 +38,9 @@ def run_alone(program: Finished, host: RunsMethods) -> ProgramRun:
                 continue
             operations = max(run.npu_operations, host.npu_operations)
             run = replace(run, samples=run.samples + 1, npu_operations=operations)
+        if len(errors) == len(samples) and host.runner == "runtime" and _takes_indices(samples[0]):
+            # The runtime does not say whether the program or its input is at fault.
+            raise NotRunnable(f"a method {plan.name} that takes none of the made-up inputs")
         # A made-up value can be no valid index, so most failures count only if no input is spared.
         for failure in errors:
             if isinstance(failure, RunFailed) and (
@@ -52,6 +55,10 @@ def run_alone(program: Finished, host: RunsMethods) -> ProgramRun:
         if not run.matches:
             break
     return run
+
+
+def _takes_indices(inputs: list[Any]) -> bool:
+    return any(getattr(x, "dtype", torch.int64) in (torch.int32, torch.int64) for x in inputs)
 
 
 def seeded_inputs(program: Any, plan: Any) -> list[list[Any]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.on_host import HostProgram
-from ..errors import DelegationSetupError
+from ..errors import DelegationSetupError, ToolError
 from ..findings import ProgramTensor
 from ..graphs import pte
 from ..numerics.file_boundary import conversions_of
@@ -26,8 +26,11 @@ _NO_SCALE = (
 )
 
 
-class NotTheSame(Exception):
+class NotTheSame(ToolError):
     """The program does not take or return what the model does. The text says how."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(difference, transient=False)
 
 
 class ProgramAsModel:

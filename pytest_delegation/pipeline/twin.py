@@ -22,6 +22,8 @@ from .own_function import call_own_function
 from .quantize import quantize
 
 _MADE_UP_SAMPLES = 4
+_FEW_VALUES = 8
+_PROBES = 7
 
 
 def quantized_anew(model: ModelUnderTest, case: Case, session: Session) -> Quantized:
@@ -56,6 +58,17 @@ def telling_samples(model: ModelUnderTest) -> list[Leaves]:
     return [
         each.leaves for each in (others if model.calibration is not None else [example, *others])
     ]
+
+
+def with_probes(model: ModelUnderTest, twin: Program) -> ModelUnderTest | None:
+    """One score on one example can agree by chance. Shuffled copies of the example show more."""
+    outputs = twin.values_of(model.example.leaves, twin.outputs)
+    count = sum(output.numel() for output in outputs if isinstance(output, Tensor))
+    has_data = model.calibration is not None or model.evaluation is not None
+    if count >= _FEW_VALUES or has_data or model.recipe.lower:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    return replace(model, calibration=[model.example.shuffled(generator) for _ in range(_PROBES)])
 
 
 def with_varied_data(model: ModelUnderTest) -> ModelUnderTest:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -65,6 +66,32 @@ def test_cases_then_targets_then_failures(command, checked_cases):
     ]
     assert done.out.count("Sorts is not fully delegated to ethos-u55-128") == 1
     assert "in models.py:bad on xnnpack: given, channels_last" in done.out
+
+
+def test_the_smallest_npu_that_passes(command, checked_cases, monkeypatch):
+    passing = ready_findings.findings_for
+
+    def by_size(model, case):
+        findings, macs = passing(model, case), int(case.target.name.rpartition("-")[2])
+        time = {"milliseconds": 640 / macs, "clock_mhz": 400}
+        return replace(findings, estimates=replace(findings.estimates, **time))
+
+    monkeypatch.setattr(ready_findings, "findings_for", by_size)
+    options = ("--target=ethos-u85-128,ethos-u55-*", "--layouts=given", "--clock-mhz=400")
+    lines = command("models.py:good", *options, "--max-ms=7.5").out.splitlines()
+    (marked,) = [line.split() for line in lines if line.startswith("> ethos")]
+    assert (marked[1:3], marked[-1]) == (["ethos-u55-128-400MHz", "delegated"], "5")
+    assert "The time is Vela's estimate for the NPU alone, without the CPU's share." in lines
+    assert "No NPU passes." in command("models.py:good", *options, "--max-ms=1").out
+
+
+@pytest.mark.parametrize("model", ["arms.py", "arms.py:ModelUnderTest"])
+def test_a_file_for_arms_compiler(command, checked_cases, model):
+    Path("arms.py").write_text(f"{MODELS}ModelUnderTest = Conv().train()\nModelInputs = (image(),)")
+    assert command(model, *ONCE).status == 0
+    assert (checked_cases[0].model.name, checked_cases[0].model.module.training) == ("Conv", False)
+    Path("arms.py").write_text(f"{MODELS}ModelUnderTest = Conv\nModelInputs = (image(),)")
+    assert "must be an instance of torch.nn.Module" in command(model, *ONCE).err
 
 
 def test_a_target_has_a_row_for_each_status(command, checked_cases):

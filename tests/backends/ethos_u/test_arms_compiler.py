@@ -9,7 +9,7 @@ import pytest
 from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated
 from pytest_delegation.backends.ethos_u.memory import _DEFAULT_SCRATCH_LIMIT
-from pytest_delegation.graphs import pte
+from pytest_delegation.graphs.bpte import read_bpte
 from pytest_delegation.isolation.global_state import global_state_restored
 from support import main, ops
 from tiny_models import Conv, image
@@ -22,6 +22,7 @@ pytestmark = [
 U55 = "ethos-u55-128"
 MODEL = """
 import torch
+torch.manual_seed(0)
 ModelUnderTest = torch.nn.Conv2d(3, 16, 1)
 ModelInputs = (torch.randn(1, 3, {size}, {size}),)
 """
@@ -40,16 +41,19 @@ def arms_compiler(tmp_path, monkeypatch):
         return Path(output)
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     return compile_to
 
 
 def test_its_files_pass(arms_compiler):
     bundled = arms_compiler("net.bpte", "--bundleio")
-    Path("net.pte").write_bytes(pte.unbundled(bundled.read_bytes()))
+    Path("net.pte").write_bytes(read_bpte(bundled.read_bytes())[0])
     for file in ("net.bpte", "net.pte"):
         result = assert_fully_delegated(file, target=U55)
         assert {kernel.partition("::")[0] for kernel in result.kernels} == {"cortex_m"}
+        assert result.program_run.vectors == (file == "net.bpte")
         assert main(["check", file, "--target", U55]) == 0
+    assert main(["check", "net.py", "--program", "net.bpte", "--target", U55]) == 0
 
     with pytest.raises(DelegationError) as caught:
         assert_fully_delegated(bundled, target=U55, quantized_io=True)

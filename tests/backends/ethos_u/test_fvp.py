@@ -67,6 +67,14 @@ def runner(tools):
     return target.find_simulator(settings)
 
 
+def test_a_finished_program_is_confirmed_on_the_example(check, tools, make_session):
+    model, x, folder = Conv(), image(), tools / "library" / "finished"
+    check(model, x, artifacts=folder)
+    session = make_session(fvp=tools, fvp_runner=tools / "runner.elf")
+    result = check(model, x, numerics="fvp", session=session, program=folder / "model.pte")
+    assert (result.status, result.program_run.simulator_agrees) == ("delegated", True)
+
+
 @pytest.mark.parametrize(
     ("target", "options"),
     [

@@ -11,7 +11,7 @@ from torch import nn
 import plain_recipe
 from pytest_delegation import DelegationError
 from pytest_delegation.report.failure import require_passed
-from support import describe_failure, flatc_found, only_on
+from support import block_at, describe_failure, flatc_found, only_on
 from tiny_models import Conv, Split, image
 
 U55 = "ethos-u55-128"
@@ -30,12 +30,6 @@ def changed(change):
     return lower
 
 
-def block_at(data, name):
-    """Where the content of a block of the payload begins, and its length."""
-    header = data.index(name.ljust(16, b"\0"))
-    return header + 32, struct.unpack_from("<I", data, header + 16)[0]
-
-
 def test_a_sound_file(check):
     model, data = Conv(), [image() for _ in range(3)]
     result = check(model, data[0], calibration=data[1:])
@@ -51,6 +45,7 @@ def test_a_sound_file(check):
         "problem": None,
         "at_fault": None,
         "simulator_agrees": None,
+        "vectors": 0,
     }
     again = check(model, data[0], calibration=data[1:])
     assert (again.reused, again.program_run) == (True, result.program_run)

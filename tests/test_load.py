@@ -1,0 +1,184 @@
+"""`load`, and the run of a finished program that comes without its model."""
+
+import random
+import struct
+
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.devtools import BundledProgram
+from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
+from executorch.devtools.bundled_program.serialize import (
+    serialize_from_bundled_program_to_flatbuffer,
+)
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch import nn
+
+import plain_recipe
+from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated, load
+from support import block_at, flatc_found, only_on, serialized
+from tiny_models import Conv, Streams, image
+
+pytestmark = pytest.mark.real
+
+U55 = "ethos-u55-128"
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A model, an input, and the file for that input in NHWC."""
+    torch.manual_seed(0)
+    model, x = Conv(), image()
+    example = x.to(memory_format=torch.channels_last)
+    file = tmp_path_factory.mktemp("load") / "model.pte"
+    file.write_bytes(serialized(plain_recipe.lower(model, example, U55)).buffer)
+    return model, x, file
+
+
+def changed(file, folder, change):
+    change(data := bytearray(file.read_bytes()))
+    (folder / "changed.pte").write_bytes(data)
+    return folder / "changed.pte"
+
+
+def test_it_computes_the_model_in_any_strides(made, capfd):
+    model, x, file = made
+    program = load(file)
+    assert program.inputs()[0].dim_order == (0, 2, 3, 1)
+    scores = program(x)
+    torch.testing.assert_close(scores, model(x), atol=0.05, rtol=0)
+    spaced = torch.zeros(1, 3, 6, 16)[..., ::2].copy_(x)
+    for same in (spaced, x.to(memory_format=torch.channels_last), x.numpy()):
+        assert torch.equal(program.run("forward", same), scores)
+    # A later call must not change what an earlier one returned.
+    assert not torch.equal(program(-x), scores)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda run, x: run(x[0]), r"shape \(1, 3, 6, 8\), and got float32 of shape \(3, 6, 8\)"),
+        (lambda run, x: run(x.double()), "is float32 of .* and got float64"),
+        (lambda run, x: run(x.tolist()), "got a value of type list"),
+        (lambda run, x: run(x, x), "forward takes 1 input, and got 2"),
+        (lambda run, x: run.run("foward", x), "Did you mean 'forward'"),
+    ],
+)
+def test_a_call_that_does_not_fit(made, call, message):
+    with pytest.raises(DelegationSetupError, match=message):
+        call(load(made[2]), made[1])
+
+
+@pytest.mark.plumbing
+def test_no_damage_ends_the_process_or_counts_as_our_bug(made, tmp_path):
+    _, x, file = made
+    draw, refused = random.Random(0), []
+
+    def flip_bits(data):
+        for _ in range(3):
+            data[draw.randrange(8, len(data))] ^= 1 << draw.randrange(8)
+
+    for _ in range(20):
+        try:
+            load(changed(file, tmp_path, flip_bits))(x)
+        except DelegationSetupError as error:
+            refused.append(str(error))
+    assert len(refused) >= 5
+    assert [text for text in refused if "bug in pytest-delegation" in text] == []
+
+
+def test_a_program_that_leaves_its_memory(made, tmp_path):
+    def shrink_the_arena(data):
+        struct.pack_into("<I", data, block_at(data, b"scratch_size")[0], 256)
+
+    _, x, file = made
+    run = assert_fully_delegated(file, target=U55).program_run
+    assert (run.runner, run.matches, run.samples, run.vectors) == ("commands", True, 3, 0)
+
+    damaged = changed(file, tmp_path, shrink_the_arena)
+    with pytest.raises(DelegationError, match=r"changed\.pte would not work on") as caught:
+        assert_fully_delegated(damaged, target=U55)
+    assert (caught.value.result.status, caught.value.result.program_run.at_fault) == (
+        "mismatch",
+        "run",
+    )
+    assert assert_fully_delegated(damaged, target=U55, numerics="off").program_run is None
+    with pytest.raises(DelegationSetupError, match="failed as it ran"):
+        load(damaged)(x)
+
+
+def test_the_vectors_of_a_bpte(made, tmp_path):
+    model, x, file = made
+
+    def bundled(expected):
+        suite = MethodTestSuite("forward", [MethodTestCase((x,), expected.detach())])
+        with flatc_found():
+            bundle = BundledProgram(None, [suite], pte_file_path=str(file))
+            (tmp_path / "m.bpte").write_bytes(serialize_from_bundled_program_to_flatbuffer(bundle))
+        return tmp_path / "m.bpte"
+
+    run = assert_fully_delegated(bundled(model(x)), target=U55).program_run
+    assert (run.matches, run.vectors, run.max_steps < 4) == (True, 1, True)
+    assert torch.equal(load(tmp_path / "m.bpte")(x), load(file)(x))
+    with pytest.raises(DelegationError, match=r"(?s)fails its own test vectors.*steps off"):
+        assert_fully_delegated(bundled(model(x).flip(1)), target=U55)
+
+
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.register_buffer("total", torch.ones(1, 4))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return self.fc(self.total), self.total * 2
+
+
+def test_state_and_methods_on_the_hosts_runtime():
+    model, x = Counts().eval(), torch.ones(1, 4)
+    edge = to_edge_transform_and_lower(
+        torch.export.export(model, (x,)),
+        partitioner=[XnnpackPartitioner()],
+        transform_passes=[InitializedMutableBufferPass(["total"])],
+        constant_methods={"rate": 16000},
+    )
+    program = load(edge)
+    assert [program(x)[1][0, 0].item() for _ in range(3)] == [4, 6, 8]
+    assert (program.methods, program.run("rate")) == (("forward", "rate"), 16000)
+
+
+@pytest.mark.plumbing
+def test_state_on_an_npu():
+    model, chunks = Streams(), torch.randn(3, 1, 4, 5)
+    program = load(plain_recipe.lower(model, chunks[0], U55, calibration=chunks))
+    model.past.zero_()
+    for chunk in chunks:
+        torch.testing.assert_close(program(chunk), model(chunk), atol=0.05, rtol=0)
+
+
+@only_on((1, 6))
+def test_a_cortex_m_program(check, tmp_path):
+    model, x = nn.Conv2d(3, 4, 3, dilation=2).eval(), image()
+    check(model, x, target="cortex-m55", layout="channels_last", artifacts=tmp_path)
+    torch.testing.assert_close(load(tmp_path / "model.pte")(x), model(x), atol=0.05, rtol=0)
+    result = check(model, x, target="cortex-m55", program=tmp_path / "model.pte")
+    assert (result.status, result.program_run.runner) == ("delegated", "reference ops")
+
+
+@only_on((1, 6))
+def test_weights_beside_the_file(tmp_path):
+    from executorch.backends.arm.ethosu.compile_spec import VelaExternalBlockPlacements
+
+    model, x, file = Conv(), image(), tmp_path / "model.pte"
+    outside = VelaExternalBlockPlacements(weight_data="flash")
+    manager = serialized(plain_recipe.lower(model, x, U55, external_block_placements=outside))
+    file.write_bytes(manager.buffer)
+    with pytest.raises(DelegationSetupError, match=r"\.ptd file that does not lie beside it"):
+        load(file)
+    (warning,) = assert_fully_delegated(file, target=U55).warnings
+    assert warning.startswith("The program was not run: it has weights in a .ptd file")
+    manager.write_tensor_data_to_file(str(tmp_path))
+    torch.testing.assert_close(load(file)(x), model(x), atol=0.05, rtol=0)

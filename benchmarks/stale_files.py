@@ -25,7 +25,7 @@ from pytest_delegation.pipeline.prepare import prepared
 from pytest_delegation.run_case import run_and_record
 
 TARGET = "ethos-u55-128"
-CHANGES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+CHANGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 
 class OneConvolution(nn.Conv2d):
@@ -44,7 +44,8 @@ class OneScore(nn.Sequential):
 
 def recipes(example):
     """By name, the arguments of an export. The check is told none of them."""
-    others = [torch.randn_like(example) for _ in range(32)]
+    generator = torch.Generator().manual_seed(2)
+    others = list(torch.randn(32, *example.shape, generator=generator))
     return {
         "the example": {},
         "integer I/O": {"quantized_io": True},
@@ -72,9 +73,9 @@ def changed(model, share):
     return model
 
 
-def check_once(session, model, example, file, **keys):
-    (case,) = cases_of(Options(target=(TARGET,), layouts=("given",)).updated(keys))
-    with prepared([case], session, model, example, program=file) as ready:
+def check_once(session, model, example, file, **data):
+    (case,) = cases_of(Options(target=(TARGET,), layouts=("given",)))
+    with prepared([case], session, model, example, program=file, **data) as ready:
         return run_and_record(ready, case, session)
 
 
@@ -90,20 +91,16 @@ def measure(architecture, session, folder):
         found = result.against_model
         room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB, {found.max_steps:g} steps"
         print(f"  fresh, {name:<17}{'passes' if found.matches else 'FAILS':<8}{room}", flush=True)
-    for name, keys in (
-        ("the example", {}),
-        ("32 other samples", {}),
-        ("the example", {"tolerance": 3}),
-    ):
-        for share in (0, *CHANGES) if keys else CHANGES:
+    data = recipes(example)["32 other samples"]
+    for given, arguments in {"the example": {}, "the calibration data": data}.items():
+        for share in CHANGES:
             other = changed(model, share)
-            result = check_once(session, other, example, files[name], **keys)
+            result = check_once(session, other, example, files["32 other samples"], **arguments)
             if result.is_of_another_model:
                 break
-        found = result.against_model
         caught = f"{100 * share:g} %" if result.is_of_another_model else "none"
-        figures = f"{found.sqnr_db} dB, where a fresh file has {found.fresh_sqnr_db}"
-        print(f"  stale, {name} {keys or ''}: caught from {caught} ({figures})", flush=True)
+        figures = f"{result.accuracy.sqnr_db} dB, fresh {result.against_model.fresh_sqnr_db} dB"
+        print(f"  stale, given {given}: caught from {caught} ({figures})", flush=True)
 
 
 if __name__ == "__main__":

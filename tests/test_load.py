@@ -122,8 +122,11 @@ def test_the_vectors_of_a_bpte(made, tmp_path):
     run = assert_fully_delegated(bundled(model(x)), target=U55).program_run
     assert (run.matches, run.vectors, run.max_steps < 4) == (True, 1, True)
     assert torch.equal(load(tmp_path / "m.bpte")(x), load(file)(x))
-    with pytest.raises(DelegationError, match=r"(?s)fails its own test vectors.*steps off"):
-        assert_fully_delegated(bundled(model(x).flip(1)), target=U55)
+    right = model(x).detach()
+    span = right.max() - right.min()
+    for wrong in (right + span / 10, right.where(right < right.max(), right.min())):
+        with pytest.raises(DelegationError, match=r"(?s)fails its own test vectors.*steps off"):
+            assert_fully_delegated(bundled(wrong), target=U55)
 
 
 class Counts(nn.Module):

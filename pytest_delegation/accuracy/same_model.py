@@ -26,6 +26,8 @@ _MARGIN = 10.0
 # Where the twin is poor itself, that would let anything pass. These two then set the limit.
 _MOST_SHARE_OF_SIGNAL = 1 / 4
 _LEAST_MARGIN = 2.0
+# What lies beyond the range of the program's output is no error, up to this share of the signal.
+_MOST_CUT_OFF = 1 / 4
 # Half precision alone does this much, as a share of the signal.
 _LEAST_NOISE = 1e-5
 # Near ties flip this share of truth values and other integers.
@@ -143,18 +145,23 @@ class SameModel:
             signal, least = count, count * _LEAST_FLIPS
             twins = sum(int((a != b).sum()) for a, b in pairs if a.shape == b.shape)
         most = max(signal * _MOST_SHARE_OF_SIGNAL, twins * _LEAST_MARGIN)
-        limit = min(_MARGIN * twins * self._coarseness(output) ** 2, most)
+        limit = min(twins * max(_MARGIN, _MARGIN / 2 * self._coarseness(output)), most)
         errors = (
             self._error(output, wanted, self._actual) for wanted in (self._exact, self._twins)
         )
         return _Energies(output, signal, min(errors), twins, max(limit, _MARGIN * least))
 
     def _coarseness(self, output: int) -> float:
-        """Calibrated on more data than the twin, a program has larger steps, inside it too."""
-        theirs = [*self._subject.takes, self._subject.returns[output]]
-        ours = [*map(Quantization.of_input, self._twin.inputs), self._twins_conversion(output)]
-        pairs = zip(theirs, ours, strict=True)
-        return max([1.0, *(a.scale / b.scale for a, b in pairs if a and b)])
+        """Calibrated on more data than the twin, a program has larger steps, and so more noise.
+
+        Those inside it are taken to lie between its input's and its output's.
+        """
+
+        def ratio(theirs: Quantization | None, ours: Quantization | None) -> float:
+            return max(1.0, theirs.scale / ours.scale) if theirs and ours else 1.0
+
+        at_inputs = map(ratio, self._subject.takes, map(Quantization.of_input, self._twin.inputs))
+        return max(at_inputs) * ratio(self._subject.returns[output], self._twins_conversion(output))
 
     def _twins_conversion(self, output: int) -> Quantization | None:
         return Quantization.of(measured_nodes(self._twin)[output])
@@ -175,7 +182,9 @@ class SameModel:
         if not value.is_floating_point():
             return (value != found).double()
         if conversion := self._subject.returns[output]:
-            value = value.clamp(*conversion.float_range)
+            within = value.clamp(*conversion.float_range)
+            if energy(value - within) < energy(value) * _MOST_CUT_OFF:
+                value = within
         return error(value, found).abs()
 
     def _or_against(self, wanted: list[list[Any]], found: _Energies) -> _Energies:

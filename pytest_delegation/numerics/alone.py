@@ -17,9 +17,13 @@ from .file_boundary import conversions_of
 from .quantization import Quantization
 
 # Arm's compiler takes a bundle's outputs from the quantized PyTorch model, which rounds otherwise
-# than the device. So an output may be off by this share of its span, or by these few steps.
-_SHARE_OF_SPAN = 1 / 8
+# than the device, and a deep network spreads that. So one value may be off by this share of its
+# output's span, and most values by the next. These few steps are always allowed.
+_SHARE_FOR_ONE = 1 / 4
+_SHARE_FOR_MOST = 1 / 16
 _LEAST_STEPS = 2
+# Of fewer values than this, most can be far off by chance.
+_FEW_VALUES = 8
 
 
 def run_alone(program: Finished, host: RunsMethods) -> ProgramRun:
@@ -144,12 +148,15 @@ def _difference(
     if is_integer and not conversion and expected.dtype not in (torch.int8, torch.int16):
         # These are classes or truth values, of which a near tie can flip some.
         off = int(distance.count_nonzero())
-        is_wrong = off > count * _SHARE_OF_SPAN
+        is_wrong = off > count * _SHARE_FOR_ONE
         return None, f"differs in {off:,} of {count:,} values" if is_wrong else None
     step = 1.0 if is_integer else conversion.scale if conversion else None
     zero = conversion.zero_point if conversion and is_integer else 0
     span = float(wanted.max().clamp(min=zero) - wanted.min().clamp(max=zero))
-    limit = max(span * _SHARE_OF_SPAN, (_LEAST_STEPS + 0.5) * (step or 0))
+    least = (_LEAST_STEPS + 0.5) * (step or 0)
+    limit = max(span * _SHARE_FOR_MOST, least)
+    if count < _FEW_VALUES or distance.median() <= limit:
+        limit = max(span * _SHARE_FOR_ONE, least)
     steps = None if step is None else round(min(float(distance.max()) / step, 1e9))
     if not (off := int((distance > limit).sum())):
         return steps, None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -128,12 +128,15 @@ def assert_fully_delegated(
         if numerics is None and test.options.numerics == "off":
             numerics = "off"
         numerics = require_known("numerics", numerics or "host", ("host", "off"))
-        options = replace(options, numerics=numerics, timeout=test.options.timeout)
-        result, finished = judge_program(program, board, options, quantized_io, marked.budgets)
-        if test.against_baseline:
-            result = test.against_baseline(result)
-        if test.bundles and finished and result.passed:
-            result = bundled(result, test.bundles, finished, board, options)
+        options = replace(options, numerics=numerics)
+        with nullcontext(test.child) if test.child else closing(Child(Options.timeout)) as child:
+            result, finished = judge_program(
+                program, board, options, quantized_io, child, marked.budgets
+            )
+            if test.against_baseline:
+                result = test.against_baseline(result)
+            if test.bundles and finished and result.passed:
+                result = bundled(result, test.bundles, finished, board, child)
     except DelegationSetupError as error:
         name = board.id if board else None
         test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
@@ -192,6 +195,7 @@ def judge_program(
     target: Target,
     options: Options,
     quantized_io: bool,
+    child: Child,
     markers_budgets: Mapping[str, float] | None = None,
 ) -> tuple[Result, Finished | None]:
     """Judge a finished program. It is returned too, unless it could not be serialized.
@@ -207,7 +211,7 @@ def judge_program(
             # It is imported here, because importing ExecuTorch prints and changes global state.
             from .pipeline.finished import read_alone
 
-            findings, finished = read_alone(program, target, quantized_io, options)
+            findings, finished = read_alone(program, target, quantized_io, options, child)
     except DelegationSetupError:
         raise
     except Exception as error:
@@ -222,7 +226,7 @@ def judge_program(
 
 
 def bundled(
-    result: Result, bundles: Bundles, program: Finished, target: Target, options: Options
+    result: Result, bundles: Bundles, program: Finished, target: Target, child: Child
 ) -> Result:
     """Hand `bundles` the files of a finished program that has passed."""
     from .isolation.global_state import global_state_restored
@@ -230,8 +234,7 @@ def bundled(
     with bugs_as_internal_errors(), global_state_restored(), muted():
         from .bundle.contents import with_bundle
 
-        with closing(Child(options.timeout)) as child:
-            return with_bundle(result, bundles, program, target, child)
+        return with_bundle(result, bundles, program, target, child)
 
 
 def _name(program: Any) -> str:
@@ -250,6 +253,8 @@ class RunningTest:
     strict: bool = False
     against_baseline: Callable[[Result], Result] | None = None
     bundles: Bundles | None = None
+    # The session's, since a new one can take seconds to start.
+    child: Child | None = None
     # That of its case, if it is marked.
     target: Target | None = None
     options: Options = field(default_factory=Options)

@@ -11,7 +11,7 @@ from executorch.devtools.bundled_program.config import MethodTestCase, MethodTes
 from executorch.devtools.bundled_program.serialize import (
     serialize_from_bundled_program_to_flatbuffer,
 )
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import nn
 
@@ -142,12 +142,14 @@ class Counts(nn.Module):
 
 def test_state_and_methods_on_the_hosts_runtime():
     model, x = Counts().eval(), torch.ones(1, 4)
-    edge = to_edge_transform_and_lower(
-        torch.export.export(model, (x,)),
-        partitioner=[XnnpackPartitioner()],
-        transform_passes=[InitializedMutableBufferPass(["total"])],
-        constant_methods={"rate": 16000},
-    )
+    with flatc_found():
+        edge = to_edge_transform_and_lower(
+            torch.export.export(model, (x,)),
+            partitioner=[XnnpackPartitioner()],
+            transform_passes=[InitializedMutableBufferPass(["total"])],
+            constant_methods={"rate": 16000},
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
     program = load(edge)
     assert [program(x)[1][0, 0].item() for _ in range(3)] == [4, 6, 8]
     assert (program.methods, program.run("rate")) == (("forward", "rate"), 16000)

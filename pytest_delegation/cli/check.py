@@ -16,6 +16,7 @@ from ..bundle.folders import Bundles, Manifest, earlier_bundles, withdraw
 from ..case import cases_of
 from ..costs.budgets import PROGRAM_BUDGETS
 from ..errors import DelegationSetupError, require_known
+from ..isolation.child import Child
 from ..options import COMMAND, REPORT_FORMATS, Options, read_flags
 from ..report import terminal
 from ..report.figures import target_table
@@ -134,13 +135,15 @@ def _of_pte(
                 "Drop it, or check the model as a .pt2 or a file.py:function."
             )
     require_known("numerics for a .pte", options.numerics, ("host", "off"))
-    for target in resolve_targets(options.target):
-        result, program = judge_program(source.file, target, options, bool(arguments.quantized_io))
-        result = result.with_warnings(_PTE_WARNING)
-        if options.bundle and program and result.passed:
-            bundles = Bundles(options.bundle, source.file.name)
-            result = bundles.write(bundled(result, bundles, program, target, options))
-        yield result
+    quantized_io = bool(arguments.quantized_io)
+    with closing(Child(options.timeout)) as child:
+        for target in resolve_targets(options.target):
+            result, program = judge_program(source.file, target, options, quantized_io, child)
+            result = result.with_warnings(_PTE_WARNING)
+            if options.bundle and program and result.passed:
+                bundles = Bundles(options.bundle, source.file.name)
+                result = bundles.write(bundled(result, bundles, program, target, child))
+            yield result
 
 
 def _of_model(

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -63,6 +64,8 @@ class Child:
         self.output = ""
         self._variables = variables or {}
         self._process: _Process | None = None
+        # A test's threads may check programs at the same time.
+        self._lock = threading.Lock()
         self._others: dict[object, Child] = {}
 
     def with_variables(self, variables: Mapping[str, str]) -> "Child":
@@ -71,6 +74,10 @@ class Child:
 
     def call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
         """Run a module-level function in the child. A tool's failure is a `ToolError`."""
+        with self._lock:
+            return self._call(tool, function, *args)
+
+    def _call(self, tool: str, function: Callable[..., T], *args: Any) -> T:
         if self._process is None or self._process.popen.poll() is not None:
             self._stop()
             self._process = _Process(self.timeout, self._variables)

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -124,7 +124,7 @@ def findings_of(
 
 
 def read_alone(
-    given: Any, target: Target, quantized_io: bool, options: Options
+    given: Any, target: Target, quantized_io: bool, options: Options, child: Child
 ) -> tuple[Findings, Finished | None]:
     """The findings of a program that comes without a model, and the program if it opens."""
     try:
@@ -133,10 +133,7 @@ def read_alone(
         findings = _read_edge(manager_in(given), target, quantized_io)
         return replace(findings, error=failure.error), None
     runs = options.numerics != "off"
-    with closing(Child(options.timeout)) as child:
-        found = findings_of(
-            program, target, child, Path.cwd(), quantized_io=quantized_io, runs=runs
-        )
+    found = findings_of(program, target, child, Path.cwd(), quantized_io=quantized_io, runs=runs)
     return found, program
 
 

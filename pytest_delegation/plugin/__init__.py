@@ -118,7 +118,7 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
     test = marked_test.as_running_test() if marked_test else _unmarked(item)
-    item.stash[_RUNNING_TEST] = test
+    item.stash[_RUNNING_TEST] = replace(test, child=item.config.stash[_SESSION].child)
     if test.bundles:
         test.bundles.withdraw()
     with _running(item):

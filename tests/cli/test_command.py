@@ -291,7 +291,7 @@ def test_pt2_then_its_pte(command):
     allowed = (pte, "--target", U55, "--allow=aten.sort=1")
     done = command(*allowed)
     assert done.status == 0
-    assert "Its numbers were not compared." in done.out
+    assert "Its numbers were not compared with a model" in done.out
     assert command(*allowed, "--target=ethos-u85-128", "--json=r.json").status == 1
     assert [case["status"] for case in report()["cases"]] == ["delegated", "fallback"]
     assert "over_budget" in command(*allowed, "--max-delegates=0").out

@@ -185,6 +185,10 @@ GROUPS = {
 }
 
 
+# All groups together are a sweep of many minutes. Run them after a change to a rewrite.
+IN_CI = ("activations", "on_both_releases", "shapes")
+
+
 def test_every_rewrite_is_among_these():
     covered = {name for faults in GROUPS.values() for name in faults.ops}
     assert covered == {rewrite.write.__name__ for rewrite in REWRITES}
@@ -193,7 +197,7 @@ def test_every_rewrite_is_among_these():
 @pytest.mark.parametrize(
     "group",
     [
-        pytest.param(name, marks=[pytest.mark.plumbing] * (NEWEST in each.releases))
+        pytest.param(name, marks=pytest.mark.plumbing if name in IN_CI else pytest.mark.slow)
         for name, each in GROUPS.items()
         if EXECUTORCH in each.releases
     ],

@@ -18,7 +18,7 @@ def asked_for(monkeypatch):
     """Ready findings by a file's name. The list holds the targets that were asked for."""
     targets = []
 
-    def read(path, target, quantized_io, options):
+    def read(path, target, *others):
         targets.append(target.id)
         return FILES[path], None
 

@@ -39,6 +39,7 @@ _SHRINKING = 0.02
 # other weights only shrinks in step with the input. It must fall this much further to be excused.
 _SMALLER_INPUTS = (0.7, 0.5, 0.25)
 _FASTER_FALL = 2.5
+_MOST_GAIN = 2.0
 _EIGHT_BIT_STEPS = 255
 
 
@@ -167,12 +168,15 @@ class SameModel:
         return Quantization.of(measured_nodes(self._twin)[output])
 
     def _error(self, output: int, wanted: list[list[Any]], actual: list[list[Any]]) -> float:
-        distances = (self._distance(output, *pair) for pair in zip(wanted, actual, strict=True))
-        return sum(energy(each.nan_to_num(1e100, 1e100)) for each in distances)
+        total, conversion = 0.0, self._subject.returns[output]
+        for values, found, exact in zip(wanted, actual, self._exact, strict=True):
+            value = values[output]
+            if value.shape == found[output].shape == exact[output].shape:
+                value = _with_the_programs_sum(value, found[output], exact[output], conversion)
+            total += energy(self._distance(output, value, found[output]).nan_to_num(1e100, 1e100))
+        return total
 
-    def _distance(self, output: int, wanted: list[Any], actual: list[Any]) -> Tensor:
-        value: Tensor = wanted[output]
-        found: Tensor = actual[output]
+    def _distance(self, output: int, value: Tensor, found: Tensor) -> Tensor:
         if picks := picks_of(self._twin.outputs[output]):
             choice = Choice(value.double() * picks.sign, picks.dim)
             return distance(Expectation(found, 1.0, 0.0, choice=choice), found)
@@ -211,8 +215,30 @@ class SameModel:
             peak = max(float(each.nan_to_num(0.0, 0.0, 0.0).abs().max()) for each in twins)
             step = 2 * peak / _EIGHT_BIT_STEPS or 1.0
         pairs = zip(self._twins, self._actual, strict=True)
-        largest = max(float(self._distance(output, *pair).max()) for pair in pairs)
+        largest = max(float(self._distance(output, a[output], b[output]).max()) for a, b in pairs)
         return round(min(largest / step, 1e9), 2)
+
+
+def _with_the_programs_sum(
+    value: Tensor, found: Tensor, exact: Tensor, conversion: Quantization | None
+) -> Tensor:
+    """If `exact` is a softmax or its logarithm, scale each row of `value` to fit the program's.
+
+    A softmax divides by one sum. Calibrated on one sample, it clips that on almost any other.
+    """
+    if not exact.is_floating_point() or not found.is_floating_point() or exact.ndim == 0:
+        return value
+    is_logarithm = bool(exact.max() <= 0)
+    ours, theirs, shares = (x.exp() if is_logarithm else x for x in (value, found, exact))
+    for dim in (-1, min(1, exact.ndim - 1)):
+        if exact.shape[dim] > 1 and shares.min() >= 0 and (shares.sum(dim) - 1).abs().max() < 0.01:
+            # A value at the top of the program's range has been cut off, and tells nothing.
+            top = conversion.float_range[1] - conversion.scale / 2 if conversion else torch.inf
+            free = ours * (found < top)
+            gain = (free * theirs).sum(dim, keepdim=True) / (free * ours).sum(dim, keepdim=True)
+            gain = gain.nan_to_num(1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+            return value + gain.log() if is_logarithm else value * gain
+    return value
 
 
 def _scaled(leaves: Leaves, factor: float) -> Leaves:

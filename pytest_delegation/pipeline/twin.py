@@ -22,7 +22,7 @@ from .own_function import call_own_function
 from .quantize import quantize
 
 _MADE_UP_SAMPLES = 4
-_FEW_VALUES = 8
+_FEW_VALUES = 3
 _PROBES = 7
 
 
@@ -61,7 +61,7 @@ def telling_samples(model: ModelUnderTest) -> list[Leaves]:
 
 
 def with_probes(model: ModelUnderTest, twin: Program) -> ModelUnderTest | None:
-    """One score on one example can agree by chance. Shuffled copies of the example show more."""
+    """One or two scores on one example can agree by chance. Shuffled copies of it show more."""
     outputs = twin.values_of(model.example.leaves, twin.outputs)
     count = sum(output.numel() for output in outputs if isinstance(output, Tensor))
     has_data = model.calibration is not None or model.evaluation is not None

@@ -130,6 +130,21 @@ def test_one_score_that_agrees_on_the_example_by_chance(check):
     assert check(model, X, program=program).is_of_another_model
 
 
+@pytest.mark.plumbing
+@pytest.mark.parametrize("ending", [nn.Softmax(-1), nn.LogSoftmax(-1)], ids=["plain", "log"])
+def test_a_softmax_that_was_calibrated_on_one_other_sample(check, ending):
+    """Arm's compiler does that with a file whose `ModelInputs` are random."""
+    model = nn.Sequential(nn.Linear(16, 5, bias=False), ending).eval()
+    # The quieter input stays within every range but that of the sum.
+    other, x = X, X / 2
+    program = serialized(plain_recipe.lower(model, other, U55))
+    result = check(model, x, program=program, min_sqnr="off")
+    assert result.passed, result.against_model
+    assert result.accuracy.sqnr_db < result.against_model.least_sqnr_db
+    model[0].weight.data = model[0].weight.flip(0)
+    assert check(model, x, program=program).is_of_another_model
+
+
 class Picks(Classifier):
     def forward(self, x):
         return super().forward(x).argmax(1)

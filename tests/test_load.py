@@ -2,6 +2,8 @@
 
 import random
 import struct
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -54,6 +56,16 @@ def test_it_computes_the_model_in_any_strides(made, capfd):
     # A later call must not change what an earlier one returned.
     assert not torch.equal(program(-x), scores)
     assert capfd.readouterr() == ("", "")
+
+
+def test_it_runs_in_a_process_that_has_lowered_nothing(made):
+    _, x, file = made
+    script = (
+        "import sys, torch, pytest_delegation\n"
+        f"print(pytest_delegation.load(sys.argv[1])(torch.ones({tuple(x.shape)})).tolist())"
+    )
+    done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True)
+    assert done.stdout.strip() == str(load(file)(torch.ones_like(x)).tolist()), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,15 @@ from .calls import KernelFailed, NotRunnable
 
 # The modules that tell PyTorch of the ops of these namespaces.
 _DEFINED_IN = {
-    "cortex_m": "executorch.backends.cortex_m.ops.operators",
-    "dim_order_ops": "executorch.exir.passes.dim_order_ops_registry",
-    "executorch_prim": "executorch.exir.passes.executorch_prim_ops_registry",
-    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "cortex_m": ["executorch.backends.cortex_m.ops.operators"],
+    "dim_order_ops": ["executorch.exir.passes.dim_order_ops_registry"],
+    "executorch_prim": ["executorch.exir.passes.executorch_prim_ops_registry"],
+    # The last has the forms with `out` that a file names. In older releases it needs the second.
+    "quantized_decomposed": [
+        "torch.ao.quantization.fx._decomposed",
+        "executorch.extension.pybindings.portable_lib",
+        "executorch.kernels.quantized",
+    ],
 }
 
 
@@ -69,8 +74,8 @@ class LoadedMethod:
         self._calls = pte.instructions(plan)
         # These imports print, so they are made while loading, which is muted.
         for namespace in {each.name.partition("::")[0] for each in plan.operators}:
-            if namespace in _DEFINED_IN:
-                importlib.import_module(_DEFINED_IN[namespace])
+            for module in _DEFINED_IN.get(namespace, ()):
+                importlib.import_module(module)
         # A buffer without stored values starts at zero. The serialize stage has warned of that.
         self._planned = list(map(_zeros, plan.non_const_buffer_sizes))
         self._values = [self._initial(each.val) for each in plan.values]

@@ -19,8 +19,8 @@ from pytest_delegation import check
 
 TIMED = {
     "pipeline.quantize.Program": "copies of the programs",
-    "pipeline.quantize.constants_of": "accuracy",
-    "pipeline.quantize.constant_losses": "accuracy",
+    "pipeline.quantize.BeforeConverting.originals": "accuracy",
+    "pipeline.quantize.BeforeConverting": "accuracy",
     "run_case.with_accuracy": "accuracy",
     "run_case.expected_outputs": "expected outputs",
     "run_case.run": "running and comparing",

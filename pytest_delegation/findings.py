@@ -125,6 +125,8 @@ class Divergence(Place):
     channels_off: tuple[int, ...]
     # How many layers were compared before it, and agree.
     layers_before: int
+    # It is a function of 16-bit values, whose table has too few entries for it.
+    is_coarse_table: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,6 +228,15 @@ class LayerFault:
 
 
 @dataclass(frozen=True)
+class CoarseTable:
+    """A table that is as exact as it can be, and still less exact than 8 bits."""
+
+    divergence: Divergence
+    # Of the worst output on that sample: lowered against quantized.
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
 class MeasuredLayers:
     total: int
     # The fewest layers that were compared on any sample, if all faults are tolerated.
@@ -234,6 +245,8 @@ class MeasuredLayers:
     faults: tuple[tuple[LayerFault, ...], ...] = ()
     # The samples on which the layers account for all that the program returns.
     covered: tuple[str, ...] = ()
+    # The worst of each sample that has one.
+    coarse_tables: tuple[CoarseTable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -271,7 +284,7 @@ class LayerLoss(Place):
     """What quantizing one activation or constant costs, when all before it is exact."""
 
     sqnr_db: float
-    # The worst output's SQNR when only this is quantized. It is measured if that output is poor.
+    # The worst output's SQNR when only this is quantized. In a large model, only the worst have it.
     output_sqnr_db: float | None = None
     cause: str | None = None
 
@@ -279,6 +292,8 @@ class LayerLoss(Place):
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
     data: Literal["evaluation", "calibration", "example"]
+    # A model that came converted is held against itself, with its activations only clipped.
+    against: Literal["float", "unrounded"] = "float"
     samples: int
     # The lowest SQNR among `outputs`.
     sqnr_db: float | None
@@ -290,6 +305,16 @@ class Accuracy:
     # The least exact activation of each module and source line, in the order of the graph.
     layers: tuple[LayerLoss, ...] = ()
     calibration_problem: str | None = None
+
+    @property
+    def charted_layers(self) -> list[LayerLoss]:
+        """Those whose harm is known. The worst stand in for their modules and lines."""
+        rows: dict[object, list[LayerLoss]] = {layer.layer_key: [] for layer in self.layers}
+        for layer in self.worst_layers:
+            rows.setdefault(layer.layer_key, []).append(layer)
+        for layer in self.layers:
+            rows[layer.layer_key] = rows[layer.layer_key] or [layer]
+        return [each for row in rows.values() for each in row if each.output_sqnr_db is not None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,20 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
+from unittest.mock import patch
 
 from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 
 from .backends.target import Lowered, Target
 from .case import Case
 from .errors import DelegationSetupError
-from .findings import LayerLoss
 from .graphs.run import Program
 from .inputs.data import spread
 from .inputs.dynamic import DynamicDims
 from .inputs.example import Inputs
+from .isolation.blame import call_out
+from .numerics.quantization import Originals
 from .recipe import Recipe
 from .runtime.calls import Finished
+
+Changed = TypeVar("Changed")
 
 _MOST_COMPARED = 8
 _MOST_JUDGED = 32
@@ -52,7 +57,10 @@ class OwnLowering:
 
     # The program that it gave to ExecuTorch, as that was then.
     source: Program
-    constant_losses: list[LayerLoss]
+    originals: Originals
+    # The quantizer that it calibrated with, and the module that came of that.
+    quantizer: Any
+    converted: GraphModule | None
     files: Mapping[str, bytes]
     lowered: Lowered
 
@@ -123,6 +131,10 @@ class ModelUnderTest:
     def calibration_samples(self) -> Iterable[Inputs]:
         return [self.example] if self.calibration is None else self.calibration
 
+    def calibration_arguments(self) -> Iterable[tuple[Any, ...]]:
+        """Each sample as the tuple that an export script would calibrate with."""
+        return _Changed(self.calibration_samples(), _as_tuple)
+
     def compared_samples(self) -> dict[str, Inputs]:
         """By name, the samples on which the lowered program may be run. The example is first."""
         samples = {"the example input": self.example}
@@ -144,14 +156,25 @@ class ModelUnderTest:
 
 
 @dataclass(frozen=True)
-class _Changed:
+class _Changed(Generic[Changed]):
     """Like `map`, but it can be iterated over again."""
 
     samples: Iterable[Inputs]
-    change: Callable[[Inputs], Inputs]
+    change: Callable[[Inputs], Changed]
 
-    def __iter__(self) -> Iterator[Inputs]:
+    def __iter__(self) -> Iterator[Changed]:
         return map(self.change, self.samples)
+
+
+def _as_tuple(sample: Inputs) -> tuple[Any, ...]:
+    args, kwargs = sample.copy().arguments()
+    return (*args, *kwargs.values())
+
+
+def copy_of_quantizer(quantizer: Any) -> Any:
+    """One that was used before still holds that graph's nodes, which cannot be copied."""
+    with patch.object(Node, "__deepcopy__", lambda node, memo: node, create=True):
+        return call_out(copy.deepcopy, quantizer)
 
 
 def private_copy(model: nn.Module) -> nn.Module:

@@ -22,12 +22,14 @@ LAYOUT_NAMES = (
     *("given", "contiguous", "permute", "repacked", "channels_last", "transpose"),
     *("batch_slice", "crop_slice", "step_slice"),
 )
-ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop")
+ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop", "min_metric")
 # Each has a module in report/, with a `render(run)`.
 REPORT_FORMATS = ("json", "markdown", "html")
 # In dB. Below the first a model is ruined, and below the second a pass proves little.
 DEFAULT_MIN_SQNR = 3.0
 POOR_SQNR = 10.0
+# What a sound 8-bit model has at the least.
+SOUND_SQNR = 20.0
 # What a message about a time-out tells the user to raise.
 TIMEOUT_SETTING = "the ini key delegation_timeout (without pytest, the option timeout)"
 
@@ -76,6 +78,13 @@ def _whole_amount(name: str, value: Any) -> int | None:
 def _share(name: str, value: Any) -> Any:
     if _amount(name, value) is not None and value > 1:
         raise DelegationSetupError(f"{name} is a share from 0 to 1, as in 0.95: {value!r}.")
+    return value
+
+
+def _score(name: str, value: Any) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if value is not None and not (is_number and math.isfinite(value)):
+        raise DelegationSetupError(f"{name} must be a number, not {value!r}.")
     return value
 
 
@@ -163,6 +172,7 @@ NUMERICS = Kind(_numerics, "{host,fvp,off}")
 AMOUNT = Kind(_amount, "N", _number, "number")
 WHOLE_AMOUNT = Kind(_whole_amount, "N", _number, "number")
 SHARE = Kind(_share, "SHARE", _number, "number")
+SCORE = Kind(_score, "N", _number, "number")
 DECIBELS = Kind(_decibels, "DB", _number, "number or word")
 SECONDS = Kind(_seconds, "SECONDS", _number, "number")
 PATH = Kind(_path, "PATH")
@@ -237,6 +247,9 @@ class Options:
     )
     max_metric_drop: float | None = _option(
         None, AMOUNT, MARKER | FUNCTION, "most that quantization may take off your metric"
+    )
+    min_metric: float | None = _option(
+        None, SCORE, MARKER | FUNCTION, "least value of your metric for the quantized model"
     )
     # By the names in `BUDGETS`, each of which is an option.
     budgets: Mapping[str, float] = field(default_factory=dict)

@@ -1,13 +1,13 @@
 """What the export and quantize stages hand on to the later ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from .findings import Findings, LayerLoss
+from .findings import Findings
 from .graphs.run import Program
+from .numerics.quantization import Originals
 from .placement.reasons import ModeBlocks
 
 
@@ -34,5 +34,11 @@ class Quantized:
     # the check saw the model before it was quantized.
     runnable: Program
     float_program: Program | None = None
-    # What rounding cost the weights and other constants, the worst first.
-    constant_losses: Sequence[LayerLoss] = ()
+    # For a model that came converted: the same, with its activations clipped but not rounded.
+    unrounded: Program | None = None
+    originals: Originals = field(default_factory=Originals)
+
+    @property
+    def reference(self) -> Program | None:
+        """What the accuracy is measured against."""
+        return self.float_program or self.unrounded

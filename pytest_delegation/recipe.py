@@ -1,6 +1,8 @@
 """The settings of the user's production export."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +11,22 @@ from .errors import DelegationSetupError, require_bool
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    quantizer: Callable[[Any], Any] | None = None
+    quantizer: Callable[..., Any] | None = None
     quantize: bool = True
     quantized_io: bool = False
     transform_passes: Any = None
     strict: bool = True
     # The user's own function, in place of all the above but `quantized_io`.
     lower: Callable[..., Any] | None = None
+
+    @property
+    def wants_samples(self) -> bool:
+        """Whether the `quantizer` function asks for the calibration data, besides the spec."""
+        # Not every callable has a signature.
+        with suppress(TypeError, ValueError):
+            _, *others = inspect.signature(self.quantizer).parameters.values()  # type: ignore[arg-type]
+            return any(each.name == "samples" and each.default is each.empty for each in others)
+        return False
 
     def require_valid(self) -> None:
         for name in ("quantize", "quantized_io", "strict"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, Self
 
-from .findings import Facts, Place
+from .findings import Accuracy, Facts, Place
 
 
 class Status(StrEnum):
@@ -138,6 +138,17 @@ class Fix:
     ram_bytes: int | None = None
     # The figure by which the failure is judged, as it came out with this change: "SQNR 11.2 dB".
     figure: str | None = None
+    # Whether the search for accuracy found it, and the accuracy with it, without the layers.
+    changes_quantizer: bool = False
+    accuracy: Accuracy | None = None
+
+
+@dataclass(frozen=True)
+class QuickTrial:
+    """A change to the quantizer that was tried on the PyTorch model alone."""
+
+    summary: str
+    sqnr_db: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +187,7 @@ class Result(Facts):
     fixes: tuple[Fix, ...] = ()
     # There was more to try than the limits on number and time allowed.
     fixes_cut_short: bool = False
+    quick_trials: tuple[QuickTrial, ...] = ()
     shrunk: Shrunk | None = None
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
-from .accuracy.measure import accuracy_of_program
+from .accuracy.measure import accuracy_of_program, as_of_converted
 from .accuracy.metric import with_metric
 from .accuracy.same_model import SameModel, Subject
 from .backends.on_host import HostProgram
@@ -82,7 +82,7 @@ def _against_the_model(
     assert program is not None
     for_twin = with_varied_data(model)
     quantized = quantized_anew(for_twin, case, session)
-    float_program, twin = quantized.float_program, quantized.runnable
+    twin = quantized.runnable
     with errors_blamed_on("numerics", session.root), fixed_shapes_assumed(twin):
         try:
             outputs = twin.values_of(model.example.leaves, twin.outputs)
@@ -97,16 +97,16 @@ def _against_the_model(
             return findings
         if case.options.numerics == "fvp":
             findings = _with_simulator(findings, as_model, host, model, case, session)
-        if twin.is_quantized and float_program is None:
-            return findings
-        float_program = float_program or twin
-        accuracy = accuracy_of_program(float_program, as_model.first_call, model)
+        if quantized.reference is None:
+            quantized = replace(quantized, float_program=twin)
+        accuracy = accuracy_of_program(quantized.reference or twin, as_model.first_call, model)
+        if quantized.unrounded:
+            accuracy = as_of_converted(accuracy, twin, model)
     findings = replace(findings, accuracy=accuracy)
     if model.metric is None:
         return findings
     as_model.reset()
-    both = replace(quantized, float_program=float_program)
-    return with_metric(findings, both, model, session.root, as_model.next_call)
+    return with_metric(findings, quantized, model, session.root, as_model.next_call)
 
 
 def _is_it_this_model(

@@ -29,7 +29,7 @@ def judge_case(findings: Findings, model: ModelUnderTest, case: Case) -> Result:
     """The case's result. A limit whose figure was not measured is a setup error, not a pass."""
     target, options = case.target, case.options
     options = replace(options, budgets={**options.budgets, **target.budgets})
-    findings = with_numerics(findings, options.tolerance)
+    findings = with_numerics(findings, options.tolerance, options.min_sqnr)
     if model.dynamic_dims and not target.traits.takes_dynamic_shapes:
         findings = findings.with_warnings(_MADE_STATIC.format(target.id))
     if findings.accuracy:

@@ -77,8 +77,9 @@ def accuracy(sqnr_db, *, proves_little=False, values=10_000, text="head", **fiel
         output=0, part=None, sqnr_db=sqnr_db, values=values, proves_little=proves_little
     )
     layer = LayerLoss(op="aten.cat.default", module=text, module_class="Head", sqnr_db=1.0)
+    layer = replace(layer, output_sqnr_db=1.0)
     defaults = {"data": "evaluation", "samples": 10, "agreement": 0.9, "worst_layers": (layer,)}
-    defaults["layers"] = (LayerLoss(op="input x", sqnr_db=50.0), layer)
+    defaults["layers"] = (LayerLoss(op="input x", sqnr_db=40.0, output_sqnr_db=50.0), layer)
     return Accuracy(sqnr_db=sqnr_db, outputs=(output,), **defaults | fields)
 
 

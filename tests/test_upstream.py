@@ -39,6 +39,7 @@ def patched_things():
     return [
         arm_vela.vela,
         quantize_pt2e.prepare,
+        quantize_pt2e._fuse_conv_bn_,
         quantize_pt2e._convert_to_reference_decomposed_fx,
         _program._gen_edge_manager_for_partitioners,
         torch.export.ExportedProgram.run_decompositions,
@@ -66,6 +67,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(delegates_reported(print))
         patches.enter_context(nodes_reported(print))
         patches.enter_context(watch.QuantizationWatch().watching())
+        patches.enter_context(watch.quantizer_changed(print))
         patches.enter_context(watch.lowerings_reported(print))
         patches.enter_context(watch.serializations_reported(print))
         patches.enter_context(rejections_noted())

@@ -1,5 +1,6 @@
 """Hold the quantized model's accuracy against its limits."""
 
+import math
 from collections.abc import Mapping
 
 from ..errors import DelegationSetupError
@@ -9,6 +10,7 @@ from ..result import Shortfall
 
 # Scores are floats, so a drop that equals its limit can come out a hair above it.
 _METRIC_DECIMALS = 9
+_FLOAT32_ERROR = 2**-23
 
 
 def shortfalls(accuracy: Accuracy, limits: Mapping[str, float]) -> tuple[Shortfall, ...]:
@@ -26,6 +28,11 @@ def shortfalls(accuracy: Accuracy, limits: Mapping[str, float]) -> tuple[Shortfa
         drop = round(accuracy.metric_float - accuracy.metric_quantized, _METRIC_DECIMALS)
         if drop > (limit := limits.get("max_metric_drop", drop)):
             missed.append(Shortfall(name="max_metric_drop", limit=limit, figure=drop))
+        # A float32 score of 0.9 lies a hair below the limit 0.9.
+        score = accuracy.metric_quantized
+        limit = limits.get("min_metric", score)
+        if score < limit and not math.isclose(score, limit, rel_tol=_FLOAT32_ERROR):
+            missed.append(Shortfall(name="min_metric", limit=limit, figure=score))
     return tuple(missed)
 
 
@@ -36,9 +43,11 @@ def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> l
     poor = [output for output in accuracy.outputs if output.sqnr_db < POOR_SQNR]
     warnings = []
     if unjudged := [output for output in poor if output.proves_little]:
+        faint = "constant" if accuracy.against == "float" else "too small for its range"
         warnings.append(
-            f"{_worst(unjudged)} It is not judged, because the float output has itself vanished "
-            "or the input is constant, so a pass proves little. Use trained weights and real data."
+            f"{_worst(unjudged, accuracy)} It is not judged, because the {accuracy.against} output "
+            f"has itself vanished or the input is {faint}, so a pass proves little. Use trained "
+            "weights and real data."
         )
     judged = [output for output in poor if not output.proves_little]
     if judged and all(output.sqnr_db >= DEFAULT_MIN_SQNR for output in judged):
@@ -46,13 +55,13 @@ def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> l
         for layer in accuracy.worst_layers[:1]:
             causes += [f"The most is lost at {layer.title}.", layer.cause]
         advice = "Set min_sqnr to say how much is enough."
-        warnings.append(" ".join(filter(None, (_worst(judged), *causes, advice))))
+        warnings.append(" ".join(filter(None, (_worst(judged, accuracy), *causes, advice))))
     return warnings
 
 
-def _worst(outputs: list[OutputAccuracy]) -> str:
+def _worst(outputs: list[OutputAccuracy], accuracy: Accuracy) -> str:
     worst = min(outputs, key=lambda output: output.sqnr_db)
-    figure = f"SQNR is only {worst.sqnr_db:g} dB (quantized against float)"
+    figure = f"SQNR is only {worst.sqnr_db:g} dB (quantized against {accuracy.against})"
     return f"{worst.name.capitalize()}: {figure}."
 
 

@@ -1,8 +1,9 @@
 """Hold the quantized model against the float model, on the same data."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,32 @@ from torch.export import ExportedProgram
 
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
-from ..findings import Accuracy, Findings, LayerLoss, OutputAccuracy
+from ..findings import Accuracy, Findings, OutputAccuracy
 from ..graphs.exported import is_quantized
 from ..graphs.run import Program, Run
 from ..inputs.example import Inputs
 from ..model import JudgedData, ModelUnderTest
 from ..numerics.expected import Leaves, fixed_shapes_assumed, measured_nodes, picks_of, worst_sqnr
-from ..options import POOR_SQNR
+from ..numerics.quantization import Quantization
 from ..programs import Quantized
 from ..stage_errors import errors_blamed_on
-from .culprits import Unrounded, every_layer, least_exact, most_harmful
+from .culprits import every_layer, most_harmful
+from .harm import Harm
 from .parts import parts_of
 from .ranges import Span, calibration_problem, calibration_warnings, float_spans
 from .tally import Tally, second_looks
+from .unrounded import Unrounded, rounded_layers
 
 
-def require_float_model(model: ModelUnderTest, case: Case, exported: ExportedProgram) -> None:
-    """Refuse what could only be used if the check did the quantizing."""
+def require_measurable(model: ModelUnderTest, case: Case, exported: ExportedProgram) -> None:
+    """Refuse what could only be used if there were something to hold the model against."""
     if is_quantized(exported):
-        for name in (*model.accuracy_arguments, *case.accuracy_limits):
-            drop = 'set min_sqnr="off"' if name == "min_sqnr" else "drop it"
+        relative = [name for name in case.accuracy_limits if name != "min_metric"]
+        if relative and not rounded_layers(Program(exported)):
+            drop = 'set min_sqnr="off"' if relative[0] == "min_sqnr" else "drop it"
             raise DelegationSetupError(
-                f"{name} needs the float model to compare with, and this one is already "
-                f"quantized. Pass the float model, or {drop}."
+                f"{relative[0]} has nothing to compare: this model is already quantized, and none "
+                f"of its activations has a fixed scale. Pass the float model, or {drop}."
             )
     elif not model.recipe.quantize and model.program is None:
         cause = (
@@ -52,57 +56,83 @@ def with_accuracy(
     findings: Findings, quantized: Quantized, model: ModelUnderTest, case: Case, root: Path
 ) -> Findings:
     """Add the accuracy and the warnings about calibration, if they are wanted and not yet there."""
-    float_program, program = quantized.float_program, quantized.runnable
-    if findings.accuracy or float_program is None or not model.measures_accuracy(case):
+    reference, program = quantized.reference, quantized.runnable
+    if findings.accuracy or reference is None or not model.measures_accuracy(case):
         return findings
     try:
         with errors_blamed_on("numerics", root, findings), fixed_shapes_assumed(program):
-            calibrated = float_spans(model.calibration_samples())
-            data, constants = model.judged_data(), quantized.constant_losses
-            accuracy = assess(float_program, program, data, calibrated, constants, root)
-            on_example = cache(partial(worst_sqnr, float_program, program, [model.example.leaves]))
-            warnings = calibration_warnings(calibrated, model.example, on_example)
+            data = model.judged_data()
+            accuracy, outputs = measure(reference, partial(measured_values, program), data)
+            warnings = []
+            if quantized.unrounded:
+                accuracy = as_of_converted(accuracy, program, model)
+                calibrated = {}
+            else:
+                calibrated = float_spans(model.calibration_samples())
+                on_example = cache(partial(worst_sqnr, reference, program, [model.example.leaves]))
+                warnings = calibration_warnings(calibrated, model.example, on_example)
+            if outputs:
+                tally = outputs[worst_of(outputs)]
+                accuracy = _with_layers(accuracy, quantized, tally, data, calibrated, root)
     except StageFailure as failure:
         # If lowering has failed too, its error is the more useful one.
         return findings if findings.error else failure.findings
     return replace(findings, accuracy=accuracy).with_warnings(*warnings)
 
 
+def worst_of(outputs: Iterable[OutputAccuracy]) -> OutputAccuracy:
+    return min(outputs, key=lambda each: (each.proves_little, each.sqnr_db, each.part is None))
+
+
+# An example that fills less than this share of an input's range is taken for a placeholder.
+_PLACEHOLDER_SHARE = 1 / 8
+
+
+def as_of_converted(accuracy: Accuracy, program: Program, model: ModelUnderTest) -> Accuracy:
+    """The check does not calibrate such a model, so its example need not be like real data."""
+    pairs = zip(model.example.leaves, map(Quantization.of_input, program.inputs), strict=True)
+    shares = [Span.of(leaf).width / (q.scale * q.steps) for leaf, q in pairs if q]
+    outputs = accuracy.outputs
+    if accuracy.data == "example" and max(shares, default=1) < _PLACEHOLDER_SHARE:
+        outputs = tuple(replace(output, proves_little=True) for output in outputs)
+    return replace(accuracy, against="unrounded", outputs=outputs)
+
+
 _UNSEEN_VALUES = "Calibration does not suit this data: it never saw values as large as these."
+# The error of a few values is a matter of luck, so harm is measured on more samples then.
+_ENOUGH_VALUES, _MOST_SAMPLES = 32, 8
 
 
-def assess(
-    float_program: Program,
-    program: Program,
+def _with_layers(
+    accuracy: Accuracy,
+    quantized: Quantized,
+    tally: Tally,
     data: JudgedData,
     calibrated: Mapping[int, Span],
-    constants: Sequence[LayerLoss],
     root: Path,
 ) -> Accuracy:
-    """The accuracy of each output, and the layers at which the worst one loses the most."""
-    accuracy, outputs = measure(float_program, partial(_measured_values, program), data)
-    if not outputs:
-        return accuracy
-    worst = min(outputs, key=lambda o: (o.proves_little, o.sqnr_db, o.part is None))
-    tally = outputs[worst]
-    typical = data.sample(tally.median()[1])
-    run = Unrounded(program, typical.leaves, worst.output)
-    node = measured_nodes(program)[worst.output]
-    if worst.sqnr_db >= POOR_SQNR or worst.proves_little:
-        culprits = least_exact(run, node, constants, root)
-    else:
-        exact = float_program.values_of(typical.leaves, measured_nodes(float_program))[worst.output]
-        culprits = most_harmful(run, node, exact, tally.select, constants, root)
+    """Add the layers that do the most harm to the output of `tally`."""
+
+    def run_on(sample: Inputs) -> Unrounded:
+        return Unrounded(quantized.runnable, sample.leaves, tally.output, quantized.originals)
+
+    number = tally.median()[1]
+    typical = data.sample(number)
+    run = run_on(typical)
+    count = min(_MOST_SAMPLES, _ENOUGH_VALUES // (tally.select(run.output).numel() or 1))
+    others = (sample for n, sample in enumerate(data.samples) if n != number)
+    harms = Harm([run, *map(run_on, islice(others, max(0, count - 1)))], tally.select).of_each()
+    culprits = most_harmful(harms, run, root)
     problem = None
     # No calibration data mends lopsided operands or channels, or a constant.
-    if culprits and culprits[0].kind not in ("lopsided", "constant"):
+    if calibrated and culprits and culprits[0].kind not in ("lopsided", "constant"):
         problem = calibration_problem(calibrated, data, typical)
         if data.name == "evaluation" and culprits[0].kind == "clipping":
             problem = problem or _UNSEEN_VALUES
     return replace(
         accuracy,
         worst_layers=tuple(culprit.loss for culprit in culprits),
-        layers=every_layer(run, root),
+        layers=every_layer(harms, run, root),
         calibration_problem=problem,
     )
 
@@ -112,15 +142,15 @@ def accuracy_of_program(
 ) -> Accuracy:
     """That of a finished program, which shows no layers, and no scores behind an argmax."""
 
-    def measured_values(leaves: Leaves) -> list[Any]:
+    def values(leaves: Leaves) -> list[Any]:
         outputs = first_call(leaves)
         pairs = zip(outputs, float_program.outputs, strict=True)
         return [outputs[0], *(None if picks_of(node) else value for value, node in pairs)]
 
-    return measure(float_program, measured_values, model.judged_data())[0]
+    return measure(float_program, values, model.judged_data())[0]
 
 
-def _measured_values(program: Program, leaves: Leaves) -> list[Any]:
+def measured_values(program: Program, leaves: Leaves) -> list[Any]:
     """The first output, for its top class, and then the values by which each is measured."""
     return program.values_of(leaves, [program.outputs[0], *measured_nodes(program)])
 
@@ -136,7 +166,7 @@ def measure(
     samples = 0
     agreeing: list[float] = []
     for number, (sample, rows) in enumerate(data.with_real_rows()):
-        exact_first, *exact = _measured_values(float_program, sample.leaves)
+        exact_first, *exact = measured_values(float_program, sample.leaves)
         rounded_first, *rounded = rounded_values(sample.leaves)
         _add_masks(tallies, float_program, sample, exact)
         batch = sample.batch_size or 1

@@ -36,25 +36,24 @@ def with_metric(
     call: NextCall | None = None,
 ) -> Findings:
     """`call` runs a finished program in the place of the quantized model."""
-    if findings.accuracy is None or quantized.float_program is None:
+    if findings.accuracy is None or quantized.reference is None:
         return findings
     signature = inspect.signature(model.module.forward)
     # A module that came from an exported program is bound to one batch size too.
-    is_exported = isinstance(model.module, GraphModule)
+    is_exported = isinstance(model.module, GraphModule) or quantized.unrounded
     modules = {
-        "float": AnyBatch(quantized.float_program, model.example, signature)
+        findings.accuracy.against: AnyBatch(quantized.reference, model.example, signature)
         if is_exported
         else private_copy(model.module),
         "quantized": AnyBatch(quantized.runnable, model.example, signature, call),
     }
-    scores = {}
+    scores: dict[str, float] = {}
     for kind, module in modules.items():
         # A metric that draws its data must get the same for both models, and in every run.
         seed_all()
         scores[kind] = _score(model, module, kind, root)
-    scored = replace(
-        findings.accuracy, metric_float=scores["float"], metric_quantized=scores["quantized"]
-    )
+    exact, rounded = scores.values()
+    scored = replace(findings.accuracy, metric_float=exact, metric_quantized=rounded)
     return replace(findings, accuracy=scored)
 
 

@@ -17,9 +17,9 @@ from ..findings import AgainstModel
 from ..graphs.run import Program
 from ..numerics.compare import distance
 from ..numerics.expected import Choice, Expectation, Leaves, measured_nodes, picks_of
-from ..numerics.quantization import Quantization
+from ..numerics.quantization import Originals, Quantization
 from ..numerics.sqnr import decibels, energy, error
-from .culprits import Unrounded
+from .unrounded import Unrounded
 
 # The program's error may have this many times the energy of the twin's.
 _MARGIN = 10.0
@@ -127,7 +127,9 @@ class SameModel:
         if not self._twin.is_quantized:
             return outputs
         return [
-            Unrounded(self._twin, leaves, n).output if isinstance(value, Tensor) else value
+            Unrounded(self._twin, leaves, n, Originals()).output
+            if isinstance(value, Tensor)
+            else value
             for n, value in enumerate(outputs)
         ]
 

@@ -14,12 +14,28 @@ def is_ruined(result: Result) -> bool:
     return any(s.name == "min_sqnr" and s.figure < DEFAULT_MIN_SQNR for s in result.shortfalls)
 
 
+def is_poor_anyway(result: Result) -> bool:
+    """Whether only `min_metric` is missed, and by the model without rounding too."""
+    score = result.accuracy.metric_float if result.accuracy else None
+    if score is None or not result.shortfalls:
+        return False
+    return all(each.name == "min_metric" and score < each.limit for each in result.shortfalls)
+
+
 def degradation(result: Result) -> Iterator[list[str]]:
     accuracy = result.accuracy
     # What a file of other weights loses says nothing about quantization.
     if accuracy is None or not result.shortfalls or result.is_of_another_model:
         return
     yield [line for missed in result.shortfalls for line in _missed(missed, accuracy)]
+    if accuracy.against == "unrounded":
+        yield [
+            "The model came converted. Unrounded is the same graph, with its activations clipped "
+            "but not rounded."
+        ]
+    if is_poor_anyway(result):
+        yield ["It misses the limit without rounding too, so no quantizer can mend this."]
+        return
     if accuracy.calibration_problem:
         yield [accuracy.calibration_problem]
     yield worst_layers(accuracy)
@@ -28,7 +44,9 @@ def degradation(result: Result) -> Iterator[list[str]]:
             f"These figures are those of {against.program} itself. Check the model without "
             "program to see which layers lose the most."
         ]
-    if is_ruined(result):
+    # Whoever has set a limit means the figures to be real.
+    limits = [(missed.name, missed.limit) for missed in result.shortfalls]
+    if limits == [("min_sqnr", DEFAULT_MIN_SQNR)]:
         yield ['If the weights or the data are only placeholders, set min_sqnr="off".']
 
 
@@ -38,16 +56,21 @@ def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
         data = "the example input"
     if missed.name == "min_agreement":
         yield (
-            f"The top class is the float model's on {100 * missed.figure:.3g} % of {data} "
-            f"(min_agreement: {missed.limit:g})."
+            f"The top class is the {accuracy.against} model's on {100 * missed.figure:.3g} % "
+            f"of {data} (min_agreement: {missed.limit:g})."
         )
     elif missed.name == "max_metric_drop":
         yield (
             f"The metric falls by {missed.figure:.4g}, from {accuracy.metric_float:.4g} to "
             f"{accuracy.metric_quantized:.4g} (max_metric_drop: {missed.limit:g})."
         )
+    elif missed.name == "min_metric":
+        yield (
+            f"The metric is {missed.figure:.4g} (min_metric: {missed.limit:g}). "
+            f"The {accuracy.against} model has {accuracy.metric_float:.4g}."
+        )
     else:
-        yield f"SQNR, quantized against float, on {data}:"
+        yield f"SQNR, quantized against {accuracy.against}, on {data}:"
         below = [output for output in accuracy.outputs if output.sqnr_db < missed.limit]
         below.sort(key=lambda output: (output.proves_little, output.sqnr_db))
         yield from indented(at_most([_output(each, missed.limit) for each in below], _MAX_OUTPUTS))

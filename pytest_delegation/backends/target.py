@@ -113,6 +113,12 @@ class Traits:
     # Without delegates, `ChecksSteps.role_of` says which ops are the optimized ones.
     has_delegates: bool = True
     has_quantizer: bool = True
+    # An import, and statements that make that `quantizer` from `spec`, for a fix to start from.
+    quantizer_code: tuple[str, str] | None = None
+    # A statement that gives the `quantizer` a scale for each channel of the weights.
+    per_channel_code: str | None = None
+    # It takes no convolution whose bias is still a float.
+    needs_integer_bias: bool = False
     # Its default quantizer treats a slice like a dense input, and no float layer is delegated.
     quantizer_ignores_gaps: bool = False
     takes_dynamic_shapes: bool = False
@@ -196,13 +202,17 @@ class HasCosts(ABC):
         """What the delegates of a `.pte` need beyond its planned buffers, and warnings of it."""
 
 
-class SuggestsSettings:
+class SuggestsSettings(ABC):
     """A target with settings that are tried as fixes."""
 
     # The name of a target that takes more ops, which is tried for a model that fails on this one.
     other_family: str | None
-    # Code that defines `sixteen_bits`, a `quantizer` function for activations of that width.
-    sixteen_bits: tuple[str, ...]
+    # An import, and an expression for the quantizer's config with 16-bit activations.
+    sixteen_bits: tuple[str, str]
+
+    @abstractmethod
+    def can_name_nodes(self) -> bool:
+        """Whether its quantizer has `set_node_name`, besides `set_module_name` and `set_io`."""
 
 
 class RoundsWeightsTwoWays(ABC):

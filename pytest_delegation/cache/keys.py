@@ -83,7 +83,7 @@ class CaseCache(ExitStack):
         program = self._describe_quantized(quantized, expected)
         if program is None or expected.failure:
             return None
-        has_accuracy = bool(quantized.float_program) and self._model.measures_accuracy(self._case)
+        has_accuracy = bool(quantized.reference) and self._model.measures_accuracy(self._case)
         found = self._look_up("after quantizing", digest(program, has_accuracy))
         if found is None and has_accuracy and not expected.samples:
             # With numerics off and no limit, no accuracy is measured. A first limit must not lower.
@@ -139,7 +139,7 @@ class CaseCache(ExitStack):
             self._quantizing,
             describe_model(private_copy(model.module), model.example, self._root),
             (str(model.example.structure), self._values, self._strides),
-            # Limits on accuracy are refused for a model that turns out to be quantized already.
+            # Limits on accuracy are refused for a converted model without rounded activations.
             bool(self._case.accuracy_limits),
         )
 
@@ -180,6 +180,7 @@ class CaseCache(ExitStack):
             traced_strides(program, by_dim_order=only_quantized),
             # A quantizer function may have changed these. The graph shows all else that it did.
             (repr(getattr(quantized.compile_spec, "__dict__", None)), ambient_settings()),
+            quantized.exported.findings.warnings,
             expected,
             self._values,
         )

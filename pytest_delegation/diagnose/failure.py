@@ -23,6 +23,7 @@ from ..pipeline.files import NO_FILES
 from ..programs import Exported
 from ..result import Result, Status, failure_identity
 from ..session import Session
+from .wording import deciding_figure, what_remains
 
 Answer = TypeVar("Answer")
 
@@ -133,6 +134,18 @@ class Trials:
         result = self._failed.try_variant(model, case)
         self.cut_short = bool(result and result.error and result.error.inconclusive)
         return None if self.cut_short else result
+
+
+def outcome_of(result: Result, failure: Result) -> dict[str, Any]:
+    """The fields of a `Fix` that say what the check found with it."""
+    return {
+        "status": result.status,
+        "layout": result.layout,
+        "remaining": what_remains(result),
+        "cycles": result.estimates and result.estimates.cycles,
+        "ram_bytes": result.memory and result.memory.ram_bytes,
+        "figure": deciding_figure(failure, result),
+    }
 
 
 def fails_alike(whole: Result, part: Result) -> bool:

@@ -121,6 +121,7 @@ _LIMITED_FIGURES = {
     "min_sqnr": "sqnr_db",
     "min_agreement": "agreement",
     "max_metric_drop": "metric",
+    "min_metric": "metric",
 }
 
 
@@ -148,17 +149,18 @@ def what_remains(result: Result) -> tuple[str, ...]:
 
 
 def tried_fixes(result: Result) -> Iterator[list[str]]:
-    helpful = [fix for fix in result.fixes if fix.helps]
+    fixes = [fix for fix in result.fixes if not fix.changes_quantizer]
+    helpful = [fix for fix in fixes if fix.helps]
     if rewrites := [fix for fix in helpful if fix.kind == "rewrite"]:
         yield _tried(rewrites, result)
     yield from (_tried([fix], result) for fix in helpful if fix.kind == "setting")
     if any(fix.status == Status.DELEGATED for fix in helpful):
         return
     # Once the layout is known to be the cause, what else was tried only distracts.
-    in_vain = [] if result.layout_is_cause else [fix for fix in result.fixes if not fix.helps]
+    in_vain = [] if result.layout_is_cause else [fix for fix in fixes if not fix.helps]
     if in_vain:
         yield [f"Tried, and no help: {'; '.join(dict.fromkeys(map(_with_figure, in_vain)))}."]
-    if result.fixes_cut_short:
+    if result.fixes_cut_short and not result.quick_trials:
         advice = " Make these changes, and run again." if helpful else ""
         yield [f"Trying stopped at its limit.{advice}"]
 
@@ -203,9 +205,17 @@ def _tried(fixes: Sequence[Fix], result: Result) -> list[str]:
             filter(None, (fix.module and f"in {module_name(fix.module)}", fix.source))
         )
         lines += [*indented([f"{fix.summary}  {place}".rstrip()]), *_as_code(_change(fix), 1)]
+    return [*lines, *_needed(fixes), *indented([_figures(first), *_remaining(first)])]
+
+
+def to_paste(fix: Fix) -> list[str]:
+    return [*_as_code(fix.code.splitlines(), 1), *_needed([fix])]
+
+
+def _needed(fixes: Sequence[Fix]) -> list[str]:
     if definitions := _definitions(fixes):
-        lines += ["", "    It needs this below your imports:", *_as_code(definitions, 2), ""]
-    return [*lines, *indented([_figures(first), *_remaining(first)])]
+        return ["", "    It needs this below your imports:", *_as_code(definitions, 2), ""]
+    return []
 
 
 def _as_code(lines: Sequence[str], depth: int) -> list[str]:

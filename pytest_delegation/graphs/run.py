@@ -1,13 +1,15 @@
 """Run an exported program's graph without changing the program or its inputs."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import Graph, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
 
 from ..inputs.layouts import exact_copy
 from ..isolation.blame import call_out
@@ -53,6 +55,29 @@ class Program:
         """What the nodes compute in a first call."""
         return Run(self).values_of(leaves, nodes)
 
+    def constant_arguments(self, node: Node) -> list[Any]:
+        """The node's arguments, with each stored tensor in the place of its node."""
+        return [
+            self.stored.get(each, each) if isinstance(each, Node) else each for each in node.args
+        ]
+
+
+class ModuleProgram(Program):
+    """A copy of a converted module. It saves an export, and its nodes keep their names."""
+
+    def __init__(self, module: GraphModule, like: Program) -> None:
+        """`like` is the program that the module was made from."""
+        self.module = module
+        self.graph = Graph()
+        self.graph.output(self.graph.graph_copy(module.graph, {}))
+        self.inputs = self.graph.find_nodes(op="placeholder")
+        self.outputs = tree_leaves(self.graph.output_node().args)
+        self.is_quantized, self.size_ranges, self.out_spec = True, like.size_ranges, like.out_spec
+        read = {n: attrgetter(n.target)(module) for n in self.graph.find_nodes(op="get_attr")}
+        self.stored = {node: value for node, value in read.items() if isinstance(value, Tensor)}
+        self.writable = list(self.stored) if like.state else []
+        self.state, self.next_state = [], {}
+
 
 class Run:
     """Calls of a program, one after another, from its initial state."""
@@ -71,7 +96,7 @@ class Run:
         for node in program.graph.nodes:
             if node.op == "output":
                 break
-            if node.op != "placeholder":
+            if node not in self.env:
                 with torch.no_grad():
                     self.env[node] = call_out(self._interpreter.run_node, node)
             yield node

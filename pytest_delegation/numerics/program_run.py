@@ -16,6 +16,8 @@ WHOLE_RANGE = "an input that spans the whole integer range"
 # Float ops round by how their tensors lie in memory, and a quantize op after them turns that into
 # whole steps. A wrong address or constant does far more than this share of an output's range.
 _SHARE_WITH_CPU_OPS = 0.1
+# ExecuTorch 1.1 writes a scale with twelve decimals. This is less than a step of any 16-bit value.
+_DIGITS = 1e-5
 
 
 def spanning_the_range(program: Program, leaves: Sequence[Any]) -> list[Any]:
@@ -42,8 +44,9 @@ def first_difference(
     for index, (wanted, found) in enumerate(zip(expected, actual[-len(expected) :], strict=True)):
         if not isinstance(wanted, Tensor) or not wanted.numel():
             continue
+        share = _DIGITS if wanted.is_floating_point() else 0
         wanted, found = wanted.double().nan_to_num(), found.double().nan_to_num()
-        limit = _SHARE_WITH_CPU_OPS * float(wanted.abs().max()) if has_cpu_ops else 0.0
+        limit = _SHARE_WITH_CPU_OPS * wanted.abs().max() if has_cpu_ops else share * wanted.abs()
         if count := int(((wanted - found).abs() > limit).sum()):
             return f"output {index} differs in {count:,} of {wanted.numel():,} values"
     return None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -59,6 +60,16 @@ class Quantization:
         return (tensor.float() - self.zero_point) * self.scale
 
 
+@dataclass(frozen=True)
+class Originals:
+    """What converting has discarded. The defaults are for a model that came converted."""
+
+    # The float values of the weights and other constants, by a key of their rounded values.
+    constants: Mapping[object, Tensor] = field(default_factory=dict)
+    # The least scales that the observers allow. These are ExecuTorch's own.
+    floors: frozenset[float] = frozenset({2**-12, 2**-16})
+
+
 # A quantizer puts no quantize op between these and the op before them.
 _FUSED_ACTIVATIONS = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max")
 
@@ -108,6 +119,24 @@ def layers_of(program: Program) -> dict[Node, Layer]:
         for node in program.graph.nodes
         if node in varying and is_quantize(node) and (quantization := Quantization.of(node))
     }
+
+
+# Where the scale of one of these equals that of its operand, it does so by chance.
+_HAVE_THEIR_OWN_SCALE = ("mul", "conv", "linear")
+
+
+def sharing_a_scale(layers: Mapping[Node, Layer]) -> list[list[Layer]]:
+    """Group the layers that pass one scale on, as a view or a `cat` does."""
+    groups = {layer: [layer] for layer in layers.values()}
+    for layer in layers.values():
+        if short_name(layer.main_op).startswith(_HAVE_THEIR_OWN_SCALE):
+            continue
+        for source in map(quantize_behind, layer.main_op.all_input_nodes):
+            earlier = layers.get(source) if source else None
+            if earlier and earlier.quantization == layer.quantization:
+                merged = list(dict.fromkeys([*groups[earlier], *groups[layer]]))
+                groups |= dict.fromkeys(merged, merged)
+    return [group for layer, group in groups.items() if group[0] is layer]
 
 
 def quantize_behind(node: object) -> Node | None:

@@ -13,12 +13,15 @@ from ..findings import (
     MeasuredOutput,
     Numerics,
 )
+from ..options import SOUND_SQNR
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def with_numerics(findings: Findings, tolerance: float | None) -> Findings:
+def with_numerics(
+    findings: Findings, tolerance: float | None, min_sqnr: float | None = None
+) -> Findings:
     against = findings.against_model
     if against and against.max_steps is not None and tolerance is not None:
         against = replace(against, matches=against.max_steps <= tolerance, tolerance=tolerance)
@@ -28,10 +31,16 @@ def with_numerics(findings: Findings, tolerance: float | None) -> Findings:
         return findings
     # A tolerance is the user's own limit for the outputs, and holds whatever the layers show.
     covered = measurement.layers.covered if tolerance is None else ()
+    least = max(min_sqnr or SOUND_SQNR, SOUND_SQNR)
+    tables = {t.divergence.sample: t for t in measurement.layers.coarse_tables if t.sqnr_db < least}
+    covered = tuple(sample for sample in covered if sample not in tables)
     outputs = (_output_under(tolerance, output) for output in measurement.outputs)
     comparisons = tuple(replace(c, covered_by_layers=c.sample in covered) for c in outputs)
     worst = max(comparisons, key=lambda c: (c.is_fault, c.max_steps / (c.limit_steps or 1)))
     fault = first_fault(measurement.layers, tolerance)
+    divergence = _layer_under(tolerance, fault) if fault else None
+    if divergence is None and worst.is_fault and worst.sample in tables:
+        divergence = tables[worst.sample].divergence
     numerics = Numerics(
         runner=measurement.runner,
         matches=not worst.is_fault and fault is None,
@@ -39,11 +48,9 @@ def with_numerics(findings: Findings, tolerance: float | None) -> Findings:
         limit_steps=worst.limit_steps,
         sqnr_db=measurement.sqnr_db,
         comparisons=comparisons,
-        layers_compared=fault.divergence.layers_before + 1
-        if fault
-        else measurement.layers.compared,
+        layers_compared=divergence.layers_before + 1 if divergence else measurement.layers.compared,
         layers_total=measurement.layers.total,
-        first_divergence=_layer_under(tolerance, fault) if fault else None,
+        first_divergence=divergence,
     )
     findings = replace(findings, numerics=numerics)
     if tolerance is None and not numerics.layers_compared:

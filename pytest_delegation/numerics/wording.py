@@ -12,6 +12,10 @@ _EXPORT_AGAIN = (
     "which finds the op."
 )
 _OLDER_WEIGHTS = "The likely cause: it was exported from older weights. Export it again."
+_COARSE_TABLE = (
+    "In 16 bits, this function is a table of 513 entries, which is too coarse where it is steep. "
+    "Keep its operand away from there, or compute it outside the model."
+)
 
 
 def mismatches(result: Result) -> Iterator[list[str]]:
@@ -111,6 +115,7 @@ def _divergence(layer: Divergence) -> list[str]:
         f"up to {counted(layer.max_steps, 'step')} off, on {layer.sample}; {before}",
         _elements(layer),
         _channels(layer),
+        _COARSE_TABLE if layer.is_coarse_table else None,
     ]
     return [f"It first goes wrong at {layer.title}", *indented(details)]
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from ..accuracy.measure import require_float_model
+from ..accuracy.measure import require_measurable
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
 from ..findings import Findings
-from ..graphs.exported import all_nodes, is_quantized, short_name, size_ranges
+from ..graphs.exported import all_nodes, is_quantized, module_of, short_name, size_ranges
 from ..inputs.dynamic import for_export
 from ..isolation.blame import call_out
 from ..isolation.global_state import seed_all
@@ -41,6 +41,7 @@ def export(model: ModelUnderTest, case: Case, session: Session, files: StageFile
         model = replace(model, gradients=True)
         program = _attempt(model, root)
         warnings = [] if _is_fused(program) else [_NEEDS_GRADIENTS]
+    _require_converted(model.module, program)
     if isinstance(program, ExportedProgram):
         require_no_training_ops(program)
 
@@ -52,7 +53,7 @@ def export(model: ModelUnderTest, case: Case, session: Session, files: StageFile
     if isinstance(program, StageFailure):
         raise program
     _require_fitting_recipe(program, model.recipe)
-    require_float_model(model, case, program)
+    require_measurable(model, case, program)
     files.keep_program("exported", program)
     came_quantized = is_quantized(program)
     needs_quantizing = model.recipe.quantize and not came_quantized
@@ -93,6 +94,29 @@ def _attempt(model: ModelUnderTest, root: Path) -> ExportedProgram | StageFailur
 def _is_fused(outcome: Outcome) -> bool:
     nodes = all_nodes(outcome) if isinstance(outcome, ExportedProgram) else ()
     return any(short_name(node) in _FUSED_OPS for node in nodes)
+
+
+def _require_converted(module: nn.Module, outcome: Outcome) -> None:
+    """A model may hold observers that it never calls, so those alone are no mistake."""
+    observers = {
+        path
+        for path, each in module.named_modules()
+        # By name, since torch and torchao each have these classes.
+        if {"FakeQuantizeBase", "ObserverBase"} & {kind.__name__ for kind in type(each).__mro__}
+    }
+    is_prepared = bool(observers)
+    if isinstance(outcome, ExportedProgram):
+        is_prepared = any(
+            "fake_quant" in short_name(node) or module_of(node)[0] in observers
+            for node in all_nodes(outcome)
+        )
+    if is_prepared:
+        raise DelegationSetupError(
+            "The model is prepared for quantizing and was never converted: it still has its "
+            "observers or fake quantizers. After training or calibrating, check this instead:\n"
+            "    move_exported_model_to_eval(convert_pt2e(prepared))\n"
+            "ExecuTorch takes only what torchao's prepare_qat_pt2e or prepare_pt2e has prepared."
+        )
 
 
 def _require_fitting_recipe(program: ExportedProgram, recipe: Recipe) -> None:

@@ -13,8 +13,8 @@ from ..graphs.sources import called_function, place_of
 from ..model import ModelUnderTest
 from ..placement.dataflow import find_fallbacks
 from ..placement.graph import read_graph
-from ..placement.reasons import blamed_on_its_block, rejections_noted
-from ..programs import Exported, Quantized
+from ..placement.reasons import blamed_on_float_biases, blamed_on_its_block, rejections_noted
+from ..programs import Quantized
 from ..session import Session
 from ..stage_errors import errors_blamed_on
 from .files import StageFiles
@@ -47,7 +47,7 @@ def lower(
                 has_delegates=target.traits.has_delegates,
             )
             findings = replace(
-                with_reasons(placed, quantized.exported, target, root),
+                with_reasons(placed, quantized, target, root),
                 estimates=lowered.estimates,
                 layers=layer_costs(lowered.costs, root),
                 compiler_fault=compiler_fault(lowered.miscompiled, root),
@@ -69,11 +69,14 @@ def compiler_fault(miscompiled: Miscompiled | None, root: Path) -> CompilerFault
     return CompilerFault(**vars(place), known_as=miscompiled.known_as)
 
 
-def with_reasons(findings: Findings, exported: Exported, target: Target, root: Path) -> Findings:
+def with_reasons(findings: Findings, quantized: Quantized, target: Target, root: Path) -> Findings:
     """Give each CPU op a reason that a user can act on."""
+    exported = quantized.exported
     ops = tuple(replace(op, reason=op.reason or _NO_REASON) for op in findings.cpu_ops)
     if isinstance(target, ExplainsFallbacks):
-        quantized = exported.ends_up_quantized
-        ops = target.in_plain_words(ops, exported.program, root, quantized=quantized)
+        is_quantized = exported.ends_up_quantized
+        ops = target.in_plain_words(ops, exported.program, root, quantized=is_quantized)
+    if target.traits.needs_integer_bias:
+        ops = blamed_on_float_biases(ops, quantized.runnable, root)
     ops = tuple(blamed_on_its_block(op, exported.mode_blocks) for op in ops)
     return replace(findings, cpu_ops=ops)

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ..accuracy.constants import constant_losses
 from ..backends.target import Target
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
-from ..findings import LayerLoss
 from ..graphs.exported import user_outputs
 from ..graphs.flatc import flatc_found
 from ..graphs.run import Program
@@ -27,6 +25,7 @@ from ..inputs.example import Inputs, dtype_name
 from ..isolation.blame import call_out
 from ..isolation.global_state import seed_all
 from ..model import ModelUnderTest, OwnLowering, private_copy
+from ..numerics.quantization import Originals
 from ..placement.graph import delegate_calls, delegate_of
 from ..placement.reasons import rejections_noted
 from ..session import Session
@@ -84,8 +83,8 @@ class _Call:
         self.quantization = QuantizationWatch()
         self._model, self._target, self._session = model, target, session
         self._files = StageFiles(are_wanted=files.are_wanted)
-        # Each program that it lowered, with what rounding cost its constants.
-        self._sources: list[tuple[Program, list[LayerLoss]]] = []
+        # Each program that it lowered, with what converting had discarded.
+        self._sources: list[tuple[Program, Originals]] = []
         self._serializations: list[Any] = []
         self._manager: Any = None
 
@@ -105,13 +104,13 @@ class _Call:
         if lowered.error and (is_misuse or len(self._sources) != 1):
             raise lowered.error
         lowered = replace(lowered, manager=self._manager)
-        return OwnLowering(*self._sources[0], self._files.by_name, lowered)
+        watch, files = self.quantization, self._files.by_name
+        return OwnLowering(*self._sources[0], watch.quantizer, watch.converted, files, lowered)
 
     def _note_source(self, program: ExportedProgram) -> None:
-        copied, watch, root = Program(program), self.quantization, self._session.root
-        losses = constant_losses(watch.constants, watch.converted, root) if watch.converted else []
+        copied = Program(program)
         self._files.keep_program("quantized" if copied.is_quantized else "exported", program)
-        self._sources.append((copied, losses))
+        self._sources.append((copied, self.quantization.originals()))
 
     def _make_edge(self) -> Any:
         model = self._model

@@ -147,8 +147,9 @@ def _require_metric(metric: object, cases: Sequence[Case]) -> None:
     example = "as in metric=lambda model: accuracy(model, loader)"
     if metric is not None and not callable(metric):
         raise DelegationSetupError(f"metric must be a function, {example}, not {metric!r:.80}.")
-    if metric is None and any("max_metric_drop" in case.accuracy_limits for case in cases):
-        raise DelegationSetupError(f"max_metric_drop needs a metric in the check, {example}.")
+    for name in ("max_metric_drop", "min_metric") if metric is None else ():
+        if any(name in case.accuracy_limits for case in cases):
+            raise DelegationSetupError(f"{name} needs a metric in the check, {example}.")
 
 
 def _require_tools(cases: Sequence[Case], session: Session) -> None:

@@ -44,7 +44,7 @@ def serialize(
     at_zero = [_zero_buffer_warning(name) for name, value in buffers.items() if not value.any()]
     boundary = Boundary.of(quantized.runnable, findings.program_inputs, findings.program_outputs)
     findings = replace(
-        with_reasons(findings, quantized.exported, case.target, session.root),
+        with_reasons(findings, quantized, case.target, session.root),
         layers=so_far.layers,
         compiler_fault=so_far.compiler_fault,
         lost_buffer_updates=so_far.lost_buffer_updates,

@@ -1,4 +1,4 @@
-"""See what an export function hands to torchao and ExecuTorch, without changing any of it.
+"""See what an export function hands to torchao and ExecuTorch, and try a fix inside it.
 
 Scripts import the public functions by name, so the patches sit one call further in.
 """
@@ -7,7 +7,7 @@ import copy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -18,9 +18,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from ..accuracy.constants import Use, constants_of
+from ..accuracy.constants import BeforeConverting
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
+from ..model import copy_of_quantizer
+from ..numerics.quantization import Originals
 
 # Memory must not grow with the calibration data.
 _MOST_SAMPLES = 64
@@ -37,12 +39,19 @@ class QuantizationWatch:
     def __init__(self) -> None:
         # Evenly spread over all that the function calibrated with.
         self.samples: list[Inputs] = []
-        # The last module that was converted, and the float values that its constants had.
+        # The first quantizer that it calibrated with.
+        self.quantizer: Any = None
+        # The last module that was converted, and what that discarded.
         self.converted: GraphModule | None = None
-        self.constants: dict[Use, Tensor] = {}
+        self._before: BeforeConverting | None = None
         self._calibrated: object = None
         self._calls = 0
         self._keep_every = 1
+
+    def originals(self) -> Originals:
+        if self._before is None or self.converted is None:
+            return Originals()
+        return self._before.originals(self.converted)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -55,10 +64,11 @@ class QuantizationWatch:
                 # No bound method, which a copy of the module would copy too. Converting drops it.
                 hook = lambda *call: self._note_call(*call)  # noqa: E731
                 prepared.register_forward_pre_hook(hook, with_kwargs=True)
+                self.quantizer = self.quantizer or kwargs["obs_or_fq_callback"].__self__
             return prepared
 
         def note_and_convert(prepared: GraphModule, *args: Any, **kwargs: Any) -> Any:
-            self.constants = constants_of(prepared)
+            self._before = BeforeConverting(prepared)
             self.converted = call_out(convert, prepared, *args, **kwargs)
             return self.converted
 
@@ -80,6 +90,33 @@ class QuantizationWatch:
         if len(self.samples) > _MOST_SAMPLES:
             self.samples = self.samples[::2]
             self._keep_every *= 2
+
+
+_QUANTIZER_METHODS = (
+    "transform_for_annotation",
+    "annotate",
+    "validate",
+    "prepare_obs_or_fq_callback",
+)
+
+
+@contextmanager
+def quantizer_changed(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Have the first `prepare_pt2e` work with `change(quantizer)`, on a copy of its quantizer."""
+    pt2e = import_module("torchao.quantization.pt2e.quantize_pt2e")
+    fuse, waiting = pt2e._fuse_conv_bn_, [change]
+
+    def change_and_fuse(module: GraphModule) -> Any:
+        if waiting:
+            # This is the last that `prepare_pt2e` does before it turns to its quantizer.
+            own = sys._getframe(1).f_locals["quantizer"]
+            changed = waiting.pop()(copy_of_quantizer(own))
+            for name in _QUANTIZER_METHODS:
+                patches.enter_context(patch.object(own, name, getattr(changed, name)))
+        return call_out(fuse, module)
+
+    with ExitStack() as patches, patch.object(pt2e, "_fuse_conv_bn_", change_and_fuse):
+        yield
 
 
 @contextmanager

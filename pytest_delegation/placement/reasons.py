@@ -2,7 +2,7 @@
 
 import linecache
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ..findings import CpuOp
-from ..graphs.exported import short_name
-from ..graphs.sources import Frame, Site, frames_in, users_site
+from ..graphs.exported import is_dequantize, short_name
+from ..graphs.run import Program
+from ..graphs.sources import Frame, Site, frames_in, place_of, users_site
 
 _META_KEY = "pytest_delegation_rejection"
 
@@ -104,3 +105,25 @@ def _opening(block: Node, root: Path) -> Site:
                 break
             is_above_def |= line.lstrip().startswith("def ")
     return users_site(found, root)
+
+
+FLOAT_BIAS = (
+    "its weights are quantized, but its bias is a float. After QAT, folding a batch norm into a "
+    "convolution with bias=False leaves it so. Give the convolution bias=True before training, or "
+    "run ExecuTorch's QuantizeFusedConvBnBiasAtenPass after convert_pt2e."
+)
+
+
+def blamed_on_float_biases(ops: Sequence[CpuOp], program: Program, root: Path) -> tuple[CpuOp, ...]:
+    convolutions = (node for node in program.graph.nodes if short_name(node).startswith("conv"))
+    layers = {
+        place_of(node, root).layer_key
+        for node in convolutions
+        if len(inputs := node.all_input_nodes) == 3
+        and all(map(is_dequantize, inputs[:2]))
+        and inputs[2] in program.stored
+    }
+    return tuple(
+        replace(op, reason=FLOAT_BIAS) if "conv" in op.op and op.layer_key in layers else op
+        for op in ops
+    )

@@ -6,6 +6,7 @@ from textwrap import indent
 from ..accuracy.wording import degradation, is_ruined
 from ..baseline.wording import regression
 from ..costs.wording import exceeded_budgets
+from ..diagnose.rescue.wording import rescues
 from ..diagnose.wording import batch_cause, layout_cause, shrinking, tried_fixes, untried_advice
 from ..errors import DelegationError
 from ..numerics.wording import another_model, miscompiled, mismatches
@@ -30,7 +31,8 @@ def describe_failure(result: Result) -> str:
 def failure_body(result: Result) -> list[str]:
     """The lines below the headline. An empty one stands before each paragraph."""
     causes = [*_findings(result), shrinking(result), layout_cause(result), batch_cause(result)]
-    paragraphs = [*causes, *tried_fixes(result), untried_advice(result), _warnings(result)]
+    fixes = [*rescues(result), *tried_fixes(result)]
+    paragraphs = [*causes, *fixes, untried_advice(result), _warnings(result)]
     return [with_margin(line, "  ") for lines in paragraphs if lines for line in ("", *lines)]
 
 

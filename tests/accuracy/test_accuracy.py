@@ -180,3 +180,16 @@ def test_a_limit_that_cannot_be_measured_is_refused(check):
     for metric, message in [(lambda _: float("nan"), "one finite"), (lambda _: 1 / 0, "ZeroDiv")]:
         with pytest.raises(DelegationSetupError, match=message):
             check(model, x, metric=metric)
+
+
+def test_weights_are_blamed_by_their_harm_to_a_sound_model_too(check):
+    model = nn.Sequential(nn.Linear(32, 8, bias=False), nn.Linear(8, 8, bias=False)).eval()
+    # One large weight in each row makes the others coarse, and its input is always zero.
+    model[0].weight.data[:, 0] = 8
+    x = torch.randn(4, 32).index_fill(1, torch.tensor(0), 0)
+    result = check(model, x)
+    worst = result.accuracy.worst_layers[0]
+    assert (result.status, worst.module) == ("delegated", "0")
+    assert worst.cause.startswith("The loss is in its weights")
+    assert worst.output_sqnr_db == pytest.approx(result.accuracy.sqnr_db, abs=1)
+    assert worst in result.accuracy.charted_layers

@@ -186,17 +186,3 @@ def test_integer_inputs_are_tried_for_ram(check):
     (fix,) = check(model, x, max_ram=limit, fixes=True).fixes
     assert (fix.code, fix.status) == ("quantized_io=True", "delegated")
     assert fix.ram_bytes < limit
-
-
-def test_sixteen_bits_are_tried_for_accuracy(check):
-    class Faint(Conv):
-        def forward(self, x):
-            return torch.cat([x * 2000, self.conv(x)], 1)
-
-    model, x = Faint(), image()
-    failure = check(model, x, fixes=True)
-    (fix,) = failure.fixes
-    assert (failure.status, fix.status) == ("degraded", "delegated")
-    names = {}
-    exec("\n".join([*fix.definitions, f"options = dict({fix.code})"]), names)
-    assert check(model, x, **names["options"]).status == "delegated"

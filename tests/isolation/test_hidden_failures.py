@@ -137,8 +137,8 @@ def broken(*args, **kwargs):
     "function",
     [
         "pipeline.export.is_quantized",
-        "pipeline.quantize.constants_of",
-        "accuracy.measure.assess",
+        "pipeline.quantize.BeforeConverting",
+        "accuracy.measure.measure",
         "backends.ethos_u.vela._read_summary",
         "backends.ethos_u.vela.VelaSession.note_delegate",
         "pipeline.lower.find_fallbacks",

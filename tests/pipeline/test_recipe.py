@@ -51,9 +51,6 @@ def test_converted_model_is_not_quantized_again(check):
     assert (result.numerics.limit_steps, result.numerics.sqnr_db) == (26.5, None)
     with pytest.raises(DelegationSetupError, match="already quantized"):
         check(converted, x, quantizer=print)
-    for unusable in ({"min_sqnr": 20}, {"evaluation": x}):
-        with pytest.raises(DelegationSetupError, match="needs the float model to compare with"):
-            check(converted, x, **unusable)
 
 
 def test_float_model_does_not_reach_the_npu(check):

@@ -118,7 +118,7 @@ def test_markdown_with_every_section_full_fits_a_comment():
 
 def test_html_charts_each_layer():
     case = costing(cycles=500)
-    exact = replace(case.accuracy.layers[0], op="aten.view.default", sqnr_db=200.0)
+    exact = replace(case.accuracy.layers[0], op="aten.view.default", output_sqnr_db=200.0)
     case = replace(case, accuracy=replace(case.accuracy, layers=(*case.accuracy.layers, exact)))
     page = BeautifulSoup(html.render(run_of(case)), "html.parser")
 

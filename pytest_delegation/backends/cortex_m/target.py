@@ -28,6 +28,11 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
     names = tuple(f"cortex-m{core}" for core in _CORES)
     traits = Traits(
         device="CMSIS-NN",
+        quantizer_code=(
+            "from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer",
+            "quantizer = CortexMQuantizer()",
+        ),
+        needs_integer_bias=True,
         repro_template="backends/cortex_m/repro.py.jinja",
         host_runner="reference ops",
         best_layout="channels_last",

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from ...recipe import Recipe
 
 BACKEND_ID = "EthosUBackend"
+_IMPORT = "from executorch.backends.arm.quantizer import arm_quantizer"
 
 
 class EthosUTarget(
@@ -58,17 +59,19 @@ class EthosUTarget(
     traits = Traits(
         device="NPU",
         host_runner="tosa",
+        quantizer_code=(
+            _IMPORT,
+            "quantizer = arm_quantizer.EthosUQuantizer(spec)\n"
+            "quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
+        ),
+        per_channel_code="quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
+        needs_integer_bias=True,
         quantizer_ignores_gaps=True,
         most_input_elements=30_000_000,
         most_weights=250_000_000,
         repro_template="backends/ethos_u/repro.py.jinja",
     )
-    sixteen_bits = (
-        "from executorch.backends.arm.quantizer import arm_quantizer",
-        "def sixteen_bits(spec):\n"
-        "    config = arm_quantizer.get_symmetric_a16w8_quantization_config()\n"
-        "    return arm_quantizer.EthosUQuantizer(spec).set_global(config)",
-    )
+    sixteen_bits = (_IMPORT, "arm_quantizer.get_symmetric_a16w8_quantization_config()")
 
     def __init__(self, board: EthosU | str) -> None:
         board = EthosU(board) if isinstance(board, str) else board
@@ -162,6 +165,14 @@ class EthosUTarget(
         quantizer = arm.EthosUQuantizer(compile_spec)
         quantizer.set_global(arm.get_symmetric_quantization_config())
         return quantizer
+
+    def can_name_nodes(self) -> bool:
+        # Earlier releases lack the method, or have it only in a quantizer that is not the default.
+        from executorch.backends.arm.quantizer import EthosUQuantizer
+
+        return bool(
+            getattr(EthosUQuantizer(self.compile_spec()), "use_composable_quantizer", False)
+        )
 
     def per_tensor_quantizer(self, compile_spec: Any) -> Any:
         from executorch.backends.arm import quantizer as arm

@@ -44,6 +44,13 @@ class VgfTarget(Target, RoundsWeightsTwoWays, ExplainsFallbacks):
     traits = Traits(
         device="GPU",
         host_runner="vulkan",
+        quantizer_code=(
+            "from executorch.backends.arm.quantizer import arm_quantizer",
+            "quantizer = arm_quantizer.VgfQuantizer(spec)\n"
+            "quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
+        ),
+        per_channel_code="quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
+        needs_integer_bias=True,
         repro_template="backends/vgf/repro.py.jinja",
     )
 

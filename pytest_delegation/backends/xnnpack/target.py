@@ -22,6 +22,15 @@ class XnnpackTarget(Target):
         device="XNNPACK",
         # Under `transpose`, ordinary models come out wrong or fail to run.
         default_layouts=tuple(name for name in LAYOUT_NAMES if name != "transpose"),
+        quantizer_code=(
+            "from executorch.backends.xnnpack.quantizer import xnnpack_quantizer",
+            "quantizer = xnnpack_quantizer.XNNPACKQuantizer()\n"
+            "quantizer.set_global(xnnpack_quantizer.get_symmetric_quantization_config())",
+        ),
+        per_channel_code=(
+            "quantizer.set_global("
+            "xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True))"
+        ),
         takes_dynamic_shapes=True,
         repro_template="backends/xnnpack/repro.py.jinja",
     )

@@ -1,17 +1,21 @@
 """All that is tried for one failure: other settings, and rewrites of the ops at fault."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...accuracy.wording import is_poor_anyway
 from ...backends import resolve_target
 from ...backends.target import SuggestsSettings
 from ...case import Case
 from ...graphs.exported import is_quantized
-from ...model import ModelUnderTest
+from ...isolation.output import muted
+from ...model import ModelUnderTest, private_copy
+from ...placement.reasons import FLOAT_BIAS
 from ...result import Fix, Result, Status
-from ..failure import FailedCase, Trials
-from ..wording import deciding_figure, what_remains
+from ..failure import FailedCase, Trials, outcome_of
+from ..rescue.search import Rescue, rescue
 from .paste import Pastes
 from .search import Search
 
@@ -28,7 +32,19 @@ class Tried:
 
 def with_fixes(failure: Result, failed: FailedCase) -> Result:
     tried = failed.remembered(Tried, lambda: _try(failed))
-    return replace(failure, fixes=tried.fixes, fixes_cut_short=tried.cut_short)
+    rescued = failed.remembered(Rescue, lambda: rescue(failed)) if _can_rescue(failed) else Rescue()
+    return replace(
+        failure,
+        fixes=(*rescued.fixes, *tried.fixes),
+        fixes_cut_short=tried.cut_short or rescued.cut_short,
+        quick_trials=rescued.quick_trials,
+    )
+
+
+def _can_rescue(failed: FailedCase) -> bool:
+    """A model that came converted has no quantizer left to change."""
+    is_quantizers = failed.result.status == Status.DEGRADED and not is_poor_anyway(failed.result)
+    return is_quantizers and not is_quantized(failed.program)
 
 
 def _try(failed: FailedCase) -> Tried:
@@ -55,7 +71,7 @@ def _settings(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
                 code=setting.code,
                 definitions=setting.definitions,
                 helps=result.passed or is_a_start,
-                **_outcome(result, failed.result),
+                **outcome_of(result, failed.result),
             )
 
 
@@ -65,26 +81,17 @@ def _rewrites(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
     pastes = Pastes(failed.session.root)
     for paste in pastes.of(search.kept):
         yield Fix(
-            kind="rewrite", **vars(paste), helps=True, **_outcome(search.result, failed.result)
+            kind="rewrite", **vars(paste), helps=True, **outcome_of(search.result, failed.result)
         )
     mended = {op for edit in search.kept for op in edit.ops}
     for edit, result in search.refused.items():
         if result and mended.isdisjoint(edit.ops) and not search.result.passed:
             (paste,) = pastes.of([edit])
-            fix = Fix(kind="rewrite", **vars(paste), helps=False, **_outcome(result, failed.result))
+            fix = Fix(
+                kind="rewrite", **vars(paste), helps=False, **outcome_of(result, failed.result)
+            )
             # Its faults are inside the new code, which has no place in the user's.
             yield replace(fix, remaining=())
-
-
-def _outcome(result: Result, failure: Result) -> dict[str, Any]:
-    return {
-        "status": result.status,
-        "layout": result.layout,
-        "remaining": what_remains(result),
-        "cycles": result.estimates and result.estimates.cycles,
-        "ram_bytes": result.memory and result.memory.ram_bytes,
-        "figure": deciding_figure(failure, result),
-    }
 
 
 @dataclass(frozen=True)
@@ -109,17 +116,16 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
     if model.recipe.lower:
         return
 
-    def in_recipe(summary: str, key: str, value: str, definitions: tuple[str, ...] = ()) -> Setting:
-        namespace: dict[str, Any] = {}
-        exec("\n".join([*definitions, f"value = {value}"]), namespace)
-        recipe = replace(model.recipe, **{key: namespace["value"]})
-        return Setting(summary, f"{key}={value}", replace(model, recipe=recipe), case, definitions)
+    def switched_on(summary: str, key: str) -> Setting:
+        values: dict[str, Any] = {key: True}
+        recipe = replace(model.recipe, **values)
+        return Setting(summary, f"{key}=True", replace(model, recipe=recipe), case)
 
     suggests = case.target if isinstance(case.target, SuggestsSettings) else None
     # A simulator and its runner are built for one NPU.
     other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
     if failure.is_broken and is_left_float(failed) and case.target.traits.has_quantizer:
-        yield in_recipe("a quantized model", "quantize", "True")
+        yield switched_on("a quantized model", "quantize")
     elif failure.is_broken and other:
         changed = replace(case, target=resolve_target(other))
         yield Setting(f"another {case.target.traits.device}", f'target="{other}"', model, changed)
@@ -132,7 +138,23 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
     lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)
     has_float_io = failure.memory and failure.memory.float_io_bytes
     if lacks_ram and has_float_io and not is_left_float(failed):
-        yield in_recipe("integer inputs and outputs", "quantized_io", "True")
-    definitions = suggests.sixteen_bits if suggests else ()
-    if failure.status == Status.DEGRADED and definitions and not is_quantized(failed.program):
-        yield in_recipe("16-bit activations", "quantizer", "sixteen_bits", definitions)
+        yield switched_on("integer inputs and outputs", "quantized_io")
+    if any(op.reason == FLOAT_BIAS for op in failure.unwanted_ops):
+        yield from _with_integer_biases(model, case)
+
+
+_BIAS_PASS = (
+    "from executorch.backends.transforms import quantize_fused_convbn_bias_pass as bias_pass",
+)
+_BIAS_CODE = "model = bias_pass.QuantizeFusedConvBnBiasAtenPass()(model).graph_module"
+
+
+def _with_integer_biases(model: ModelUnderTest, case: Case) -> list[Setting]:
+    namespace = {"model": private_copy(model.module)}
+    # Older releases lack the pass, and it takes only a module that is converted as a whole.
+    with suppress(ImportError, AttributeError), muted():
+        exec("\n".join([*_BIAS_PASS, _BIAS_CODE]), namespace)
+        mended = replace(model, module=namespace["model"])
+        summary = "quantize the biases, after convert_pt2e"
+        return [Setting(summary, _BIAS_CODE, mended, case, _BIAS_PASS)]
+    return []

@@ -14,19 +14,22 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...findings import Divergence, LayerFault, MeasuredLayers
+from ...findings import CoarseTable, Divergence, LayerFault, MeasuredLayers
 from ...graphs.exported import downstream
 from ...graphs.run import Program
 from ...graphs.sources import place_of
 from ...runtime.calls import Array, Call
 from ..expected import Sample
 from ..quantization import Quantization, layers_of, quantize_behind
+from ..sqnr import sqnr
 from ..tolerance import distances_of
 from .activations import Activation, Match, matches, nearest, steps_between
 from .walk import Key, Seen, Visit, Walk
 
 # A layer with fewer elements than this can agree by chance.
 _ENOUGH_ELEMENTS = 16
+# This many steps of a 16-bit tensor are one step of an 8-bit tensor.
+_COARSE_STEPS = 256
 
 
 class Fault(NamedTuple):
@@ -132,7 +135,7 @@ def compare_layers(
     total = sum(not layer.is_input for layer in layers_of(program).values())
     if not total or any(call.activations is None for _, call in calls):
         return MeasuredLayers(total), {}
-    counts, covered, faults = [], [], []
+    counts, covered, faults, tables = [], [], [], []
     expected_at: dict[LayerFault, Array] = {}
     for sequence in [calls] if program.state else [[call] for call in calls]:
         found, walk = find_faults(program, [_seen(program, *call) for call in sequence])
@@ -147,7 +150,23 @@ def compare_layers(
             counts.append(sum(_was_compared(v) for v in walk.visits if v.call == number))
             if is_tight and all(map(_same, walk.outputs[number], call.outputs)):
                 covered.append(sample.name)
-    return MeasuredLayers(total, min(counts), tuple(faults), tuple(covered)), expected_at
+            tables += _coarse_table(walk, number, sample, call, root)
+    measured = MeasuredLayers(total, min(counts), tuple(faults), tuple(covered), tuple(tables))
+    return measured, expected_at
+
+
+def _coarse_table(
+    walk: Walk, number: int, sample: Sample, call: Call, root: Path
+) -> list[CoarseTable]:
+    """The call's worst, if any. PyTorch computes such a function exactly, so it hides this loss."""
+    tables = (v for v in walk.visits if v.call == number and v.own_limit > _COARSE_STEPS)
+    worst = max(tables, key=lambda visit: visit.steps.max(), default=None)
+    if worst is None or worst.steps.max() <= _COARSE_STEPS:
+        return []
+    fault = Fault(replace(worst, limit=_COARSE_STEPS), walk, 0)
+    divergence = replace(_described(fault, sample.name, root).divergence, is_coarse_table=True)
+    figures = (sqnr(each.values, call.outputs[n]) for n, each in sample.expected.items())
+    return [CoarseTable(divergence, min(figures, default=0))]
 
 
 def _seen(program: Program, sample: Sample, call: Call) -> Seen:

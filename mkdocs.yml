@@ -19,6 +19,7 @@ nav:
       - guides/own-script.md
       - guides/ship.md
       - guides/accuracy.md
+      - guides/accuracy-back.md
       - guides/memory.md
       - guides/baseline.md
       - guides/upgrade.md

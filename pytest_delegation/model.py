@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
-from unittest.mock import patch
 
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from .backends.target import Lowered, Target
 from .case import Case
@@ -20,7 +19,6 @@ from .graphs.run import Program
 from .inputs.data import spread
 from .inputs.dynamic import DynamicDims
 from .inputs.example import Inputs
-from .isolation.blame import call_out
 from .numerics.quantization import Originals
 from .recipe import Recipe
 from .runtime.calls import Finished
@@ -169,12 +167,6 @@ class _Changed(Generic[Changed]):
 def _as_tuple(sample: Inputs) -> tuple[Any, ...]:
     args, kwargs = sample.copy().arguments()
     return (*args, *kwargs.values())
-
-
-def copy_of_quantizer(quantizer: Any) -> Any:
-    """One that was used before still holds that graph's nodes, which cannot be copied."""
-    with patch.object(Node, "__deepcopy__", lambda node, memo: node, create=True):
-        return call_out(copy.deepcopy, quantizer)
 
 
 def private_copy(model: nn.Module) -> nn.Module:

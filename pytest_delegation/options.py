@@ -64,9 +64,12 @@ def _op_counts(name: str, value: object) -> dict[str, int]:
     return dict(limits)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def _amount(name: str, value: Any) -> Any:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if value is not None and not (is_number and 0 <= value < math.inf):
+    if value is not None and not (_is_number(value) and 0 <= value < math.inf):
         raise DelegationSetupError(f"{name} must be a number, 0 or more, not {value!r}.")
     return value
 
@@ -82,8 +85,7 @@ def _share(name: str, value: Any) -> Any:
 
 
 def _score(name: str, value: Any) -> Any:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if value is not None and not (is_number and math.isfinite(value)):
+    if value is not None and not (_is_number(value) and math.isfinite(value)):
         raise DelegationSetupError(f"{name} must be a number, not {value!r}.")
     return value
 
@@ -91,8 +93,7 @@ def _score(name: str, value: Any) -> Any:
 def _decibels(name: str, value: Any) -> Any:
     if value == "off":
         return -math.inf
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if value is not None and not (is_number and math.isfinite(value)):
+    if value is not None and not (_is_number(value) and math.isfinite(value)):
         raise DelegationSetupError(f'{name} must be a number of dB, or "off", not {value!r}.')
     return value
 

@@ -43,6 +43,11 @@ class Status(StrEnum):
     def __repr__(self) -> str:
         return repr(self.value)
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether some ops are to blame. Accuracy and budgets belong to the whole model."""
+        return self in (Status.FALLBACK, Status.MISMATCH, Status.ERROR)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shortfall:
@@ -196,8 +201,7 @@ class Result(Facts):
 
     @property
     def is_broken(self) -> bool:
-        """Whether some of its ops are to blame. Accuracy and budgets belong to the whole model."""
-        return self.status in (Status.FALLBACK, Status.MISMATCH, Status.ERROR)
+        return self.status.is_broken
 
     @property
     def lacks_entry(self) -> bool:

@@ -25,6 +25,7 @@ from pytest_delegation.backends.ethos_u.lowering import (
     vela_replaced,
 )
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
+from pytest_delegation.diagnose.rescue.trials import quantizer_changed
 from pytest_delegation.inputs.layouts import dim_order_of
 from pytest_delegation.pipeline import shortcuts, watch
 from pytest_delegation.placement.reasons import rejections_noted
@@ -67,7 +68,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(delegates_reported(print))
         patches.enter_context(nodes_reported(print))
         patches.enter_context(watch.QuantizationWatch().watching())
-        patches.enter_context(watch.quantizer_changed(print))
+        patches.enter_context(quantizer_changed(print))
         patches.enter_context(watch.lowerings_reported(print))
         patches.enter_context(watch.serializations_reported(print))
         patches.enter_context(rejections_noted())

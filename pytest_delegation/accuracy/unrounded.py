@@ -68,7 +68,9 @@ class Unrounded:
         self.constants = {
             node: Constant(node, next(iter(node.users)), exact, rounded)
             for node, rounded in self._fixed.items()
-            if (exact := originals.constants.get(key_of(rounded))) is not None
+            # A key hashes all the weights, which is of no use without originals.
+            if originals.constants
+            and (exact := originals.constants.get(key_of(rounded))) is not None
         }
         # With nothing rounded: the float value at each conversion, and the output.
         self.values: dict[Node, Tensor] = {}

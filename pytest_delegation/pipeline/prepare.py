@@ -147,8 +147,8 @@ def _require_metric(metric: object, cases: Sequence[Case]) -> None:
     example = "as in metric=lambda model: accuracy(model, loader)"
     if metric is not None and not callable(metric):
         raise DelegationSetupError(f"metric must be a function, {example}, not {metric!r:.80}.")
-    for name in ("max_metric_drop", "min_metric") if metric is None else ():
-        if any(name in case.accuracy_limits for case in cases):
+    for name in ("max_metric_drop", "min_metric"):
+        if metric is None and any(name in case.accuracy_limits for case in cases):
             raise DelegationSetupError(f"{name} needs a metric in the check, {example}.")
 
 

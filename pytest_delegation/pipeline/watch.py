@@ -1,4 +1,4 @@
-"""See what an export function hands to torchao and ExecuTorch, and try a fix inside it.
+"""See what an export function hands to torchao and ExecuTorch, without changing any of it.
 
 Scripts import the public functions by name, so the patches sit one call further in.
 """
@@ -7,7 +7,7 @@ import copy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -21,7 +21,6 @@ from torch.fx import GraphModule
 from ..accuracy.constants import BeforeConverting
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
-from ..model import copy_of_quantizer
 from ..numerics.quantization import Originals
 
 # Memory must not grow with the calibration data.
@@ -90,33 +89,6 @@ class QuantizationWatch:
         if len(self.samples) > _MOST_SAMPLES:
             self.samples = self.samples[::2]
             self._keep_every *= 2
-
-
-_QUANTIZER_METHODS = (
-    "transform_for_annotation",
-    "annotate",
-    "validate",
-    "prepare_obs_or_fq_callback",
-)
-
-
-@contextmanager
-def quantizer_changed(change: Callable[[Any], Any]) -> Iterator[None]:
-    """Have the first `prepare_pt2e` work with `change(quantizer)`, on a copy of its quantizer."""
-    pt2e = import_module("torchao.quantization.pt2e.quantize_pt2e")
-    fuse, waiting = pt2e._fuse_conv_bn_, [change]
-
-    def change_and_fuse(module: GraphModule) -> Any:
-        if waiting:
-            # This is the last that `prepare_pt2e` does before it turns to its quantizer.
-            own = sys._getframe(1).f_locals["quantizer"]
-            changed = waiting.pop()(copy_of_quantizer(own))
-            for name in _QUANTIZER_METHODS:
-                patches.enter_context(patch.object(own, name, getattr(changed, name)))
-        return call_out(fuse, module)
-
-    with ExitStack() as patches, patch.object(pt2e, "_fuse_conv_bn_", change_and_fuse):
-        yield
 
 
 @contextmanager

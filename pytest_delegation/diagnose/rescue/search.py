@@ -13,7 +13,7 @@ from ...result import Fix, QuickTrial, Result, Status
 from ..failure import FailedCase, Trials, outcome_of
 from .code import Plan, Step, code_of, summary_of
 from .trials import QuickTrials, Trial
-from .widths import Tensors, Widening, narrow_layers, worth_widening
+from .widths import Tensors, Widening, narrow_layers, widen_all, worth_widening
 
 _EVEN = Step("even out channels", "even_out_channels(quantizer, samples)")
 _INPUTS = Step("even out the inputs", "even_out_inputs(quantizer, samples)")
@@ -55,16 +55,17 @@ def rescue(failed: FailedCase) -> Rescue:
     cycles = failed.result.estimates.cycles if failed.result.estimates else 0
     is_large = len(rounded_layers(start.program)) > _MANY_LAYERS
 
-    def check(plan: Plan) -> Result | None:
-        is_new = plan and plan not in fixes
-        if result := checks.check(quick.variant(plan), failed.case) if is_new else None:
+    def check(plan: Plan) -> Fix | None:
+        if not plan or plan in fixes:
+            return None
+        if result := checks.check(quick.variant(plan), failed.case):
             fixes[plan] = _fix(plan, result, failed)
-        return result
+        return fixes.get(plan)
 
     for trial in search.reaching():
-        result = check(trial.plan)
-        passed = result is not None and result.passed
-        if is_large and passed and (fixes[trial.plan].cycles or 0) <= _FREE * cycles:
+        fix = check(trial.plan)
+        is_free = fix and fix.status == Status.DELEGATED and (fix.cycles or 0) <= _FREE * cycles
+        if is_large and is_free:
             break
     if not any(fix.helps for fix in fixes.values()):
         # What was enough in PyTorch can only have failed by lowering wrongly, as 16 bits may.
@@ -77,8 +78,7 @@ def rescue(failed: FailedCase) -> Rescue:
 
 
 def _rank(fix: Fix) -> tuple[bool, bool, bool, int]:
-    is_broken = fix.status not in (Status.DELEGATED, Status.OVER_BUDGET, Status.DEGRADED)
-    return is_broken, not fix.helps, fix.status != Status.DELEGATED, fix.cycles or 0
+    return fix.status.is_broken, not fix.helps, fix.status != Status.DELEGATED, fix.cycles or 0
 
 
 def _fix(plan: Plan, result: Result, failed: FailedCase) -> Fix:
@@ -127,10 +127,8 @@ class _Search:
         target = self._failed.case.target
         if not isinstance(target, SuggestsSettings) or not narrow_layers(self._start):
             return
-        can_name_nodes = target.can_name_nodes()
-        widening = Widening(self._start, target.sixteen_bits, can_name_nodes=can_name_nodes)
         # 16 bits alone are a choice beside the free steps, and else come on top of them.
-        everywhere = widening.everywhere()
+        everywhere = widen_all(target.sixteen_bits)
         # An observer that clips is right for 256 steps, and may be wrong for more.
         kept = [] if is_enough else [step for step in free.plan if step not in _OBSERVERS]
         if (wide := self._quick.run((*kept, everywhere))) is None:
@@ -149,7 +147,7 @@ class _Search:
             aim = {**aim, "min_sqnr": max(DEFAULT_MIN_SQNR, wide.score - 3 * _MARGIN_DB)}
         others = tuple(step for step in wide.plan if step != everywhere)
         if (narrow := self._quick.run(others)) and narrow.tallies:
-            widening = Widening(narrow, target.sixteen_bits, can_name_nodes=can_name_nodes)
+            widening = Widening(narrow, target.sixteen_bits, can_name_nodes=target.can_name_nodes())
             if fewest := self._fewest(narrow, widening, _with_margin(aim, wide)):
                 yield fewest
         yield wide

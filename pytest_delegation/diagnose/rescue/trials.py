@@ -1,13 +1,19 @@
 """Try a plan: cheaply on the quantized PyTorch model, or as a variant for the whole check."""
 
 import copy
+import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from ...accuracy.measure import measure, measured_values
 from ...accuracy.metric import with_metric
@@ -17,7 +23,7 @@ from ...findings import Accuracy, Findings, OutputAccuracy
 from ...graphs.exported import called_op, is_dequantize, short_name
 from ...graphs.run import ModuleProgram, Program
 from ...isolation.blame import call_out
-from ...model import ModelUnderTest, copy_of_quantizer
+from ...model import ModelUnderTest
 from ...pipeline.export import export
 from ...pipeline.files import NO_FILES
 from ...pipeline.own_function import call_own_function
@@ -104,7 +110,7 @@ class QuickTrials:
             else quantizer_of(model, target, spec)
         )
         # The user's function may return the same quantizer each time.
-        return call_out(code.call, copy_of_quantizer(own), model.calibration_arguments())
+        return call_out(code.call, _copy_of_quantizer(own), model.calibration_arguments())
 
     def variant(self, plan: Plan) -> ModelUnderTest:
         """The user's model with the plan's code in its recipe."""
@@ -115,8 +121,6 @@ class QuickTrials:
             return replace(model, recipe=replace(recipe, quantizer=partial(self.quantizer, plan)))
 
         def lower_mended(*args: Any, **kwargs: Any) -> Any:
-            from ...pipeline.watch import quantizer_changed
-
             samples = self.model.calibration_arguments()
             with quantizer_changed(lambda quantizer: call_out(code.call, quantizer, samples)):
                 return call_out(lower, *args, **kwargs)
@@ -146,3 +150,36 @@ class QuickTrials:
             scored = with_metric(Findings(accuracy=accuracy), quantized, model, root)
             accuracy = scored.accuracy or accuracy
         return Trial(plan, accuracy, rounded, tallies, before.floors)
+
+
+def _copy_of_quantizer(quantizer: Any) -> Any:
+    """One that was used before still holds that graph's nodes, which cannot be copied."""
+    with patch.object(Node, "__deepcopy__", lambda node, memo: node, create=True):
+        return call_out(copy.deepcopy, quantizer)
+
+
+_QUANTIZER_METHODS = (
+    "transform_for_annotation",
+    "annotate",
+    "validate",
+    "prepare_obs_or_fq_callback",
+)
+
+
+@contextmanager
+def quantizer_changed(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Have the first `prepare_pt2e` work with `change(quantizer)`, on a copy of its quantizer."""
+    pt2e = import_module("torchao.quantization.pt2e.quantize_pt2e")
+    fuse, waiting = pt2e._fuse_conv_bn_, [change]
+
+    def change_and_fuse(module: GraphModule) -> Any:
+        if waiting:
+            # This is the last that `prepare_pt2e` does before it turns to its quantizer.
+            own = sys._getframe(1).f_locals["quantizer"]
+            changed = waiting.pop()(_copy_of_quantizer(own))
+            for name in _QUANTIZER_METHODS:
+                patches.enter_context(patch.object(own, name, getattr(changed, name)))
+        return call_out(fuse, module)
+
+    with ExitStack() as patches, patch.object(pt2e, "_fuse_conv_bn_", change_and_fuse):
+        yield

@@ -86,11 +86,17 @@ def _ops_around(group: Iterable[Layer]) -> frozenset[Node]:
     return frozenset(ops)
 
 
+def widen_all(config: tuple[str, str]) -> Step:
+    """`config` is an import, and code for the config with 16 bits."""
+    needed, code = config
+    return Step("16 bits everywhere", f"quantizer.set_global({code})", (needed,), widens=True)
+
+
 class Widening:
-    """Writes the steps that give ops 16 bits. `config` is an import, and code for the config."""
+    """Writes the steps that give some ops 16 bits. `config` is as for `widen_all`."""
 
     def __init__(self, trial: Trial, config: tuple[str, str], *, can_name_nodes: bool) -> None:
-        self._import, self._config = config
+        self._config = config
         self._can_name_nodes = can_name_nodes
         around = _ops_around(rounded_layers(trial.program).values())
         self._ops = [op for op in trial.program.graph.nodes if op in around]
@@ -100,15 +106,12 @@ class Widening:
             for path in _paths(op):
                 self._inside.setdefault(path, set()).add(op)
 
-    def everywhere(self) -> Step:
-        return self._step("everywhere", [f"quantizer.set_global({self._config})"])
-
     def only(self, chosen: Iterable[Tensors]) -> Step:
         ops = {op for tensors in chosen for op in tensors.ops}
         for op in [op for op in ops if _paths(op) and self._takes_its_module(op)]:
             ops |= self._inside[_paths(op)[-1]]
         if ops.issuperset(self._ops):
-            return self.everywhere()
+            return widen_all(self._config)
         modules: dict[str, None] = {}
         nodes = []
         for op in (op for op in self._ops if op in ops and op.op != "placeholder"):
@@ -116,7 +119,8 @@ class Widening:
                 modules[path] = None
             elif self._can_name_nodes:
                 nodes.append(op.name)
-        lines = [f"wide = {self._config}"]
+        needed, code = self._config
+        lines = [f"wide = {code}"]
         lines += [*_for_each("set_module_name", list(modules)), *_for_each("set_node_name", nodes)]
         names = [*map(module_name, modules), *nodes]
         if len(names) > _MOST_NAMED:
@@ -124,10 +128,7 @@ class Widening:
         if any(op.op == "placeholder" for op in ops):
             lines.append("quantizer.set_io(wide)")
             names.insert(0, "the inputs and outputs")
-        return self._step(f"for {', '.join(names)}", lines)
-
-    def _step(self, where: str, lines: Sequence[str]) -> Step:
-        return Step(f"16 bits {where}", "\n".join(lines), (self._import,), widens=True)
+        return Step(f"16 bits for {', '.join(names)}", "\n".join(lines), (needed,), widens=True)
 
     def _takes_its_module(self, op: Node) -> bool:
         """A module's name outlasts more edits than a node's, so a layer of torch goes whole."""

@@ -42,7 +42,7 @@ def check(
     calibration: Any = None,
     evaluation: Any = None,
     metric: Callable[[Any], Any] | None = None,
-    quantizer: Callable[[Any], Any] | None = None,
+    quantizer: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     quantize: bool = True,
     quantized_io: bool = False,
     transform_passes: Sequence[Any] | None = None,
@@ -50,13 +50,16 @@ def check(
     lower: Callable[..., Any] | None = None,
     dynamic_shapes: Any = None,
     program: Any = None,
+    state: Mapping[Any, Any] | None = None,
+    methods: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Result]:
     """Quantize, export, lower and run the model, and return a `Result` per target and layout.
 
     `options` are the keys of the marker, of which `target` is required, and `fixes`, `shrink`,
     `timeout`, `fvp` and `fvp_runner`. With `program`, that finished program is judged in the place
-    of one that the check would lower, and is held against the model.
+    of one that the check would lower, and is held against the model. `state={input: output}`
+    names the outputs that are fed back, and `methods={name: inputs}` takes the place of `inputs`.
 
     A model that fails raises nothing, so look at each result's `status`: "delegated" is a pass.
     Its `fixes` are those that were tried, and with `shrink` its `shrunk` names the ops at fault.
@@ -95,6 +98,8 @@ def check(
         lower=lower,
         dynamic_shapes=dynamic_shapes,
         program=program,
+        state=state,
+        methods=methods,
     )
     return list(results)
 

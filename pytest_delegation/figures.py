@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from .findings import LayerCost, op_family
 from .result import Change, Result
+from .wording import of_method
 
 Unit = Literal["count", "bytes", "cycles", "milliseconds", "decibels", "share", "score"]
 # Further digits differ from one CPU to the next.
@@ -118,6 +119,8 @@ class Figures:
     # These say how much data `agreement` and `sqnr_db` were measured on.
     samples: int | None = None
     sqnr_values: int | None = None
+    # Only a program with several methods has this. `cycles` is their sum.
+    method_cycles: dict[str, int] | None = None
     layers: dict[str, LayerFigures] = field(default_factory=dict)
 
     @property
@@ -173,6 +176,7 @@ def figures_of(result: Result) -> Figures:
         metric=_rounded(accuracy.metric_quantized) if accuracy else None,
         samples=accuracy.samples if accuracy else None,
         sqnr_values=worst.values if worst else None,
+        method_cycles={m.name: m.cycles for m in result.methods if m.cycles} or None,
         layers=_by_name(result.layers),
     )
 
@@ -215,6 +219,15 @@ def shown(key: str, value: float) -> str:
         "milliseconds": f"{float(f'{value:.4g}'):,g}",
     }
     return formats.get(FIGURES[key].unit, f"{value:,.0f}")
+
+
+def label_of(change: Change) -> str:
+    return of_method(FIGURES[change.figure].label, change.method)
+
+
+def figure_named(key: str) -> Figure:
+    """`key` is that of a `Change`."""
+    return FIGURES[key.partition(" ")[0]]
 
 
 def delta(change: Change) -> str:

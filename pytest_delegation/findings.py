@@ -1,7 +1,8 @@
 """What the stages found out about a program. These records hold no graphs or tensors."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from .wording import module_name
 
@@ -19,9 +20,18 @@ QUANTIZE_OPS = ("quantized_decomposed.quantize_", "cortex_m.quantize_per_")
 DEQUANTIZE_OPS = ("quantized_decomposed.dequantize_", "cortex_m.dequantize_per_")
 
 
+# The part of an output that is its values in the last calls of a run with state.
+LATE_STEPS = "late steps"
+
+
 def op_family(op: str) -> str:
     """An op's name without its overload: `aten.mean` for `aten.mean.dim` and `aten::mean.out`."""
     return ".".join(op.replace("::", ".").split(".")[:2])
+
+
+def main_method(names: Iterable[str]) -> str:
+    """The method whose inputs and outputs stand for the program's: `forward`, or else the first."""
+    return min(names, key=lambda name: name != "forward")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +92,16 @@ class StageError:
     source_line: str | None = None
     # It says nothing about the model, as after a time-out. `xfail` does not excuse it.
     inconclusive: bool = False
+    # In a program with several methods, the one that failed, if that is known.
+    method: str | None = None
 
 
 class TransientError(StageError):
     """A crash, a time-out or the like. A second try might end otherwise, so it is never cached."""
+
+
+def _output_name(position: int, buffer: str | None) -> str:
+    return f"the buffer {buffer}" if buffer else f"output {position}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +123,12 @@ class Comparison:
     channels_off: tuple[int, ...]
     # Every layer agreed on this sample, so the difference is rounding that has added up.
     covered_by_layers: bool = False
+    # The buffer of which this is the next value, if it is none of the method's own outputs.
+    buffer: str | None = None
+
+    @property
+    def name(self) -> str:
+        return _output_name(self.output, self.buffer)
 
     @property
     def is_fault(self) -> bool:
@@ -164,6 +186,8 @@ class ProgramRun:
     simulator_agrees: bool | None = None
     # How many test vectors of a `.bpte` were compared.
     vectors: int = 0
+    # In a program with several methods, the one whose commands are wrong.
+    method: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +207,8 @@ class AgainstModel:
     # How far any output is from the model quantized anew. The user's `tolerance` limits this.
     max_steps: float | None = None
     tolerance: float | None = None
+    # In a program with several methods, the one that this is of.
+    method: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -273,10 +299,12 @@ class OutputAccuracy:
     collapsed_to: str | None = None
     # The float output has itself vanished, or the only input is a constant.
     proves_little: bool = False
+    # The buffer of which this is the next value, if it is none of the method's own outputs.
+    buffer: str | None = None
 
     @property
     def name(self) -> str:
-        return f"output {self.output}, {self.part}" if self.part else f"output {self.output}"
+        return ", ".join(filter(None, (_output_name(self.output, self.buffer), self.part)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,6 +333,8 @@ class Accuracy:
     # The least exact activation of each module and source line, in the order of the graph.
     layers: tuple[LayerLoss, ...] = ()
     calibration_problem: str | None = None
+    # In a program with several methods, the one that this is of.
+    method: str | None = None
 
     @property
     def charted_layers(self) -> list[LayerLoss]:
@@ -378,6 +408,63 @@ class ProgramTensor:
     scale: float | None = None
     zero_point: int | None = None
 
+    @property
+    def order_in_memory(self) -> tuple[int, ...]:
+        """The dim order, less the dims of size 1, whose place changes no byte."""
+        return tuple(dim for dim in self.dim_order if self.shape[dim] != 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedBack:
+    """An output that the firmware copies to an input of the next call."""
+
+    method: str | None = None
+    input: int
+    output: int
+    # The data shows it, and `state` was not given.
+    inferred: bool = False
+    # The input and the output as the `.pte` states them.
+    takes: ProgramTensor | None = None
+    returns: ProgramTensor | None = None
+
+    @property
+    def changes_scale(self) -> bool:
+        if self.takes is None or self.returns is None:
+            return False
+        one, other = ((t.dtype, t.scale, t.zero_point) for t in (self.takes, self.returns))
+        return one != other and bool(self.takes.scale or self.returns.scale)
+
+    @property
+    def changes_order(self) -> bool:
+        """A layout applies to an input that is not named as state, so its order shows nothing."""
+        if self.takes is None or self.returns is None or self.inferred:
+            return False
+        return self.takes.order_in_memory != self.returns.order_in_memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnsharedBuffer:
+    """A buffer that a method does not share with the others, as it does in the model."""
+
+    buffer: str
+    method: str
+    # The method has a constant in its place. Otherwise it has a copy of its own.
+    is_constant: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """One of several methods of a program."""
+
+    name: str
+    delegates: int
+    cycles: int | None = None
+    program_inputs: tuple[ProgramTensor | None, ...] = ()
+    program_outputs: tuple[ProgramTensor | None, ...] = ()
+    numerics: Numerics | None = None
+    accuracy: Accuracy | None = None
+    against_model: AgainstModel | None = None
+
 
 @dataclass(frozen=True, kw_only=True)
 class GraphNode:
@@ -410,6 +497,11 @@ class Facts:
     memory: Memory | None = None
     lost_buffer_updates: tuple[str, ...] = ()
     lost_initial_values: tuple[str, ...] = ()
+    unshared_buffers: tuple[UnsharedBuffer, ...] = ()
+    state: tuple[FedBack, ...] = ()
+    # Empty for a program that has only `forward`. The fields above are of the whole program, or
+    # of the method that fares worst.
+    methods: tuple[Method, ...] = ()
     warnings: tuple[str, ...] = ()
     program_inputs: tuple[ProgramTensor | None, ...] = ()
     program_outputs: tuple[ProgramTensor | None, ...] = ()
@@ -470,6 +562,31 @@ class Facts:
     def is_of_another_model(self) -> bool:
         return self.against_model is not None and not self.against_model.matches
 
+    @property
+    def spoilt_state(self) -> list[FedBack]:
+        """The state whose bytes mean something else as an input than they did as an output."""
+        return [each for each in self.state if each.changes_scale or each.changes_order]
+
+    @property
+    def loses_state(self) -> bool:
+        lost = self.lost_buffer_updates or self.lost_initial_values or self.unshared_buffers
+        return bool(lost or self.spoilt_state)
+
+    @property
+    def accuracies(self) -> list[Accuracy]:
+        """That of each method, the worst first. Only the first has the user's metric."""
+        worst = self.accuracy
+        others = (method.accuracy for method in self.methods)
+        return [worst, *(a for a in others if a and a.method != worst.method)] if worst else []
+
+    def interface_of(self, method: str) -> "Method | Self":
+        """What has the method's `program_inputs` and `program_outputs`."""
+        return next((each for each in self.methods if each.name == method), self)
+
+    def with_method(self, name: str, **fields: Any) -> Self:
+        methods = (replace(each, **fields) if each.name == name else each for each in self.methods)
+        return replace(self, methods=tuple(methods))
+
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=(*self.warnings, *warnings))
 
@@ -478,5 +595,5 @@ class Facts:
 class Findings(Facts):
     """What the stages measured, before any of the user's limits is applied. This is cached."""
 
-    # The verdict turns it into `numerics`, under the user's tolerance.
-    measurement: Measurement | None = None
+    # By method. The verdict turns them into `numerics`, under the user's tolerance.
+    measurements: dict[str, Measurement] = field(default_factory=dict, hash=False)

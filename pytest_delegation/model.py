@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,18 +15,23 @@ from torch.fx import GraphModule
 from .backends.target import Lowered, Target
 from .case import Case
 from .errors import DelegationSetupError
+from .graphs.method import MethodOf
 from .graphs.run import Program
 from .inputs.data import spread
 from .inputs.dynamic import DynamicDims
 from .inputs.example import Inputs
+from .inputs.state import State
 from .numerics.quantization import Originals
 from .recipe import Recipe
+from .result import ExampleTensor
 from .runtime.calls import Finished
+from .wording import of_method
 
 Changed = TypeVar("Changed")
 
 _MOST_COMPARED = 8
 _MOST_JUDGED = 32
+_STEPS_WITHOUT_DATA = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class JudgedData:
     samples: Iterable[Inputs]
     # How many rows of the last sample only fill up its batch.
     filler_rows: int = 0
+    # The numbers of the samples that come late in a run with state.
+    late: frozenset[int] = frozenset()
 
     def with_real_rows(self) -> Iterator[tuple[Inputs, int]]:
         last = sum(1 for _ in self.samples) - 1
@@ -50,8 +57,8 @@ class JudgedData:
 
 
 @dataclass(frozen=True)
-class OwnLowering:
-    """What the user's `lower` function did with its copy of the model."""
+class OwnMethod:
+    """How the user's `lower` function quantized one method."""
 
     # The program that it gave to ExecuTorch, as that was then.
     source: Program
@@ -59,6 +66,13 @@ class OwnLowering:
     # The quantizer that it calibrated with, and the module that came of that.
     quantizer: Any
     converted: GraphModule | None
+
+
+@dataclass(frozen=True)
+class OwnLowering:
+    """What the user's `lower` function did with its copy of the model."""
+
+    methods: Mapping[str, OwnMethod]
     files: Mapping[str, bytes]
     lowered: Lowered
 
@@ -85,6 +99,34 @@ class ModelUnderTest:
     program: Finished | None = None
     # It is set once the user's `lower` has been called.
     own_lowering: OwnLowering | None = None
+    # The outputs that are fed back. None if the user has not said, and the data shows none.
+    state: State | None = None
+    state_is_inferred: bool = False
+    # With `methods=`, each is a model of its own, with its own example, data and quantizer.
+    methods: Mapping[str, ModelUnderTest] = field(default_factory=dict)
+    # The name of this one, if it is among them.
+    method: str | None = None
+
+    @property
+    def by_method(self) -> Mapping[str, ModelUnderTest]:
+        """By the name that each has in the `.pte`. Without `methods=`, this is the only one."""
+        return self.methods or {self.method or "forward": self}
+
+    @property
+    def users_module(self) -> nn.Module:
+        return self.module.whole if isinstance(self.module, MethodOf) else self.module
+
+    @property
+    def buffer_names(self) -> list[str]:
+        return [name for name, _ in self.users_module.named_buffers()]
+
+    def with_each(self, change: Callable[[ModelUnderTest], ModelUnderTest]) -> ModelUnderTest:
+        """The same model, with `change` applied to it and to each of its methods."""
+        return replace(change(self), methods={n: change(m) for n, m in self.methods.items()})
+
+    def with_methods(self, methods: Mapping[str, ModelUnderTest]) -> ModelUnderTest:
+        """The same model with another `by_method`."""
+        return replace(self, methods=methods) if self.methods else next(iter(methods.values()))
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> ModelUnderTest:
         """The same model, with `change` applied to the example and to each sample."""
@@ -96,7 +138,17 @@ class ModelUnderTest:
         return replace(self, example=example, calibration=calibration, evaluation=evaluation)
 
     def in_layout(self, layout: str) -> ModelUnderTest:
-        return self.with_inputs(lambda inputs: inputs.in_layout(layout))
+        """A state keeps its layout, since it comes from the program and not from a sensor."""
+
+        def laid_out(model: ModelUnderTest) -> ModelUnderTest:
+            kept = () if model.state_is_inferred else model.state or ()
+            return model.with_inputs(lambda inputs: inputs.in_layout(layout, but=kept))
+
+        return self.with_each(laid_out)
+
+    def described_in(self, layout: str) -> tuple[ExampleTensor, ...]:
+        methods = self.in_layout(layout).by_method.values()
+        return tuple(tensor for each in methods for tensor in each.example.describe())
 
     def for_case(self, case: Case) -> ModelUnderTest:
         """The model in the case's layout, and without what the case's target cannot do."""
@@ -104,11 +156,15 @@ class ModelUnderTest:
 
     def on(self, target: Target) -> ModelUnderTest:
         """The model without quantizing or dynamic shapes, if the target has no use for them."""
-        recipe = self.recipe
-        if not (target.traits.has_quantizer or recipe.quantizer or recipe.lower):
-            recipe = replace(recipe, quantize=False)
-        dims = self.dynamic_dims if target.traits.takes_dynamic_shapes else ()
-        return replace(self, recipe=recipe, dynamic_dims=dims)
+
+        def suited(model: ModelUnderTest) -> ModelUnderTest:
+            recipe = model.recipe
+            if not (target.traits.has_quantizer or recipe.quantizer or recipe.lower):
+                recipe = replace(recipe, quantize=False)
+            dims = model.dynamic_dims if target.traits.takes_dynamic_shapes else ()
+            return replace(model, recipe=recipe, dynamic_dims=dims)
+
+        return self.with_each(suited)
 
     @property
     def accuracy_arguments(self) -> list[str]:
@@ -117,7 +173,8 @@ class ModelUnderTest:
         return [name for name, value in given.items() if value is not None]
 
     def measures_accuracy(self, case: Case) -> bool:
-        is_asked_for = bool(case.accuracy_limits or self.accuracy_arguments)
+        models = (self, *self.methods.values())
+        is_asked_for = bool(case.accuracy_limits) or any(m.accuracy_arguments for m in models)
         return case.options.numerics != "off" or is_asked_for
 
     def at_one_size(self) -> ModelUnderTest:
@@ -142,7 +199,7 @@ class ModelUnderTest:
                 samples[f"{role} sample {number}" if number else f"the first {role} sample"] = (
                     sample
                 )
-        return samples
+        return {of_method(name, self.method): sample for name, sample in samples.items()}
 
     def judged_data(self) -> JudgedData:
         if self.evaluation is not None:
@@ -151,6 +208,18 @@ class ModelUnderTest:
             samples = [sample for _, sample in spread(self.calibration, _MOST_JUDGED)]
             return JudgedData("calibration", samples)
         return JudgedData("example", [self.example])
+
+    def judged_in_order(self) -> JudgedData:
+        """For a model with state, in which each call depends on those before it."""
+        if self.evaluation is not None:
+            return self.judged_data()
+        if self.calibration is not None:
+            return JudgedData("calibration", self.calibration)
+        return JudgedData("example", self.example_steps())
+
+    def example_steps(self) -> list[Inputs]:
+        """A run of a model with state, for lack of data. A `reset` is called only once."""
+        return [self.example] * (_STEPS_WITHOUT_DATA if self.example.tensors else 1)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
-"""What the export and quantize stages hand on to the later ones."""
+"""What the first stages hand on to the later ones."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from .findings import Findings
+from .findings import Findings, StageError
 from .graphs.run import Program
+from .graphs.turns import Buffers, Opened, Turns
+from .model import ModelUnderTest
+from .numerics.expected import Expected, Leaves
 from .numerics.quantization import Originals
 from .placement.reasons import ModeBlocks
 
@@ -17,10 +21,17 @@ class Exported:
     # False if the recipe says so, or the model is quantized already.
     needs_quantizing: bool
     ends_up_quantized: bool
+    # It is one of several methods, and only fills or copies tensors.
+    computes_nothing: bool = False
     # The blocks under `no_grad` or `autocast`, whose ops the quantizer will leave in float.
     mode_blocks: ModeBlocks
     # So far there are only warnings.
     findings: Findings
+
+
+def findings_of(methods: Iterable[Exported]) -> Findings:
+    warnings = (warning for each in methods for warning in each.findings.warnings)
+    return Findings(warnings=tuple(dict.fromkeys(warnings)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +53,68 @@ class Quantized:
     def reference(self) -> Program | None:
         """What the accuracy is measured against."""
         return self.float_program or self.unrounded
+
+    @property
+    def as_exported(self) -> Program:
+        return self.float_program or self.runnable
+
+
+@dataclass(frozen=True)
+class OpenMethod:
+    """A method whose programs take and return their buffers, after their own inputs and outputs."""
+
+    quantized: Quantized
+    # The buffers that it takes, with the values that they start with.
+    used: Buffers
+    # Those that it returns, by their positions among the outputs.
+    updated: Mapping[int, str]
+
+
+def opened_methods(
+    quantized: Mapping[str, Quantized], model: ModelUnderTest
+) -> dict[str, OpenMethod] | None:
+    """None unless the model has `methods`, and one of them updates a buffer."""
+    return open_buffers(quantized, model) if model.methods else None
+
+
+def open_buffers(
+    quantized: Mapping[str, Quantized], model: ModelUnderTest
+) -> dict[str, OpenMethod] | None:
+    """None if no buffer is updated."""
+    names = model.buffer_names
+    turns = Turns.of({name: each.as_exported for name, each in quantized.items()}, names)
+
+    def opened(method: str, own: Quantized) -> OpenMethod:
+        used = {name: turns.buffers[name] for name in turns.used_by(method)}
+        updated = turns.updated_by(method)
+        programs: dict[str, Any] = {
+            key: Opened(program, used, updated, names)
+            for key, program in vars(own).items()
+            if isinstance(program, Program)
+        }
+        positions = dict(enumerate(updated, len(own.runnable.outputs)))
+        return OpenMethod(replace(own, **programs), used, positions)
+
+    return {name: opened(name, each) for name, each in quantized.items()} if turns.buffers else None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call of the lowered program."""
+
+    method: str
+    # What a report calls its sample.
+    name: str
+    leaves: Leaves
+
+
+@dataclass(frozen=True)
+class Script:
+    """The calls on which the lowered program is compared, in their order, and what to expect.
+
+    There are none if numerics are off, or if the PyTorch models failed.
+    """
+
+    turns: tuple[Turn, ...] = ()
+    expected: Mapping[str, Expected] = field(default_factory=dict)
+    failure: StageError | None = None

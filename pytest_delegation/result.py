@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal, Self
 
 from .findings import Accuracy, Facts, Place
+from .wording import of_method
 
 
 class Status(StrEnum):
@@ -56,6 +57,7 @@ class Shortfall:
     name: str
     limit: float
     figure: float
+    method: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,8 @@ class Budget:
     name: str
     limit: int | float
     figure: int | float
+    # A budget of time holds for each method. This is the slowest.
+    method: str | None = None
 
     @property
     def excess(self) -> float:
@@ -76,6 +80,13 @@ class Change:
     figure: str
     before: int | float
     after: int | float
+    # The method whose cycles these are, if they are not the whole program's.
+    method: str | None = None
+
+    @property
+    def key(self) -> str:
+        """What `worse` and `better` call it: `cycles`, or `cycles of decode`."""
+        return of_method(self.figure, self.method)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,7 +239,8 @@ def failure_identity(result: Result) -> object:
         (result.wrong_run and result.wrong_run.at_fault, result.compiler_fault),
         result.against_model if result.is_of_another_model else None,
         tuple(budget for budget in result.budgets if budget.excess),
-        tuple(missed.name for missed in result.shortfalls),
-        (result.lost_buffer_updates, result.lost_initial_values),
+        tuple((missed.name, missed.method) for missed in result.shortfalls),
+        (result.lost_buffer_updates, result.lost_initial_values, result.unshared_buffers),
+        tuple((s.method, s.input, s.changes_scale, s.changes_order) for s in result.spoilt_state),
         against and (against.command, against.worse),
     )

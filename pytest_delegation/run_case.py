@@ -23,14 +23,13 @@ from .isolation.output import muted
 from .model import ModelUnderTest
 from .options import Options
 from .pipeline.compare import compare, expected_outputs
-from .pipeline.eager import run_eagerly
-from .pipeline.export import export
+from .pipeline.export import export_methods
 from .pipeline.files import NO_FILES, StageFiles
 from .pipeline.lower import lower
 from .pipeline.own_function import call_own_function
 from .pipeline.prepare import prepared
 from .pipeline.quantize import quantize
-from .pipeline.run import run
+from .pipeline.run import for_closed_loop, run
 from .pipeline.serialize import serialize
 from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
 from .result import Result
@@ -58,7 +57,7 @@ def run_case(
     A variant is a changed model or case that `diagnose` tries. Its own failure is not diagnosed.
     """
     given, model = model, model.for_case(case)
-    quantized = expected = None
+    quantized = script = closed_loop = None
     # The cache holds no files, so a case whose files are wanted goes through every stage.
     with session.cache_for(model, case, enabled=not files.wants_program) as cache, shortcuts():
         try:
@@ -67,22 +66,23 @@ def run_case(
                 if model.recipe.lower:
                     # The user's own function goes first, since it decides how to export.
                     model = call_own_function(model, case, session, files)
-                run_eagerly(model, session)
-                exported = export(model, case, session, files)
+                # From here on, each stage hands on a dict by method. Most models have only one.
+                exported = export_methods(model, case, session, files)
                 findings = cache.after_export(exported)
             if findings is None:
                 quantized = quantize(exported, model, case, session, files)
-                expected = expected_outputs(quantized, model, case, session)
-                findings = cache.after_quantizing(quantized, expected)
+                script = expected_outputs(quantized, model, case, session)
+                findings = cache.after_quantizing(quantized, script)
                 if findings is None:
                     lowered = lower(quantized, model, case, session, files)
                     program = serialize(lowered, quantized, model, case, session, files)
-                    outputs = run(program, lowered, quantized, expected, case, session, files)
-                    findings = compare(outputs, quantized, expected, case, session, files)
+                    outputs = run(program, lowered, quantized, script, case, session, files)
+                    findings = compare(outputs, quantized, script, model, case, session, files)
+                    closed_loop = for_closed_loop(program, outputs, quantized, session)
         except StageFailure as failure:
             findings = failure.findings
-        if quantized and expected and not expected.failure:
-            findings = with_accuracy(findings, quantized, model, case, session.root)
+        if quantized and script and not script.failure:
+            findings = with_accuracy(findings, quantized, model, case, session.root, closed_loop)
         cache.store(findings)
     if quantized and model.metric is not None:
         # No key covers the user's metric, so it is called on every run.
@@ -163,7 +163,7 @@ def _with_bundle(
             assert files.program is not None
             data, ptds = files.program.pte, files.program.ptds
             program = Finished("model.pte", data, open_file(data, ptds), ptds)
-        example = model.example.leaves
+        example = {name: each.example.leaves for name, each in model.by_method.items()}
         return with_bundle(result, bundles, program, case.target, session.child, example)
 
 

@@ -1,9 +1,12 @@
 """The story of a case that comes with its finished program, which is held against the model."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
-from .accuracy.measure import accuracy_of_program, as_of_converted
+from .accuracy.closed_loop import FileCall
+from .accuracy.measure import with_accuracy_of_program
 from .accuracy.metric import with_metric
 from .accuracy.same_model import SameModel, Subject
 from .backends.on_host import HostProgram
@@ -11,14 +14,19 @@ from .backends.target import HasSimulator
 from .case import Case
 from .errors import StageFailure, ToolError
 from .findings import AgainstModel, Findings, TransientError
+from .graphs.run import Program
 from .model import ModelUnderTest
-from .numerics.expected import fixed_shapes_assumed
+from .numerics.expected import Leaves, fixed_shapes_assumed
 from .numerics.program_run import first_difference
 from .pipeline.as_model import NotTheSame, ProgramAsModel
 from .pipeline.files import StageFiles
 from .pipeline.finished import findings_of
+from .pipeline.sharing import shared_buffers, unshared_buffers
 from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
+from .pipeline.state import with_fed_back
 from .pipeline.twin import (
+    after_calls,
+    calls_before,
     other_twin,
     quantized_anew,
     telling_samples,
@@ -78,47 +86,100 @@ def _findings(model: ModelUnderTest, case: Case, session: Session) -> Findings:
 def _against_the_model(
     findings: Findings, model: ModelUnderTest, case: Case, session: Session
 ) -> Findings:
-    program = model.program
+    program, methods = model.program, model.by_method
     assert program is not None
-    for_twin = with_varied_data(model)
+    for_twin = model.with_methods({name: with_varied_data(each) for name, each in methods.items()})
     quantized = quantized_anew(for_twin, case, session)
-    twin = quantized.runnable
-    with errors_blamed_on("numerics", session.root), fixed_shapes_assumed(twin):
-        try:
-            outputs = twin.values_of(model.example.leaves, twin.outputs)
-            host = HostProgram(program, session.child)
-            as_model = ProgramAsModel(program, host, model.example.leaves, outputs)
-            subject = Subject(program.name, as_model.first_call, as_model.takes, as_model.returns)
-            verdict = _is_it_this_model(subject, quantized, for_twin, case, session)
-        except NotTheSame as difference:
-            verdict = AgainstModel(program=program.name, matches=False, problem=str(difference))
-        findings = replace(findings, against_model=verdict)
-        if verdict.problem:
-            return findings
+    twins = {name: each.runnable for name, each in quantized.items()}
+    with errors_blamed_on("numerics", session.root), fixed_shapes_assumed(*twins.values()):
+        host, as_model = HostProgram(program, session.child), {}
+        for name, each in methods.items():
+            outputs = twins[name].values_of(each.example.leaves, twins[name].outputs)
+            try:
+                as_model[name] = ProgramAsModel(program, host, name, each.example.leaves, outputs)
+            except NotTheSame as difference:
+                verdict = AgainstModel(
+                    program=program.name, matches=False, problem=str(difference), method=each.method
+                )
+                return replace(findings, against_model=verdict)
+
+        def call(method: str, leaves: Sequence[Any]) -> list[Any]:
+            return as_model[method].next_call(leaves)
+
+        names = model.buffer_names
+        shared = shared_buffers({name: each.as_exported for name, each in quantized.items()}, names)
+        if unshared := unshared_buffers(program.file.program, shared, names):
+            return replace(findings, unshared_buffers=unshared)
+        findings = with_fed_back(findings, model, twins)
+        per_tensor = cache(partial(other_twin, for_twin, case, session))
+        for name, each in methods.items():
+            calls = calls_before(name, for_twin) if shared else []
+            first_call = partial(_first_call, host, call, calls, name)
+            subject = Subject(
+                program.name, first_call, as_model[name].takes, as_model[name].returns
+            )
+            twin = _Twin(name, calls, for_twin, quantized, per_tensor)
+            verdict = replace(_is_it_this_model(subject, twin, case, session), method=each.method)
+            findings = findings.with_method(name, against_model=verdict)
+            if findings.against_model is None or findings.against_model.matches:
+                findings = replace(findings, against_model=verdict)
         if case.options.numerics == "fvp":
-            findings = _with_simulator(findings, as_model, host, model, case, session)
-        if quantized.reference is None:
-            quantized = replace(quantized, float_program=twin)
-        accuracy = accuracy_of_program(quantized.reference or twin, as_model.first_call, model)
-        if quantized.unrounded:
-            accuracy = as_of_converted(accuracy, twin, model)
-    findings = replace(findings, accuracy=accuracy)
+            findings = _with_simulator(findings, as_model["forward"], host, model, case, session)
+        quantized = {
+            name: each if each.reference else replace(each, float_program=each.runnable)
+            for name, each in quantized.items()
+        }
+        host.reset()
+        findings = with_accuracy_of_program(findings, quantized, model, call, host.reset)
     if model.metric is None:
         return findings
-    as_model.reset()
-    return with_metric(findings, quantized, model, session.root, as_model.next_call)
+    host.reset()
+    return with_metric(findings, quantized, model, session.root, call)
 
 
-def _is_it_this_model(
-    subject: Subject, quantized: Quantized, model: ModelUnderTest, case: Case, session: Session
-) -> AgainstModel:
-    float_program, twin = quantized.float_program, quantized.runnable
-    per_tensor = cache(partial(other_twin, model, case, session))
-    verdict = SameModel(subject, float_program, twin, telling_samples(model)).verdict([per_tensor])
-    if verdict.matches and (probed := with_probes(model, twin)):
-        wider = quantized_anew(probed, case, session).runnable
+def _first_call(
+    host: HostProgram, call: FileCall, before: Sequence[tuple[str, Leaves]], *own: Any
+) -> list[Any]:
+    host.reset()
+    for each in before:
+        call(*each)
+    return call(*own)
+
+
+@dataclass(frozen=True)
+class _Twin:
+    """One method of the model quantized anew, which is called after `calls` of the others."""
+
+    method: str
+    calls: Sequence[tuple[str, Leaves]]
+    model: ModelUnderTest
+    quantized: Mapping[str, Quantized]
+    # The same with one scale for each weight tensor, if the program may have been made so.
+    per_tensor: Callable[[], Mapping[str, Quantized] | None]
+
+    def program_in(self, quantized: Mapping[str, Quantized]) -> Program:
+        programs = {name: each.runnable for name, each in quantized.items()}
+        return after_calls(self.calls, self.method, programs, self.model)
+
+    def in_float(self) -> Program | None:
+        programs = {name: each.as_exported for name, each in self.quantized.items()}
+        has_float = self.quantized[self.method].float_program is not None
+        return after_calls(self.calls, self.method, programs, self.model) if has_float else None
+
+    def other(self) -> Program | None:
+        quantized = self.per_tensor()
+        return self.program_in(quantized) if quantized else None
+
+
+def _is_it_this_model(subject: Subject, twin: _Twin, case: Case, session: Session) -> AgainstModel:
+    float_program, rounded = twin.in_float(), twin.program_in(twin.quantized)
+    own = twin.model.by_method[twin.method]
+    verdict = SameModel(subject, float_program, rounded, telling_samples(own)).verdict([twin.other])
+    if verdict.matches and (probed := with_probes(own, rounded)):
+        model = twin.model.with_methods({**twin.model.by_method, twin.method: probed})
+        wider = twin.program_in(quantized_anew(model, case, session))
         same = SameModel(subject, float_program, wider, telling_samples(probed))
-        if not (on_probes := same.verdict([lambda: twin, per_tensor])).matches:
+        if not (on_probes := same.verdict([lambda: rounded, twin.other])).matches:
             return replace(on_probes, max_steps=verdict.max_steps)
     return verdict
 

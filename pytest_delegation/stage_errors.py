@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from .errors import DelegationSetupError, StageFailure, ToolError
@@ -37,6 +38,18 @@ def errors_blamed_on(
         raise
     except (Exception, SystemExit) as error:
         raise StageFailure(_described(stage, error, root), so_far) from error
+
+
+@contextmanager
+def method_named(method: str | None) -> Iterator[None]:
+    """Say which of a program's methods a failure inside is of."""
+    try:
+        yield
+    except StageFailure as failure:
+        if method is None:
+            raise
+        named = StageFailure(replace(failure.error, method=method), failure.findings)
+        raise named from failure.__cause__
 
 
 def _described(stage: Stage, error: BaseException, root: Path) -> StageError:

@@ -14,6 +14,7 @@ from .findings import CpuOp, Facts, Findings, op_family
 from .numerics.tolerance import with_numerics
 from .options import Options
 from .result import Budget, Result, Shortfall, Status
+from .wording import in_method
 
 if TYPE_CHECKING:
     from .model import ModelUnderTest
@@ -33,12 +34,12 @@ def judge_case(findings: Findings, model: ModelUnderTest, case: Case) -> Result:
     if model.dynamic_dims and not target.traits.takes_dynamic_shapes:
         findings = findings.with_warnings(_MADE_STATIC.format(target.id))
     if findings.accuracy:
-        require_measured(findings.accuracy, options.accuracy_limits)
+        require_measured(findings.accuracies, options.accuracy_limits)
     result = replace(
         judge(findings, options, target=target.id, device=target.traits.device),
         layout=case.layout,
         model=model.name,
-        inputs=model.example.in_layout(case.layout).describe(),
+        inputs=model.described_in(case.layout),
         best_layout=target.traits.best_layout,
     )
     require_measured_budgets(result, options.budgets)
@@ -54,11 +55,11 @@ def judge(findings: Findings, options: Options, *, target: str, device: str) -> 
         findings = replace(findings, error=None).with_warnings(warning)
     budgets = measured_budgets(findings, options.budgets)
     missed: tuple[Shortfall, ...] = ()
-    if accuracy := findings.accuracy:
-        missed = shortfalls(accuracy, options.accuracy_limits)
-        findings = findings.with_warnings(
-            *poor_accuracy_warnings(accuracy, options.accuracy_limits)
-        )
+    for accuracy in findings.accuracies:
+        found = shortfalls(accuracy, options.accuracy_limits)
+        missed += tuple(replace(each, method=accuracy.method) for each in found)
+        warnings = poor_accuracy_warnings(accuracy, options.accuracy_limits)
+        findings = findings.with_warnings(*in_method(accuracy.method, warnings))
     return Result(
         **{each.name: getattr(findings, each.name) for each in fields(Facts)},
         target=target,
@@ -94,10 +95,9 @@ def _status(
         return Status.ERROR
     if _falls_back(findings):
         return Status.FALLBACK
-    lost_state = findings.lost_buffer_updates or findings.lost_initial_values
     has_wrong_numbers = findings.numerics and not findings.numerics.matches
     has_wrong_file = findings.wrong_run or findings.is_of_another_model
-    if findings.device_faults or lost_state or has_wrong_numbers or has_wrong_file:
+    if findings.device_faults or findings.loses_state or has_wrong_numbers or has_wrong_file:
         return Status.MISMATCH
     if missed:
         return Status.DEGRADED

@@ -21,6 +21,15 @@ def module_name(path: str) -> str:
     return f"model{indexed}" if indexed.startswith("[") else indexed[1:]
 
 
+def of_method(text: str, method: str | None) -> str:
+    """`input 0 of decode`. A model that is checked without `methods` has no method to name."""
+    return f"{text} of {method}" if method else text
+
+
+def in_method(method: str | None, sentences: Iterable[str]) -> list[str]:
+    return [f"In the method {method}: {each}" if method else each for each in sentences]
+
+
 def tallied(counts: Mapping[str, int]) -> str:
     """`3 passed, 1 failed`, without what there is none of."""
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

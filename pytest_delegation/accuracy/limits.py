@@ -1,7 +1,7 @@
 """Hold the quantized model's accuracy against its limits."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..errors import DelegationSetupError
 from ..findings import Accuracy, OutputAccuracy
@@ -65,13 +65,14 @@ def _worst(outputs: list[OutputAccuracy], accuracy: Accuracy) -> str:
     return f"{worst.name.capitalize()}: {figure}."
 
 
-def require_measured(accuracy: Accuracy, limits: Mapping[str, float]) -> None:
-    if "min_agreement" in limits and accuracy.agreement is None:
+def require_measured(accuracies: Sequence[Accuracy], limits: Mapping[str, float]) -> None:
+    if "min_agreement" in limits and all(each.agreement is None for each in accuracies):
         raise DelegationSetupError(
             "min_agreement needs a first output with class scores or class numbers, and this "
             "model has none. Use min_sqnr, or metric with max_metric_drop."
         )
-    if limits.get("min_sqnr", DEFAULT_MIN_SQNR) > DEFAULT_MIN_SQNR and not accuracy.outputs:
+    has_floats = any(each.outputs for each in accuracies)
+    if limits.get("min_sqnr", DEFAULT_MIN_SQNR) > DEFAULT_MIN_SQNR and not has_floats:
         raise DelegationSetupError(
             'min_sqnr needs a float output, and this model has none. Set min_sqnr="off", and use '
             "min_agreement, or metric with max_metric_drop."

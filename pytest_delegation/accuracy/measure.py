@@ -1,7 +1,8 @@
 """Hold the quantized model against the float model, on the same data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -13,15 +14,17 @@ from torch.export import ExportedProgram
 
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
-from ..findings import Accuracy, Findings, OutputAccuracy
+from ..findings import LATE_STEPS, Accuracy, FedBack, Findings, OutputAccuracy
 from ..graphs.exported import is_quantized
 from ..graphs.run import Program, Run
 from ..inputs.example import Inputs
 from ..model import JudgedData, ModelUnderTest
-from ..numerics.expected import Leaves, fixed_shapes_assumed, measured_nodes, picks_of, worst_sqnr
+from ..numerics.expected import fixed_shapes_assumed, measured_nodes, worst_sqnr
 from ..numerics.quantization import Quantization
-from ..programs import Quantized
+from ..programs import Quantized, open_buffers
 from ..stage_errors import errors_blamed_on
+from ..wording import in_method
+from .closed_loop import FileCall, as_measured, roll_out
 from .culprits import every_layer, most_harmful
 from .harm import Harm
 from .parts import parts_of
@@ -53,31 +56,141 @@ def require_measurable(model: ModelUnderTest, case: Case, exported: ExportedProg
 
 
 def with_accuracy(
-    findings: Findings, quantized: Quantized, model: ModelUnderTest, case: Case, root: Path
+    findings: Findings,
+    quantized: Mapping[str, Quantized],
+    model: ModelUnderTest,
+    case: Case,
+    root: Path,
+    file: FileCall | None = None,
 ) -> Findings:
-    """Add the accuracy and the warnings about calibration, if they are wanted and not yet there."""
-    reference, program = quantized.reference, quantized.runnable
-    if findings.accuracy or reference is None or not model.measures_accuracy(case):
+    """Add the accuracy and the warnings about calibration, if they are wanted and not yet there.
+
+    A closed loop is run on `file`, if there is one.
+    """
+    judged = [name for name, each in quantized.items() if each.reference]
+    if findings.accuracy or not judged or not model.measures_accuracy(case):
         return findings
+    if findings.unshared_buffers:
+        # The program computes something else than the model, whatever its quantization.
+        return findings
+    found, warnings = {}, []
+    programs = (each.runnable for each in quantized.values())
     try:
-        with errors_blamed_on("numerics", root, findings), fixed_shapes_assumed(program):
-            data = model.judged_data()
-            accuracy, outputs = measure(reference, partial(measured_values, program), data)
-            warnings = []
-            if quantized.unrounded:
-                accuracy = as_of_converted(accuracy, program, model)
-                calibrated = {}
-            else:
-                calibrated = float_spans(model.calibration_samples())
-                on_example = cache(partial(worst_sqnr, reference, program, [model.example.leaves]))
-                warnings = calibration_warnings(calibrated, model.example, on_example)
-            if outputs:
-                tally = outputs[worst_of(outputs)]
-                accuracy = _with_layers(accuracy, quantized, tally, data, calibrated, root)
+        with errors_blamed_on("numerics", root, findings), fixed_shapes_assumed(*programs):
+            for name, subject in subjects(quantized, model, findings.state, file).items():
+                if name in judged:
+                    each = model.by_method[name]
+                    found[name], own = _with_causes(subject, each, root)
+                    warnings += in_method(each.method, own)
     except StageFailure as failure:
         # If lowering has failed too, its error is the more useful one.
         return findings if findings.error else failure.findings
-    return replace(findings, accuracy=accuracy).with_warnings(*warnings)
+    return _with_accuracies(findings, found).with_warnings(*warnings)
+
+
+def with_accuracy_of_program(
+    findings: Findings,
+    quantized: Mapping[str, Quantized],
+    model: ModelUnderTest,
+    file: FileCall,
+    reset: Callable[[], None],
+) -> Findings:
+    """That of a finished program, which shows no layers, and no scores behind an argmax."""
+
+    def first_calls(method: str, subject: Subject) -> Iterator[list[Any]]:
+        for sample in subject.data.samples:
+            reset()
+            yield as_measured(file(method, sample.leaves), subject.quantized.as_exported)
+
+    found = {}
+    for name, subject in subjects(quantized, model, findings.state, file).items():
+        each = model.by_method[name]
+        if not runs_in_order(quantized, model):
+            subject = replace(subject, rounded=first_calls(name, subject))
+        found[name] = subject.measured(each.method)[0]
+        if subject.quantized.unrounded:
+            found[name] = as_of_converted(found[name], subject.quantized.runnable, each)
+    return _with_accuracies(findings, found)
+
+
+def _with_accuracies(findings: Findings, by_method: Mapping[str, Accuracy]) -> Findings:
+    for name, accuracy in by_method.items():
+        findings = findings.with_method(name, accuracy=accuracy)
+
+    def least_sqnr(accuracy: Accuracy) -> float:
+        return min((o.sqnr_db for o in accuracy.outputs if not o.proves_little), default=math.inf)
+
+    return replace(findings, accuracy=min(by_method.values(), key=least_sqnr))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One method, its data, and what it computes from each sample once it is quantized."""
+
+    quantized: Quantized
+    data: JudgedData
+    rounded: Iterable[list[Any]]
+    # The outputs that are the next values of buffers, by position.
+    buffers: Mapping[int, str] = field(default_factory=dict)
+
+    def measured(self, method: str | None) -> tuple[Accuracy, dict[OutputAccuracy, Tally]]:
+        reference = self.quantized.reference or self.quantized.runnable
+        accuracy, tallies = measure(reference, self.rounded, self.data)
+        tallies = {replace(o, buffer=self.buffers.get(o.output)): t for o, t in tallies.items()}
+        return replace(accuracy, outputs=tuple(tallies), method=method), tallies
+
+
+def runs_in_order(quantized: Mapping[str, Quantized], model: ModelUnderTest) -> bool:
+    """Otherwise each sample starts from the model's initial state."""
+    has_buffers = bool(model.methods) and any(each.as_exported.state for each in quantized.values())
+    return has_buffers or any(each.state for each in model.by_method.values())
+
+
+def subjects(
+    quantized: Mapping[str, Quantized],
+    model: ModelUnderTest,
+    state: Sequence[FedBack] = (),
+    file: FileCall | None = None,
+) -> dict[str, Subject]:
+    if not runs_in_order(quantized, model):
+        data = {name: each.judged_data() for name, each in model.by_method.items()}
+        return {
+            n: Subject(q, data[n], _first_calls(q.runnable, data[n])) for n, q in quantized.items()
+        }
+    exact = {name: each.reference or each.runnable for name, each in quantized.items()}
+    rounded = {name: each.runnable for name, each in quantized.items()}
+    runs, opened = roll_out(model, exact, rounded, state, file), open_buffers(quantized, model)
+    return {
+        name: Subject(opened[name].quantized, run.data, run.rounded, opened[name].updated)
+        if opened
+        else Subject(quantized[name], run.data, run.rounded)
+        for name, run in runs.items()
+    }
+
+
+def _first_calls(program: Program, data: JudgedData) -> Iterator[list[Any]]:
+    """The first output, for its top class, and then the values by which each is measured."""
+    nodes = [program.outputs[0], *measured_nodes(program)]
+    return (program.values_of(sample.leaves, nodes) for sample in data.samples)
+
+
+def _with_causes(subject: Subject, model: ModelUnderTest, root: Path) -> tuple[Accuracy, list[str]]:
+    """The accuracy with the layers that lose the most, and the warnings about calibration."""
+    quantized = subject.quantized
+    accuracy, outputs = subject.measured(model.method)
+    warnings, calibrated = [], {}
+    if quantized.float_program is None:
+        accuracy = as_of_converted(accuracy, quantized.runnable, model)
+    else:
+        calibrated = float_spans(model.calibration_samples())
+        buffers = subject.data.sample(0).leaves[len(model.example.leaves) :]
+        programs = quantized.float_program, quantized.runnable
+        on_example = cache(partial(worst_sqnr, *programs, [(*model.example.leaves, *buffers)]))
+        warnings = calibration_warnings(calibrated, model.example, on_example, model.state or ())
+    if outputs:
+        tally = outputs[worst_of(outputs)]
+        accuracy = _with_layers(accuracy, quantized, tally, subject.data, calibrated, root)
+    return accuracy, warnings
 
 
 def worst_of(outputs: Iterable[OutputAccuracy]) -> OutputAccuracy:
@@ -90,7 +203,7 @@ _PLACEHOLDER_SHARE = 1 / 8
 
 def as_of_converted(accuracy: Accuracy, program: Program, model: ModelUnderTest) -> Accuracy:
     """The check does not calibrate such a model, so its example need not be like real data."""
-    pairs = zip(model.example.leaves, map(Quantization.of_input, program.inputs), strict=True)
+    pairs = zip(model.example.leaves, map(Quantization.of_input, program.inputs), strict=False)
     shares = [Span.of(leaf).width / (q.scale * q.steps) for leaf, q in pairs if q]
     outputs = accuracy.outputs
     if accuracy.data == "example" and max(shares, default=1) < _PLACEHOLDER_SHARE:
@@ -137,37 +250,22 @@ def _with_layers(
     )
 
 
-def accuracy_of_program(
-    float_program: Program, first_call: Callable[[Leaves], list[Any]], model: ModelUnderTest
-) -> Accuracy:
-    """That of a finished program, which shows no layers, and no scores behind an argmax."""
-
-    def values(leaves: Leaves) -> list[Any]:
-        outputs = first_call(leaves)
-        pairs = zip(outputs, float_program.outputs, strict=True)
-        return [outputs[0], *(None if picks_of(node) else value for value, node in pairs)]
-
-    return measure(float_program, values, model.judged_data())[0]
-
-
-def measured_values(program: Program, leaves: Leaves) -> list[Any]:
-    """The first output, for its top class, and then the values by which each is measured."""
-    return program.values_of(leaves, [program.outputs[0], *measured_nodes(program)])
-
-
 _SHUFFLES = 4
 
 
 def measure(
-    float_program: Program, rounded_values: Callable[[Leaves], list[Any]], data: JudgedData
+    float_program: Program, rounded_values: Iterable[list[Any]], data: JudgedData
 ) -> tuple[Accuracy, dict[OutputAccuracy, Tally]]:
-    """Run both models on the data. Each sample starts from the model's initial state."""
+    """Run the float model on the data, and hold the values for each sample against it."""
     tallies = list(_tallies(float_program))
     samples = 0
     agreeing: list[float] = []
-    for number, (sample, rows) in enumerate(data.with_real_rows()):
-        exact_first, *exact = measured_values(float_program, sample.leaves)
-        rounded_first, *rounded = rounded_values(sample.leaves)
+    calls = zip(
+        data.with_real_rows(), _first_calls(float_program, data), rounded_values, strict=True
+    )
+    for number, ((sample, rows), (exact_first, *exact), (rounded_first, *rounded)) in enumerate(
+        calls
+    ):
         _add_masks(tallies, float_program, sample, exact)
         batch = sample.batch_size or 1
         samples += rows
@@ -176,6 +274,7 @@ def measure(
             if exact[tally.output].shape == getattr(rounded[tally.output], "shape", None):
                 tally.add(number, exact[tally.output], rounded[tally.output], batch, rows)
         agreeing += _agreement(exact_first, rounded_first, batch)[:rows]
+    tallies += [tally.of_samples(data.late, LATE_STEPS) for tally in tallies if tally.is_whole]
     tallies = [tally for tally in tallies if tally.is_worth_reporting]
     if few := [tally for tally in tallies if tally.has_few_values]:
         typical = _on_like_inputs(float_program, data.sample(0))

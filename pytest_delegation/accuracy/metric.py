@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import Signature
@@ -15,7 +15,8 @@ from torch.fx import GraphModule
 
 from ..errors import DelegationSetupError, StageFailure
 from ..findings import Findings
-from ..graphs.run import Program, Run
+from ..graphs.run import Program
+from ..graphs.turns import Turns
 from ..inputs.dynamic import resized
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
@@ -23,6 +24,7 @@ from ..isolation.global_state import seed_all
 from ..model import ModelUnderTest, private_copy
 from ..programs import Quantized
 from ..stage_errors import errors_blamed_on
+from .closed_loop import FileCall
 
 # It takes the flat inputs, and gives the flat outputs. State lasts from call to call.
 NextCall = Callable[[Sequence[Any]], list[Any]]
@@ -30,22 +32,24 @@ NextCall = Callable[[Sequence[Any]], list[Any]]
 
 def with_metric(
     findings: Findings,
-    quantized: Quantized,
+    quantized: Mapping[str, Quantized],
     model: ModelUnderTest,
     root: Path,
-    call: NextCall | None = None,
+    call: FileCall | None = None,
 ) -> Findings:
     """`call` runs a finished program in the place of the quantized model."""
-    if findings.accuracy is None or quantized.reference is None:
+    if findings.accuracy is None or not any(each.reference for each in quantized.values()):
         return findings
-    signature = inspect.signature(model.module.forward)
     # A module that came from an exported program is bound to one batch size too.
-    is_exported = isinstance(model.module, GraphModule) or quantized.unrounded
+    is_exported = isinstance(model.module, GraphModule) or any(
+        each.unrounded for each in quantized.values()
+    )
+    references = {name: each.reference or each.runnable for name, each in quantized.items()}
     modules = {
-        findings.accuracy.against: AnyBatch(quantized.reference, model.example, signature)
+        findings.accuracy.against: _as_module(references, model)
         if is_exported
         else private_copy(model.module),
-        "quantized": AnyBatch(quantized.runnable, model.example, signature, call),
+        "quantized": _as_module({n: each.runnable for n, each in quantized.items()}, model, call),
     }
     scores: dict[str, float] = {}
     for kind, module in modules.items():
@@ -55,6 +59,32 @@ def with_metric(
     exact, rounded = scores.values()
     scored = replace(findings.accuracy, metric_float=exact, metric_quantized=rounded)
     return replace(findings, accuracy=scored)
+
+
+def _as_module(
+    programs: Mapping[str, Program], model: ModelUnderTest, call: FileCall | None = None
+) -> nn.Module:
+    """What the metric gets: a module with the model's methods, which share their buffers."""
+    turns = Turns.of(programs, model.buffer_names)
+
+    def in_turn(method: str, leaves: Sequence[Any]) -> list[Any]:
+        return turns.values_of(method, leaves, programs[method].outputs)
+
+    methods = {
+        name: AnyBatch(
+            programs[name],
+            each.example,
+            inspect.signature(each.module.forward),
+            partial(call or in_turn, name),
+        )
+        for name, each in model.by_method.items()
+    }
+    if not model.methods:
+        return next(iter(methods.values()))
+    module = methods.pop("forward", None) or nn.Module().eval()
+    for name, method in methods.items():
+        setattr(module, name, method)
+    return module
 
 
 def _score(model: ModelUnderTest, module: nn.Module, kind: str, root: Path) -> float:
@@ -84,14 +114,14 @@ class AnyBatch(nn.Module):
     """
 
     def __init__(
-        self, program: Program, example: Inputs, signature: Signature, call: NextCall | None = None
+        self, program: Program, example: Inputs, signature: Signature, call: NextCall
     ) -> None:
         super().__init__()
         self.training = False
         # Many loops find the device with `next(model.parameters())`.
         self.unused = nn.Parameter(torch.empty(0))
         self._program = program
-        self._call = call or partial(Run(program).values_of, nodes=program.outputs)
+        self._call = call
         self._example = example
         self._signature = signature
 

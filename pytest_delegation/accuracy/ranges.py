@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -66,7 +66,10 @@ def float_spans(samples: Iterable[Inputs]) -> dict[int, Span]:
 
 
 def calibration_warnings(
-    calibrated: Mapping[int, Span], example: Inputs, example_sqnr: Callable[[], float | None]
+    calibrated: Mapping[int, Span],
+    example: Inputs,
+    example_sqnr: Callable[[], float | None],
+    state: Container[int] = (),
 ) -> list[str]:
     """Warn of an example unlike the calibration data. It may be a placeholder, so it passes."""
     warnings = []
@@ -76,9 +79,10 @@ def calibration_warnings(
             warnings.append(
                 f"Input {position} is {theirs.low + 0.0:g} throughout calibration, so its range is "
                 "unknown and this pass proves little. Calibrate with the values that it really "
-                "takes; for a recurrent state, those of a rollout."
+                "takes; for a recurrent state, give the check state={input: output}."
             )
-        if misfit := span.misfit(theirs):
+        # A state usually starts at zero.
+        if position not in state and (misfit := span.misfit(theirs)):
             sqnr = example_sqnr()
             cost = (
                 f" SQNR is only {sqnr:g} dB on it." if sqnr is not None and sqnr < POOR_SQNR else ""
@@ -95,7 +99,7 @@ def calibration_problem(
 ) -> str | None:
     """How calibration fails to suit the sample that stands for the judged data."""
     for position, span in float_spans([typical]).items():
-        if span.peak and (misfit := span.misfit(calibrated[position])):
+        if span.peak and position in calibrated and (misfit := span.misfit(calibrated[position])):
             remedy = "Calibrate with data that is scaled like the real input."
             if data.name == "calibration":
                 remedy = "A few of its samples are far larger than the rest: leave those out."

@@ -1,8 +1,9 @@
 """Collect signal and noise of one output, or one part of it, sample by sample."""
 
+import copy
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,17 @@ class Tally:
                 self._values += one.numel()
                 self._exact |= Span.of(one)
                 self._rounded |= Span.of(other)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._part is None
+
+    def of_samples(self, samples: Container[int], part: str) -> "Tally":
+        """The same, counted on some of the samples only."""
+        some = copy.copy(self)
+        some._part, some._rows = part, [row for row in self._rows if row.sample in samples]
+        some._values = self._values * len(some._rows) // (len(self._rows) or 1)
+        return some
 
     @property
     def is_worth_reporting(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..findings import Accuracy, LayerLoss, OutputAccuracy
 from ..options import DEFAULT_MIN_SQNR
 from ..result import Result, Shortfall
-from ..wording import at_most, counted, indented, verbatim
+from ..wording import at_most, counted, indented, of_method, verbatim
 
 _MAX_OUTPUTS = 3
 
@@ -23,11 +23,16 @@ def is_poor_anyway(result: Result) -> bool:
 
 
 def degradation(result: Result) -> Iterator[list[str]]:
-    accuracy = result.accuracy
-    # What a file of other weights loses says nothing about quantization.
-    if accuracy is None or not result.shortfalls or result.is_of_another_model:
+    # What other weights or a spoilt state lose says nothing about quantization.
+    if result.is_of_another_model or result.spoilt_state:
         return
-    yield [line for missed in result.shortfalls for line in _missed(missed, accuracy)]
+    for accuracy in result.accuracies:
+        if own := [each for each in result.shortfalls if each.method == accuracy.method]:
+            yield from _degradation(result, accuracy, own)
+
+
+def _degradation(result: Result, accuracy: Accuracy, own: list[Shortfall]) -> Iterator[list[str]]:
+    yield [line for missed in own for line in _missed(missed, accuracy)]
     if accuracy.against == "unrounded":
         yield [
             "The model came converted. Unrounded is the same graph, with its activations clipped "
@@ -45,8 +50,8 @@ def degradation(result: Result) -> Iterator[list[str]]:
             "program to see which layers lose the most."
         ]
     # Whoever has set a limit means the figures to be real.
-    limits = [(missed.name, missed.limit) for missed in result.shortfalls]
-    if limits == [("min_sqnr", DEFAULT_MIN_SQNR)]:
+    limits = {(missed.name, missed.limit) for missed in result.shortfalls}
+    if limits == {("min_sqnr", DEFAULT_MIN_SQNR)} and result.shortfalls[-1] in own:
         yield ['If the weights or the data are only placeholders, set min_sqnr="off".']
 
 
@@ -54,6 +59,7 @@ def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
     data = counted(accuracy.samples, f"{accuracy.data} sample")
     if accuracy.data == "example":
         data = "the example input"
+    data = of_method(data, accuracy.method)
     if missed.name == "min_agreement":
         yield (
             f"The top class is the {accuracy.against} model's on {100 * missed.figure:.3g} % "

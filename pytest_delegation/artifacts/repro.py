@@ -2,15 +2,18 @@
 
 import io
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..backends.target import Target
+from ..diagnose.method import method_at_fault
 from ..graphs.exported import size_ranges
 from ..inputs.dynamic import SizeRanges, at_extreme_sizes, dims_within
 from ..isolation.output import muted
 from ..model import ModelUnderTest
+from ..pipeline.files import saved_name
 from ..report.templating import template
 from ..result import Result, Status
 
@@ -18,11 +21,19 @@ from ..result import Result, Status
 def write_repro(
     folder: Path, files: Mapping[str, bytes], model: ModelUnderTest, target: Target, result: Result
 ) -> None:
+    if model.methods:
+        # The script lowers one method alone.
+        if (method := method_at_fault(result)) is None or result.unshared_buffers:
+            return
+        model = model.methods[method]
+        own_ops = tuple(op for op in result.cpu_ops if op.method == method)
+        result = replace(result, inputs=model.example.describe(), cpu_ops=own_ops)
     # The quantized program has the user's quantizer and calibration data baked in, so it is
     # preferred, unless quantizing is what goes wrong.
     fails_in_quantize = result.error is not None and result.error.stage == "quantize"
     quantize = model.recipe.quantize and (fails_in_quantize or bool(result.lost_buffer_updates))
-    saved = "quantized.pt2" if "quantized.pt2" in files and not quantize else "exported.pt2"
+    exported, quantized = (saved_name(stage, model.method) for stage in ("exported", "quantized"))
+    saved = quantized if quantized in files and not quantize else exported
     if saved not in files or result.own_status in (Status.DELEGATED, Status.DEGRADED):
         return
     ranges = _size_ranges(files[saved]) if model.dynamic_dims or model.recipe.lower else ()

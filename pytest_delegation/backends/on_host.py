@@ -13,7 +13,7 @@ from ..isolation.child import Child
 from ..placement.kernels import missing_kernels
 from ..runtime.calls import Finished, NotRunnable
 from ..runtime.host import RuntimeProgram, runtime_has
-from ..runtime.loaded import LoadedMethod
+from ..runtime.loaded import LoadedMethod, load_methods
 from .cortex_m.reference_ops import convolutions_in_int64
 from .ethos_u import target as ethos_u
 from .ethos_u.delegate import HostNpu
@@ -56,10 +56,7 @@ class HostProgram:
         if self._runtime:
             self._runtime.reset()
             return
-        self._methods = {
-            plan.name: LoadedMethod(self._file, plan.name, self._npu.load)
-            for plan in self._file.program.execution_plan
-        }
+        self._methods = load_methods(self._file, self._npu.load)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """The inputs have to fit the method, which `pte.why_not_taken` tells."""

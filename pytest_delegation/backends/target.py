@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from ..recipe import Recipe
     from ..runtime.calls import Runner, Serialized
 
+# The methods of one program, by their names. Most programs have only `forward`.
+Programs = Mapping[str, "ExportedProgram"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpCost:
@@ -47,6 +50,7 @@ class Miscompiled:
 @dataclass(frozen=True)
 class FileSample:
     name: str
+    method: str
     inputs: list[Any]
     # The model has not run on it, so it may be invalid.
     is_made_up: bool = False
@@ -72,6 +76,7 @@ class Lowered:
     # Its `ExecutorchProgramManager`, if the user's own function has made that too.
     manager: Any = None
     estimates: Estimates | None = None
+    cycles_by_method: Mapping[str, int] = field(default_factory=dict)
     # The device's operations, in the order in which they run.
     costs: Sequence[OpCost] = ()
     run_on_host: Runner | None = None
@@ -152,7 +157,7 @@ class Target(ABC):
     def default_quantizer(self, compile_spec: Any) -> Any: ...
 
     @abstractmethod
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         """Raise on failure, or return the error if there is anything to show with it."""
 
     @abstractmethod

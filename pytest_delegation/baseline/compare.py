@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..figures import FIGURES, Figures, LayerFigures, Recorded, figures_of
+from ..figures import FIGURES, Figures, LayerFigures, Recorded, figure_named, figures_of
 from ..findings import StageError
 from ..options import Options
 from ..result import AgainstBaseline, Change, LayerChange, Result, Status, VersionChange
+from ..wording import of_method
 
 _UNCOMPARED = (
     "Not compared, because only one of this run and the baseline has it: {}. "
@@ -85,16 +86,24 @@ _MOST_LAYERS = 3
 def changes_between(before: Figures, after: Figures) -> tuple[Change, ...]:
     """The figures that both have, and that differ."""
     old, new = before.measured, after.measured
-    return tuple(
-        Change(figure=name, before=old[name], after=new[name])
-        for name in old
-        if name in new and new[name] != old[name]
-    )
+    changes = [
+        Change(figure=name, before=old[name], after=new[name]) for name in old if name in new
+    ]
+    changes += [
+        Change(figure="cycles", method=name, before=cycles, after=after.method_cycles[name])
+        for name, cycles in (before.method_cycles or {}).items()
+        if after.method_cycles and name in after.method_cycles
+    ]
+    return tuple(change for change in changes if change.before != change.after)
 
 
 def uncompared(before: Figures, after: Figures) -> tuple[str, ...]:
     """The figures that only one of them has."""
-    return tuple(sorted(before.measured.keys() ^ after.measured.keys()))
+    old, new = (
+        {*each.measured, *(of_method("cycles", name) for name in each.method_cycles or ())}
+        for each in (before, after)
+    )
+    return tuple(sorted(old ^ new))
 
 
 def worse_and_better(
@@ -108,8 +117,8 @@ def worse_and_better(
         if round(abs(_loss(change)) - leeway, _DECIMALS) > 0:
             moved.append(change)
     return (
-        tuple(change.figure for change in moved if _loss(change) > 0),
-        tuple(change.figure for change in moved if _loss(change) < 0),
+        tuple(change.key for change in moved if _loss(change) > 0),
+        tuple(change.key for change in moved if _loss(change) < 0),
     )
 
 
@@ -143,7 +152,7 @@ def grown_layers(
     """The few that did the most to make those figures worse, with all that grew in them."""
     if not before.layers:
         return ()
-    parts = dict.fromkeys(part for name in worse for part in FIGURES[name].made_of)
+    parts = dict.fromkeys(part for name in worse for part in figure_named(name).made_of)
     growth = [change for part in parts for change in _growth(before, after, part)]
     totals = {part: sum(c.after - c.before for c in growth if c.figure == part) for part in parts}
     ranked = sorted(growth, key=lambda c: (c.after - c.before) / totals[c.figure], reverse=True)

@@ -212,13 +212,13 @@ def _layers(case: CaseDifference) -> Iterator[tuple[str, str]]:
 def _marked_changes(case: CaseDifference) -> Iterator[str]:
     marks = dict.fromkeys(case.worse, "  worse") | dict.fromkeys(case.better, "  better")
     for change, line in zip(case.changes, change_lines(case.changes), strict=True):
-        yield line + marks.get(change.figure, "")
+        yield line + marks.get(change.key, "")
 
 
 def _table(case: CaseDifference) -> str:
     lines = []
     for change in case.changes:
         *cells, step = change_cells(change)
-        has_moved = change.figure in case.worse + case.better
+        has_moved = change.key in case.worse + case.better
         lines.append(table_line([*cells, f"**{step}**" if has_moved else step]))
     return "\n".join([table_head(["Figure"], ["Old", "New", "Change"]), *lines]) if lines else ""

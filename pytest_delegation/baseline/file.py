@@ -18,7 +18,8 @@ from ..errors import DelegationSetupError
 from ..figures import Figures, Recorded
 from .keys import LAYOUT_KEYS, CaseKey
 
-FORMAT = 1
+# Format 2 has `method_cycles`. A file without them stays format 1, which earlier releases read.
+FORMAT = 2
 Entries = Mapping[CaseKey, Recorded]
 # Above this depth each key has a line of its own. So one layer takes one line.
 _INLINE_DEPTH = 6
@@ -137,7 +138,8 @@ def _document(entries: Entries) -> dict[str, Any]:
     for (test, target), cases in groupby(keys, lambda key: (key.test, key.target)):
         by_layout = {key.layout: entries[key] for key in cases}
         tests.setdefault(test, {})[target] = list(_groups(by_layout, commonest))
-    return {"format": FORMAT, "versions": commonest, "tests": tests}
+    has_methods = any(entry.figures.method_cycles for entry in entries.values())
+    return {"format": FORMAT if has_methods else 1, "versions": commonest, "tests": tests}
 
 
 def _groups(
@@ -197,7 +199,7 @@ def require_version(path: Path, found: object, known: int) -> None:
             f"{path} has format {found}, and this release reads only up to {known}. "
             "Upgrade pytest-delegation."
         )
-    if found != known:
+    if found not in range(1, known + 1):
         raise damaged(path, f"there is no format {found!r}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from ..accuracy.wording import worst_layers
-from ..figures import FIGURES, delta, layer_name, shown
+from ..figures import delta, figure_named, label_of, layer_name, shown
 from ..findings import LayerCost
 from ..result import Change, LayerChange, Result, Status, VersionChange
 from ..wording import Verbatim, indented, verbatim
@@ -16,7 +16,7 @@ def regression(result: Result) -> Iterator[list[str]]:
     against = result.baseline
     if against is None or not against.worse:
         return
-    worse = [change for change in result.changes if change.figure in against.worse]
+    worse = [change for change in result.changes if change.key in against.worse]
     yield [
         f"Worse than the baseline (max_regression: {against.max_regression:g} %):",
         *indented(change_lines(worse)),
@@ -25,7 +25,7 @@ def regression(result: Result) -> Iterator[list[str]]:
         yield ["On the CPU now:", *indented(dict.fromkeys(op.title for op in result.cpu_ops))]
     if against.grown_layers:
         yield ["The layers that grew the most:", *_layers(against.grown_layers, result.layers)]
-    lost_accuracy = any(FIGURES[name].more_is_better for name in against.worse)
+    lost_accuracy = any(figure_named(name).more_is_better for name in against.worse)
     if lost_accuracy and result.accuracy and not result.shortfalls:
         yield worst_layers(result.accuracy)
     if against.changed_versions:
@@ -47,7 +47,7 @@ def _layers(changes: Sequence[LayerChange], layers: Sequence[LayerCost]) -> Iter
 def change_cells(change: Change) -> list[str]:
     figure = change.figure
     return [
-        FIGURES[figure].label,
+        label_of(change),
         shown(figure, change.before),
         shown(figure, change.after),
         delta(change),

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,7 +17,7 @@ from ..backends.target import Target
 from ..costs.memory import delegates_of
 from ..errors import DelegationSetupError, ToolError
 from ..figures import all_figures
-from ..findings import ProgramTensor
+from ..findings import ProgramTensor, main_method
 from ..graphs import pte
 from ..graphs.bpte import Vector, write_bpte
 from ..isolation.child import Child
@@ -39,9 +40,9 @@ def with_bundle(
     program: Finished,
     target: Target,
     child: Child,
-    example: Sequence[Any] | None = None,
+    example: Mapping[str, Sequence[Any]] | None = None,
 ) -> Result:
-    """Hand `bundles` the files for a result that has passed. `example` is the model's input."""
+    """Hand `bundles` the files for a result that has passed. `example` has each method's input."""
     files = {"model.pte": program.pte}
     files |= {f"weights_{n}.ptd": content for n, content in enumerate(program.ptds)}
     vectors: list[Vector] = []
@@ -61,15 +62,19 @@ def with_bundle(
 
 
 def _golden_vectors(
-    program: Finished, host: HostProgram, result: Result, example: Sequence[Any] | None
+    program: Finished,
+    host: HostProgram,
+    result: Result,
+    example: Mapping[str, Sequence[Any]] | None,
 ) -> list[Vector]:
     """None of the user's data but the example goes in, since the bundle is handed on."""
     parsed, vectors = program.file.program, []
     for plan in pte.computing_plans(parsed):
         made_up = seeded_inputs(parsed, plan)
         # A board may run the first vector only, and an example of zeros would prove little.
-        if example is not None and plan.name == "forward":
-            own = list(map(_converted, example, result.program_inputs))
+        if example is not None and plan.name in example:
+            takes = result.interface_of(plan.name).program_inputs
+            own = list(map(_converted, example[plan.name], takes))
             varies = any(isinstance(x, Tensor) and bool(x.min() < x.max()) for x in own)
             calls = [own, made_up[0]] if varies else [made_up[0], own]
         else:
@@ -83,6 +88,8 @@ def _golden_vectors(
         if not found:
             raise NotRunnable(f"a method {plan.name} that takes none of the made-up inputs")
         vectors += found[:2]
+    # A method without outputs returns None, and leaves nothing to compare.
+    vectors = [each for each in vectors if any(output is not None for output in each.outputs)]
     for vector in vectors:
         if not all(isinstance(x, Tensor | int | float) for x in (*vector.inputs, *vector.outputs)):
             raise NotRunnable("an input or output that is no tensor or number")
@@ -104,8 +111,14 @@ def _converted(leaf: Any, spec: ProgramTensor | None) -> Any:
 def _header(program: Finished, result: Result, label: Label) -> str:
     data = program.pte
     rows = (data[at : at + _BYTES_PER_LINE] for at in range(0, len(data), _BYTES_PER_LINE))
-    plans = pte.computing_plans(program.file.program)
-    plan = min(plans, key=lambda plan: plan.name != "forward")
+    parsed = program.file.program
+    plans = {plan.name: plan for plan in pte.computing_plans(parsed)}
+    # Names that differ only in what C cannot spell, or in case, are told apart by a number.
+    spelled = [re.sub(r"[^A-Z0-9]", "_", each.name.upper()) for each in result.methods]
+    prefixes = {"MODEL": main_method(plans)} | {
+        f"MODEL_METHOD_{name}{f'_{n}' * (spelled.count(name) > 1)}": each.name
+        for n, (name, each) in enumerate(zip(spelled, result.methods, strict=True))
+    }
     return template("bundle/model.h.jinja").render(
         # Nothing else in the header is the user's text, and this has no character that C reads.
         folder=label.folder.encode("ascii", errors="backslashreplace").decode().replace("\\", "_"),
@@ -113,11 +126,16 @@ def _header(program: Finished, result: Result, label: Label) -> str:
         size=len(data),
         rows=(f"0x{row.hex(',').replace(',', ',0x')}," for row in rows),
         sides={
-            "INPUT": list(map(_in_c, result.program_inputs)),
-            "OUTPUT": list(map(_in_c, result.program_outputs)),
+            f"{prefix}_{side}": list(map(_in_c, tensors))
+            for prefix, name in prefixes.items()
+            for side, tensors in (
+                ("INPUT", result.interface_of(name).program_inputs),
+                ("OUTPUT", result.interface_of(name).program_outputs),
+            )
         },
         # The format leaves entry 0 unused.
-        planned=plan.non_const_buffer_sizes[1:],
+        planned={key: plans[name].non_const_buffer_sizes[1:] for key, name in prefixes.items()},
+        shared=[number - 1 for number in pte.shared_arenas(parsed)],
         memory=result.memory,
     )
 
@@ -167,11 +185,15 @@ def _manifest(
         "board": target.board(delegates_of(program.file.program)) | clock,
         "figures": all_figures(result),
         "test_vectors": vectors,
+        "methods": [
+            {key: each[key] for key in ("name", "cycles", "program_inputs", "program_outputs")}
+            for each in found["methods"]
+        ],
         **{
             key: found[key]
             for key in (
                 *("kernels", "missing_kernels", "program_inputs", "program_outputs", "memory"),
-                *("program_run", "against_model", "warnings"),
+                *("program_run", "against_model", "state", "warnings"),
             )
         },
     }

@@ -3,10 +3,11 @@
 The later a key is made, the more layouts and edits share it, and the less a hit on it saves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, wraps
+from itertools import chain
 from pathlib import Path
 from typing import Literal, ParamSpec
 
@@ -22,8 +23,7 @@ from ..graphs.sources import site_of
 from ..inputs.example import Inputs
 from ..inputs.layouts import dim_order_of
 from ..model import ModelUnderTest, private_copy
-from ..numerics.expected import Expected
-from ..programs import Exported, Quantized
+from ..programs import Exported, Quantized, Script
 from .fingerprint import (
     Opaque,
     ambient_settings,
@@ -71,21 +71,26 @@ class CaseCache(ExitStack):
     def before_export(self) -> Findings | None:
         return self._look_up("before export", self._key_before_export())
 
-    def after_export(self, exported: Exported) -> Findings | None:
+    def after_export(self, exported: Mapping[str, Exported]) -> Findings | None:
         self._graph = self._describe_graph(exported)
+        programs = [each.program for each in exported.values()]
         if self._graph:
-            blocks = [site for sites in exported.mode_blocks.values() for site in sites]
-            self._sites = [*(site_of(n, self._root) for n in all_nodes(exported.program)), *blocks]
-        found = self._look_up("after export", self._key_after_export(exported.program))
-        return found or self._look_up("without gaps", self._key_without_gaps(exported.program))
+            nodes = (node for program in programs for node in all_nodes(program))
+            blocks = (sites for each in exported.values() for sites in each.mode_blocks.values())
+            self._sites = [*(site_of(node, self._root) for node in nodes), *chain(*blocks)]
+        found = self._look_up("after export", self._key_after_export(programs))
+        return found or self._look_up("without gaps", self._key_without_gaps(programs))
 
-    def after_quantizing(self, quantized: Quantized, expected: Expected) -> Findings | None:
-        program = self._describe_quantized(quantized, expected)
-        if program is None or expected.failure:
+    def after_quantizing(
+        self, quantized: Mapping[str, Quantized], script: Script
+    ) -> Findings | None:
+        program = self._describe_quantized(quantized, script)
+        if program is None or script.failure:
             return None
-        has_accuracy = bool(quantized.reference) and self._model.measures_accuracy(self._case)
+        has_reference = any(each.reference for each in quantized.values())
+        has_accuracy = has_reference and self._model.measures_accuracy(self._case)
         found = self._look_up("after quantizing", digest(program, has_accuracy))
-        if found is None and has_accuracy and not expected.samples:
+        if found is None and has_accuracy and not script.turns:
             # With numerics off and no limit, no accuracy is measured. A first limit must not lower.
             return self._get(digest(program, False), self._sites)
         return found
@@ -111,7 +116,7 @@ class CaseCache(ExitStack):
 
     @_key
     def key_for_all_layouts(self, exported: Exported) -> object:
-        return _known(self._describe_graph(exported)), self._quantizing, self._values
+        return _known(self._describe_graph({"": exported})), self._quantizing, self._values
 
     def _look_up(self, point: _Point, key: str | None) -> Findings | None:
         if self._store is None or key is None:
@@ -133,26 +138,29 @@ class CaseCache(ExitStack):
     def _key_before_export(self) -> object:
         """Layouts with equal strides share this key."""
         model = self._model
+        methods = model.by_method.values()
         if model.dynamic_dims:
             raise Opaque
         return (
             self._quantizing,
-            describe_model(private_copy(model.module), model.example, self._root),
-            (str(model.example.structure), self._values, self._strides),
+            [describe_model(private_copy(m.module), m.example, self._root) for m in methods],
+            ([str(each.example.structure) for each in methods], self._values, self._strides),
             # Limits on accuracy are refused for a converted model without rounded activations.
             bool(self._case.accuracy_limits),
         )
 
     @_key
-    def _key_after_export(self, program: ExportedProgram) -> object:
+    def _key_after_export(self, programs: list[ExportedProgram]) -> object:
         common = _known(self._graph), self._quantizing, self._values
-        return common, traced_strides(program), self._strides
+        return common, map(traced_strides, programs), self._strides
 
     @_key
-    def _key_without_gaps(self, program: ExportedProgram) -> object:
+    def _key_without_gaps(self, programs: list[ExportedProgram]) -> object:
         """A slice shares this key with its dense copy."""
-        if self._model.recipe.quantizer or not self._case.target.traits.quantizer_ignores_gaps:
+        model, traits = self._model, self._case.target.traits
+        if model.recipe.quantizer or model.methods or not traits.quantizer_ignores_gaps:
             raise Opaque
+        (program,) = programs
         return (
             (_known(self._graph), self._quantizing, self._values),
             traced_strides(program, by_dim_order=user_inputs(program)),
@@ -160,39 +168,44 @@ class CaseCache(ExitStack):
         )
 
     @_key
-    def _describe_graph(self, exported: Exported) -> object:
-        return (
-            self._settings,
-            code_and_weights(exported.program),
-            exported.mode_blocks,
-            exported.findings.warnings,
-        )
+    def _describe_graph(self, exported: Mapping[str, Exported]) -> object:
+        return self._settings, [
+            (code_and_weights(each.program), each.mode_blocks, each.findings.warnings)
+            for each in exported.values()
+        ]
 
     @_key
-    def _describe_quantized(self, quantized: Quantized, expected: Expected) -> object:
+    def _describe_quantized(self, quantized: Mapping[str, Quantized], script: Script) -> object:
         """Many layouts are alike in this, since an input's quantize op makes its output dense."""
-        program = quantized.program
-        inputs = user_inputs(program)
-        only_quantized = [n for n in inputs if n.users and all(map(is_quantize, n.users))]
-        return (
-            _known(self._graph),
-            code_and_weights(program),
-            traced_strides(program, by_dim_order=only_quantized),
-            # A quantizer function may have changed these. The graph shows all else that it did.
-            (repr(getattr(quantized.compile_spec, "__dict__", None)), ambient_settings()),
-            quantized.exported.findings.warnings,
-            expected,
-            self._values,
-        )
+        methods = []
+        for each in quantized.values():
+            inputs = user_inputs(each.program)
+            only_quantized = [n for n in inputs if n.users and all(map(is_quantize, n.users))]
+            methods += [
+                code_and_weights(each.program),
+                traced_strides(each.program, by_dim_order=only_quantized),
+                # A quantizer function may have changed this. The graph shows the rest of its work.
+                repr(getattr(each.compile_spec, "__dict__", None)),
+                each.exported.findings.warnings,
+            ]
+        return _known(self._graph), methods, ambient_settings(), script, self._values
 
     @_key
     def _describe_quantizer(self) -> object:
-        return Reach(self._model.recipe.quantizer).digest
+        return Reach(tuple(each.recipe.quantizer for each in self._model.by_method.values())).digest
 
     def _describe_data(self, describe: Callable[[Inputs], object]) -> str:
-        model = self._model
-        sets = ([model.example], model.calibration, model.evaluation)
-        return digest(model.filler_rows, *(s if s is None else map(describe, s) for s in sets))
+        return digest(
+            (
+                name,
+                each.filler_rows,
+                each.state,
+                each.state_is_inferred,
+                map(describe, data or ()),
+            )
+            for name, each in self._model.by_method.items()
+            for data in ([each.example], each.calibration, each.evaluation)
+        )
 
     @cached_property
     def _settings(self) -> str:

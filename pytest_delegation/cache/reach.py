@@ -11,7 +11,7 @@ import re
 import sys
 import weakref
 from abc import ABCMeta
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ..graphs.method import MethodOf
 from ..graphs.sources import Frame, users_site
 from ..inputs.example import Inputs
 from ..isolation.global_state import collecting_after, seed_all
@@ -37,7 +38,12 @@ _KNOWN_PACKAGES = {"torch", "pytest_delegation", *sys.stdlib_module_names}
 
 def describe_model(model: nn.Module, example: Inputs, root: Path) -> str:
     """Runs `model`, which may change it. Raises if the description would not pin down its graph."""
-    reach = Reach(model, only_named_methods=True)
+    if isinstance(model, MethodOf):
+        # The wrapper is our own code, so it is the model inside that is followed.
+        inside = model.whole, model.method, model.written_back
+        reach = Reach(inside, only_named_methods=True, named=[model.method])
+    else:
+        reach = Reach(model, only_named_methods=True)
     seed_all()
     with torch.no_grad(), _attention_unfused(), _OpsNoted() as noted, _code_noted() as ran:
         outputs, structure = tree_flatten(example.pass_to(model))
@@ -131,7 +137,9 @@ class Reach:
     Raises `Opaque` on meeting anything whose behaviour the digest would not pin down.
     """
 
-    def __init__(self, root: object, *, only_named_methods: bool = False) -> None:
+    def __init__(
+        self, root: object, *, only_named_methods: bool = False, named: Iterable[str] = ()
+    ) -> None:
         """With `only_named_methods`, the caller must see to it that no other method runs."""
         # All the code that it reaches, less upstream's.
         self.codes: list[CodeType] = []
@@ -139,7 +147,7 @@ class Reach:
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
         self._unread: dict[tuple[type, str], object] = {}
-        self._names = set(_CALLED_UNNAMED)
+        self._names = {*_CALLED_UNNAMED, *named}
         self._only_named_methods = only_named_methods
         self.digest = digest(self._refer(root), self._descriptions())
 

@@ -17,10 +17,17 @@ PROGRAM_BUDGETS = [
 
 def measured_budgets(findings: Findings, limits: Mapping[str, float]) -> tuple[Budget, ...]:
     figures = _figures(findings)
+    # Methods are called at different times, so a limit on time holds for each.
+    slowest = max(findings.methods, key=lambda method: method.cycles or 0, default=None)
+    methods = {}
+    if slowest and slowest.cycles and findings.estimates and findings.estimates.clock_mhz:
+        milliseconds = slowest.cycles / (findings.estimates.clock_mhz * 1000)
+        figures |= {"cycles": slowest.cycles, "milliseconds": milliseconds}
+        methods = dict.fromkeys(("cycles", "milliseconds"), slowest.name)
     return tuple(
-        Budget(name=name, limit=limit, figure=figure)
+        Budget(name=name, limit=limit, figure=figure, method=methods.get(key))
         for name, limit in limits.items()
-        if (figure := figures.get(BUDGET_FIGURES[name])) is not None
+        if (figure := figures.get(key := BUDGET_FIGURES[name])) is not None
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from executorch.exir import schema
 
 from ..findings import DelegateMemory, Memory
-from ..graphs.pte import is_float, size_of
+from ..graphs.pte import is_float, shared_arenas, size_of
 from ..placement.roles import Delegate, delegate_in
 
 
@@ -17,8 +17,14 @@ def delegates_of(program: Any) -> list[Delegate]:
 
 
 def planned_bytes(program: Any) -> int:
-    """Every method that is loaded gets buffers of its own. The format leaves entry 0 unused."""
-    return sum(sum(plan.non_const_buffer_sizes[1:]) for plan in program.execution_plan)
+    """Each method has buffers of its own, but for the shared. The format leaves entry 0 unused."""
+    shared = shared_arenas(program)
+    return sum(shared.values()) + sum(
+        size
+        for plan in program.execution_plan
+        for number, size in enumerate(plan.non_const_buffer_sizes)
+        if number and number not in shared
+    )
 
 
 def unplanned_io_bytes(program: Any) -> int:

@@ -25,8 +25,9 @@ def exceeded_budgets(result: Result) -> Iterator[list[str]]:
             key = BUDGET_FIGURES[budget.name]
             figure = FIGURES[key]
             unit = figure.label.lower() if figure.unit == "count" else figure.unit
+            needs = f"the method {budget.method} needs" if budget.method else "needs"
             yield [
-                f"{budget.name}: limit {budget.limit:,}, needs {shown(key, budget.figure)} "
+                f"{budget.name}: limit {budget.limit:,}, {needs} {shown(key, budget.figure)} "
                 f"{unit}, over by {shown(key, budget.excess)}",
                 *indented([*_breakdown(parts), *_remedies(budget, result)]),
                 *indented(_costliest_layers(budget, result)),
@@ -63,7 +64,8 @@ def _breakdown(parts: dict[str, int | None]) -> list[str]:
 
 def _remedies(budget: Budget, result: Result) -> Iterator[str]:
     if budget.name == "max_ms" and (estimates := result.estimates):
-        yield f"That is {estimates.cycles:,} cycles at {estimates.clock_mhz:g} MHz."
+        own = (each.cycles for each in result.methods if each.name == budget.method)
+        yield f"That is {next(own, estimates.cycles):,} cycles at {estimates.clock_mhz:g} MHz."
         yield MILLISECONDS_NOTE
     if (memory := result.memory) is None:
         return

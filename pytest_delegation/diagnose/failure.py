@@ -36,6 +36,8 @@ class FailedCase:
     session: Session
     # It puts another model or case through every stage and the verdict.
     run_variant: Callable[[ModelUnderTest, Case], Result]
+    # If `model` is one of several methods, the model that has them all.
+    whole: ModelUnderTest | None = None
 
     @cached_property
     def exported(self) -> Exported | None:
@@ -106,7 +108,9 @@ class FailedCase:
         frames = [frame_of(node) for node in all_nodes(self.program)]
         files = sorted({frame.file for frame in frames if frame})
         return digest(
-            cache.key_for_all_layouts(self.exported) or (self.session.run_id, self.case.check_name),
+            # The key of one method does not cover the others, which each trial includes.
+            (not self.whole and cache.key_for_all_layouts(self.exported))
+            or (self.session.run_id, self.case.check_name),
             repr(failure_identity(replace(self.result, layout_is_cause=None))),
             (options.allow, options.budgets, options.accuracy_limits, options.tolerance),
             # The answers quote and edit the user's source.
@@ -173,4 +177,4 @@ def _error(result: Result) -> object:
 
 
 def _lost_state(result: Result) -> object:
-    return result.lost_buffer_updates, result.lost_initial_values
+    return result.lost_buffer_updates, result.lost_initial_values, bool(result.spoilt_state)

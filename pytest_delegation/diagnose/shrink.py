@@ -46,7 +46,7 @@ class Kept:
 
 def smallest_part(failed: FailedCase) -> Part | None:
     """The fewest ops that fail alike, or None if the fault is the whole model's, as a budget is."""
-    if not failed.result.is_broken:
+    if not failed.result.is_broken or failed.result.spoilt_state or failed.result.unshared_buffers:
         return None
     original, failed = failed.model, failed.at_one_size()
     whole = failed.module()
@@ -133,6 +133,7 @@ def part_of(model: ModelUnderTest, whole: GraphModule, ops: Sequence[Op]) -> Mod
         filler_rows=0,
         metric=None,
         dynamic_dims=(),
+        state={},
         inputs_are_a_tuple=model.inputs_are_a_tuple or len(inputs) != 1,
     )
 

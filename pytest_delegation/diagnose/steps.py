@@ -12,6 +12,7 @@ from ..pipeline.files import StageFiles
 from ..result import Result, Shrunk, Status
 from .failure import FailedCase
 from .fixes.find import with_fixes
+from .method import among_the_others, method_alone
 from .shrink import smallest_part
 
 
@@ -19,17 +20,21 @@ def diagnose(failed: FailedCase, files: StageFiles, *, find_causes: bool) -> Res
     # What quantization loses does not depend on layout or batch size.
     if find_causes and failed.result.status != Status.DEGRADED:
         failed = replace(failed, result=_with_causes(failed))
-    result, options = failed.result, failed.case.options
+    result, options, whole = failed.result, failed.case.options, failed.model
+    shrinks = options.shrink or _lacks_its_place(result)
+    # The user's function takes the whole model, so it cannot lower a changed method.
+    if not (shrinks or options.fixes) or (whole.methods and whole.recipe.lower):
+        return result
     try:
         with bugs_as_internal_errors():
-            shrinks = options.shrink or _lacks_its_place(result)
+            failed = method_alone(failed)
             if shrinks and failed.exported and (part := smallest_part(failed)):
                 result = _with_part(result, part.described)
                 failed = replace(failed, result=result)
                 if options.shrink:
                     files.narrow_to(part.model, part.case)
             if options.fixes and failed.exported:
-                result = with_fixes(result, failed)
+                result = with_fixes(result, among_the_others(failed, whole))
     except InternalError as error:
         # The verdict stands, and is worth more to the user than our traceback alone.
         return result.with_warnings(f"Looking further into the failure crashed. {error}")
@@ -67,13 +72,14 @@ def _with_causes(failed: FailedCase) -> Result:
 
     layout_is_cause: bool | None = False
     best = case.target.traits.best_layout
-    if result.inputs != model.example.in_layout(best).describe():
+    if result.inputs != model.described_in(best):
         layout_is_cause = passes(model, replace(case, layout=best))
     batch_one_passes = None
     # Export takes a size of 1 for a constant, so it proves nothing about a dynamic batch.
     is_dynamic = any(0 in dims for dims in model.on(case.target).dynamic_dims)
     if (model.example.batch_size or 1) > 1 and not is_dynamic:
-        batch_one_passes = passes(model.with_inputs(Inputs.first_row), case)
+        first_rows = model.with_each(lambda each: each.with_inputs(Inputs.first_row))
+        batch_one_passes = passes(first_rows, case)
     return replace(result, layout_is_cause=layout_is_cause, batch_one_passes=batch_one_passes)
 
 

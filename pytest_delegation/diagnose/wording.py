@@ -6,7 +6,7 @@ from ..figures import BUDGET_FIGURES, FIGURES, figures_of, shown
 from ..findings import op_family
 from ..placement.wording import nothing_runs
 from ..result import Fix, Result, Status
-from ..wording import Verbatim, at_most, counted, indented, module_name, verbatim
+from ..wording import Verbatim, at_most, counted, indented, module_name, of_method, verbatim
 
 _NOT_THE_LAYOUT = "The input's layout is not the cause"
 _CANONICAL_COPY = "x.clone(memory_format=torch.contiguous_format)"
@@ -65,7 +65,7 @@ def _suspects_input(result: Result) -> bool:
     """Whether a reader might blame the input, so that clearing it is worth a line."""
     # A device fault names its own cause, which can be a dim order that the input has no part in.
     if result.status == Status.OVER_BUDGET or (
-        result.status == Status.MISMATCH and result.device_faults
+        result.status == Status.MISMATCH and (result.device_faults or result.loses_state)
     ):
         return False
     return not (result.error and result.error.stage == "export")
@@ -132,10 +132,17 @@ def what_remains(result: Result) -> tuple[str, ...]:
     if error := result.error:
         lines.append(f"an error in stage {error.stage}: {error.message.splitlines()[0]}")
     lines += [f"would not work: {fault.title}" for fault in result.faults_to_mend]
+    lines += [
+        f"{each.method} does not share the buffer {each.buffer}" for each in result.unshared_buffers
+    ]
+    lines += [
+        f"{of_method(f'output {each.output}', each.method)} is unlike the input that it is fed to"
+        for each in result.spoilt_state
+    ]
     if result.wrong_run and not layer:
         fault = result.compiler_fault
         lines.append(f"compiled wrongly, first at {fault.title}" if fault else "compiled wrongly")
-    elif layer or (result.status == Status.MISMATCH and not result.device_faults):
+    elif layer or (result.status == Status.MISMATCH and not result.device_faults and not lines):
         lines.append(f"wrong numbers, first at {layer.title}" if layer else "wrong numbers")
     if result.status == Status.FALLBACK and not lines:
         lines.append(nothing_runs(result))
@@ -271,8 +278,13 @@ def _advice(result: Result) -> Iterator[str]:
     unwanted = result.unwanted_ops
     names = {op_family(op.op) for op in unwanted} | {op.decomposed_from for op in unwanted}
     is_converted = any(op.buffer for op in unwanted)
-    if is_converted or result.lost_buffer_updates or result.lost_initial_values:
-        yield "Take the state as an input, and return the new state as an output."
+    is_tried = any("state=" in fix.code and fix.helps for fix in result.fixes)
+    has_cycle = result.error and "writes to the buffer" in result.error.message and not is_tried
+    if is_converted or has_cycle or result.lost_buffer_updates or result.lost_initial_values:
+        yield (
+            "Take the state as an input, return the new state as an output, and give the check "
+            "state={input: output}."
+        )
     if names & {"embedding", "aten.embedding"}:
         yield (
             "Look the embedding up before the model, or take one-hot rows and use a Linear. "

@@ -20,6 +20,11 @@ def as_module(program: ExportedProgram) -> GraphModule:
     return call_out(program.module, check_guards=False)
 
 
+def programs_of(manager: Any) -> dict[str, ExportedProgram]:
+    """The methods of an `EdgeProgramManager` or `ExecutorchProgramManager`, in a fixed order."""
+    return {name: manager.exported_program(name) for name in sorted(manager.methods)}
+
+
 def all_nodes(program: ExportedProgram) -> Iterator[Node]:
     """The nodes of the graph and of its submodules, such as the branches of `torch.cond`."""
     for module in program.graph_module.modules():
@@ -129,17 +134,20 @@ def _class_name(kind: object) -> str | None:
 
 
 def updated_buffers(program: ExportedProgram) -> set[str]:
-    signature = program.graph_signature
-    updated = set(signature.buffers_to_mutate.values())
-    # Before functionalization an update is an in-place op, maybe on a view of the buffer.
+    return {*program.graph_signature.buffers_to_mutate.values(), *buffer_writes(program).values()}
+
+
+def buffer_writes(program: ExportedProgram) -> dict[Node, str]:
+    """Before functionalization an update is an in-place op, maybe on a view of the buffer."""
+    buffers, writes = program.graph_signature.inputs_to_buffers, {}
     for node in program.graph.nodes:
         arguments = named_arguments(node)
         for argument in schema_of(node).arguments if arguments else ():
             if argument.alias_info and argument.alias_info.is_write:
                 name = getattr(_base_of(arguments.get(argument.name)), "name", None)
-                if name in signature.inputs_to_buffers:
-                    updated.add(signature.inputs_to_buffers[name])
-    return updated
+                if name in buffers:
+                    writes[node] = buffers[name]
+    return writes
 
 
 def _base_of(value: Any) -> Any:
@@ -217,7 +225,21 @@ def buffers_without_values(emitted: ExportedProgram) -> dict[str, Tensor]:
     }
 
 
+def overwritten_buffers(emitted: ExportedProgram) -> set[str]:
+    """The buffers that a call replaces whole, without reading them."""
+    signature = emitted.graph_signature
+    return {
+        name
+        for node in emitted.graph.find_nodes(op="placeholder")
+        if (name := signature.inputs_to_buffers.get(node.name, ""))
+        in signature.buffers_to_mutate.values()
+        and all(_overwrites(user, node) for user in node.users)
+    }
+
+
 def _overwrites(user: Node, buffer: Node) -> bool:
+    if short_name(user) in ("full_like", "zeros_like"):
+        return True
     return called_op(user).startswith("aten.copy") and user.args[1] is not buffer
 
 

@@ -135,6 +135,41 @@ def computing_plans(program: Any) -> list[Any]:
     return [plan for plan in program.execution_plan if plan.inputs or instructions(plan)]
 
 
+# Where `MemoryPlanningPass(share_mutable_buffers=True)` puts the buffers.
+_SHARED_ARENA = 2
+
+
+def shared_arenas(program: Any) -> dict[int, int]:
+    """The sizes of the planned buffers that the firmware gives to all methods, by their ids.
+
+    The format has no mark for that. So this goes by what upstream's pass leaves: a last arena of
+    one size in every method, with no input in it.
+    """
+    plans = computing_plans(program)
+    sizes = {tuple(plan.non_const_buffer_sizes[_SHARED_ARENA:]) for plan in plans}
+    if len(plans) < 2 or len(sizes) > 1 or len(size := sizes.pop()) != 1:
+        return {}
+    holds_input = any(_is_shared(plan.values[n].val) for plan in plans for n in plan.inputs)
+    return {} if holds_input else {_SHARED_ARENA: size[0]}
+
+
+def _is_shared(value: Any) -> bool:
+    place = getattr(value, "allocation_info", None)
+    return place is not None and place.memory_id == _SHARED_ARENA
+
+
+def named_buffers(plan: Any) -> dict[str, int | None]:
+    """The buffers whose names the file records, each with its offset in the shared arena."""
+    return {
+        value.extra_tensor_info.fully_qualified_name: (
+            value.allocation_info.memory_offset if _is_shared(value) else None
+        )
+        for value in (each.val for each in plan.values)
+        if isinstance(value, schema.Tensor) and value.allocation_info and value.extra_tensor_info
+        if value.extra_tensor_info.fully_qualified_name
+    }
+
+
 def plan_named(program: Any, name: str) -> Any:
     return next(plan for plan in program.execution_plan if plan.name == name)
 

@@ -45,10 +45,11 @@ class Program:
         # The buffers that one call leaves changed for the next.
         self.state = [node for node, name in stored.items() if name in updated]
         # A functional graph returns a buffer's next value, where any other writes to the buffer.
-        by_name = {node.name: copy for node, copy in copies.items()}
-        buffers = {name: node for node, name in stored.items()}
+        nodes = {node.name: copy for node, copy in copies.items()}
+        self.by_name = {name: node for node, name in stored.items()}
         self.next_state = {
-            by_name[result]: buffers[name] for result, name in signature.buffers_to_mutate.items()
+            nodes[result]: self.by_name[name]
+            for result, name in signature.buffers_to_mutate.items()
         }
 
     def values_of(self, leaves: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
@@ -76,7 +77,7 @@ class ModuleProgram(Program):
         read = {n: attrgetter(n.target)(module) for n in self.graph.find_nodes(op="get_attr")}
         self.stored = {node: value for node, value in read.items() if isinstance(value, Tensor)}
         self.writable = list(self.stored) if like.state else []
-        self.state, self.next_state = [], {}
+        self.state, self.next_state, self.by_name = [], {}, {}
 
 
 class Run:
@@ -86,12 +87,12 @@ class Run:
         self.env: dict[Node, Any] = {}
         self.program = program
         self._interpreter = interpreter or Interpreter(program.module, graph=program.graph)
-        self._stored = program.stored | {n: _copied(program.stored[n]) for n in program.writable}
+        self.stored = program.stored | {n: _copied(program.stored[n]) for n in program.writable}
 
     def steps(self, leaves: Sequence[Any]) -> Iterator[Node]:
         """Make one call. Each node is yielded once computed, and its `env` may be changed."""
         program = self.program
-        self.env = self._stored | dict(zip(program.inputs, map(_copied, leaves), strict=True))
+        self.env = self.stored | dict(zip(program.inputs, map(_copied, leaves), strict=True))
         self._interpreter.env = self.env
         for node in program.graph.nodes:
             if node.op == "output":
@@ -101,7 +102,7 @@ class Run:
                     self.env[node] = call_out(self._interpreter.run_node, node)
             yield node
             if node in program.next_state:
-                self._stored[program.next_state[node]] = self.env[node]
+                self.stored[program.next_state[node]] = self.env[node]
             for finished in self._interpreter.user_to_last_uses.get(node, ()):
                 del self.env[finished]
 

@@ -1,12 +1,13 @@
 """Read a data set in the forms that people have it, as samples shaped like the example."""
 
 import inspect
+import math
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice, pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -49,13 +50,14 @@ def spooled(
     example: Inputs,
     role: str = "calibration",
     dims: DynamicDims = (),
+    state: Collection[int] = (),
 ) -> Iterator[Spool]:
     """Read `data` once. `role` is the name of the argument that it was given as.
 
-    Samples may have any size that `dims` admit.
+    Samples may have any size that `dims` admit. They need not have the inputs in `state`.
     """
     with tempfile.TemporaryFile() as file:
-        spool = Spool(file, example, _Reader(model, example, role, dims), data)
+        spool = Spool(file, example, _Reader(model, example, role, dims, state), data)
         if not file.tell():
             raise DelegationSetupError(
                 f"The {role} data is empty: there is no sample 0. A generator or iterator is "
@@ -73,7 +75,14 @@ class _Unfit(Exception):
 
 
 class _Reader:
-    def __init__(self, model: nn.Module, example: Inputs, role: str, dims: DynamicDims) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Inputs,
+        role: str,
+        dims: DynamicDims,
+        state: Collection[int],
+    ) -> None:
         self.filler_rows = 0
         self._role = role
         self._example = example
@@ -81,6 +90,7 @@ class _Reader:
         self._args, self._kwargs = example.arguments()
         self._names = list(inspect.signature(model.forward).parameters)
         self._rows: list[list[Tensor | None]] = []
+        self._state_slots = _slots_within([*self._args, *self._kwargs.values()], state)
 
     def samples(self, data: object) -> Iterator[list[Tensor]]:
         stacked, source, size = is_stacked(data), Source(data, self._role), 0
@@ -106,17 +116,22 @@ class _Reader:
         """One array per tensor of the example, or None where the example's own value stays."""
         slots = [*self._args, *self._kwargs.values()]
         names = [*self._names, *[""] * len(slots)][: len(self._args)] + list(self._kwargs)
-        first = self._args[0] if self._args else None
+        frames = [slot for slot in range(len(slots)) if slot not in self._state_slots]
+        first = slots[frames[0]] if self._args else None
         if isinstance(item, Mapping) and not isinstance(first, Mapping):
             given = {slot: item[name] for slot, name in enumerate(names) if name in item}
         elif isinstance(item, tuple) or (isinstance(item, list) and not _is_like(item, first)):
-            given = dict(enumerate(item[: len(self._args) or len(slots)]))
+            has_state = all(_fills(item[n : n + 1], slots[n]) for n in self._state_slots)
+            places = range(len(slots)) if has_state and len(item) >= len(self._args) else frames
+            positional = len(self._args) or len(slots)
+            given = {slot: x for slot, x in zip(places, item, strict=False) if slot < positional}
         else:
-            given = {0: item}
+            given = {frames[0]: item}
         arrays: list[Any] = []
         for slot, wanted in enumerate(slots):
             count = len(_arrays(wanted))
-            if slot not in given and slot >= len(self._args) and given:
+            is_optional = slot not in given and slot >= len(self._args) and given
+            if is_optional or slot in self._state_slots:
                 arrays += [None] * count
             elif count:
                 found = _arrays(_in_key_order(given.get(slot), wanted))
@@ -179,6 +194,19 @@ class _Reader:
             own if column[0] is None else column[0] if len(column) == 1 else torch.cat(column)
             for own, *column in zip(self._example.tensors, *rows, strict=True)
         ]
+
+
+def _slots_within(slots: Sequence[Any], state: Collection[int]) -> list[int]:
+    """The arguments that hold nothing but state. If all do, the samples have to give them."""
+    ends = pairwise(accumulate((len(tree_leaves(slot)) for slot in slots), initial=0))
+    found = [n for n, (a, b) in enumerate(ends) if a < b and {*range(a, b)} <= {*state}]
+    return found if len(found) < len(slots) else []
+
+
+def _fills(given: object, wanted: object) -> bool:
+    """Whether a part of a sample is a state, and not a label or the next argument."""
+    counts = ([math.prod(each.shape) for each in _arrays(tree)] for tree in (given, wanted))
+    return next(counts) == next(counts)
 
 
 def _wanted(

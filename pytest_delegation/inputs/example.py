@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,8 +74,13 @@ class Inputs:
     def copy(self) -> Inputs:
         return self.map(lambda t: exact_copy(t) if t.layout == torch.strided else t)
 
-    def in_layout(self, layout: str) -> Inputs:
-        return self.map(partial(apply_layout, layout))
+    def in_layout(self, layout: str, but: Container[int] = ()) -> Inputs:
+        """`but` has the positions of the leaves that stay as they are."""
+        leaves = (
+            apply_layout(layout, leaf) if isinstance(leaf, Tensor) and n not in but else leaf
+            for n, leaf in enumerate(self.leaves)
+        )
+        return Inputs(tuple(leaves), self.structure)
 
     def shuffled(self, generator: torch.Generator) -> Inputs:
         """Inputs like these: each float tensor has its own values in another order."""

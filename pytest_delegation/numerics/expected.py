@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..errors import ToolError
-from ..findings import StageError
 from ..graphs.exported import called_op, named_arguments, traced_shape
 from ..graphs.run import Program, Run
 from ..inputs.example import Inputs
@@ -125,13 +124,12 @@ class Sample:
 
 @dataclass(frozen=True)
 class Expected:
-    """Without samples, nothing is compared: numerics are off, or the PyTorch models failed."""
+    """What to expect of one method."""
 
     # The program is called on them in this order, which matters if it has state.
     samples: tuple[Sample, ...] = ()
     sqnr_db: float | None = None
     warnings: tuple[str, ...] = ()
-    failure: StageError | None = None
 
 
 def expected_of(
@@ -140,16 +138,18 @@ def expected_of(
     inputs: Mapping[str, Inputs],
     resized: Mapping[str, Inputs],
     *,
-    slow: bool,
+    slow: bool = False,
+    every_input: bool = False,
 ) -> Expected:
     """`program` is the one to be lowered; `float_program` is what it was quantized from.
 
-    Some of `inputs` are compared, and all of `resized`. A `slow` runner gets the fewest samples,
-    and starts anew for each.
+    Some of `inputs` are compared, unless `every_input` is, and all of `resized`.
+    A `slow` runner gets the fewest samples, and starts anew for each.
     """
     given = {name: sample.leaves for name, sample in inputs.items()}
     run, float_run = Run(program), Run(float_program) if float_program else None
-    chosen = [*_chosen(program, given, slow), *((n, x.leaves) for n, x in resized.items())]
+    chosen = list(given.items()) if every_input else _chosen(program, given, slow)
+    chosen += [(name, sample.leaves) for name, sample in resized.items()]
     samples = [
         Sample(name, leaves, _expectations(program, run, float_run, leaves))
         for name, leaves in chosen
@@ -282,12 +282,12 @@ def _alike(first: Tensor, other: Tensor, step: float) -> bool:
 
 
 @contextmanager
-def fixed_shapes_assumed(program: Program) -> Iterator[None]:
+def fixed_shapes_assumed(*programs: Program) -> Iterator[None]:
     """Blame a failure on an op such as `nonzero`. Shapes that happen to agree are compared."""
     try:
         yield
     except (RuntimeError, IndexError, ValueError) as error:
-        for node in program.graph.nodes:
+        for node in (node for program in programs for node in program.graph.nodes):
             if any(map(_has_no_fixed_shape, tree_leaves(node.meta.get("val")))):
                 problem = f"The size of what {called_op(node)} returns depends on the data."
                 raise ToolError(

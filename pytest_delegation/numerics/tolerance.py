@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..findings import (
+    AgainstModel,
     Comparison,
     Distances,
     Divergence,
@@ -11,9 +12,11 @@ from ..findings import (
     LayerFault,
     MeasuredLayers,
     MeasuredOutput,
+    Measurement,
     Numerics,
 )
 from ..options import SOUND_SQNR
+from ..wording import in_method
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,13 +25,41 @@ if TYPE_CHECKING:
 def with_numerics(
     findings: Findings, tolerance: float | None, min_sqnr: float | None = None
 ) -> Findings:
-    against = findings.against_model
-    if against and against.max_steps is not None and tolerance is not None:
-        against = replace(against, matches=against.max_steps <= tolerance, tolerance=tolerance)
-        findings = replace(findings, against_model=against)
-    measurement = findings.measurement
-    if measurement is None:
-        return findings
+    """Judge each method. The whole program gets the figures of the one that fares worst."""
+    against = [_against_under(tolerance, findings.against_model)]
+    for method in findings.methods:
+        against.append(_against_under(tolerance, method.against_model))
+        findings = findings.with_method(method.name, against_model=against[-1])
+    found = []
+    for name, measurement in findings.measurements.items():
+        found.append(numerics := _numerics(measurement, tolerance, min_sqnr))
+        findings = findings.with_method(name, numerics=numerics)
+        if tolerance is None and not numerics.layers_compared:
+            capped = {e.comparison.output for e in measurement.outputs if e.limit_was_capped}
+            warnings = map(_capped_limit_warning, sorted(capped))
+            findings = findings.with_warnings(
+                *in_method(name if findings.methods else None, warnings)
+            )
+    return replace(
+        findings,
+        numerics=max(found, key=_badness, default=findings.numerics),
+        against_model=min(filter(None, against), key=lambda each: each.matches, default=None),
+    )
+
+
+def _badness(numerics: Numerics) -> tuple[bool, float]:
+    return not numerics.matches, numerics.max_steps / (numerics.limit_steps or 1)
+
+
+def _against_under(tolerance: float | None, against: AgainstModel | None) -> AgainstModel | None:
+    if against is None or against.max_steps is None or tolerance is None:
+        return against
+    return replace(against, matches=against.max_steps <= tolerance, tolerance=tolerance)
+
+
+def _numerics(
+    measurement: Measurement, tolerance: float | None, min_sqnr: float | None
+) -> Numerics:
     # A tolerance is the user's own limit for the outputs, and holds whatever the layers show.
     covered = measurement.layers.covered if tolerance is None else ()
     least = max(min_sqnr or SOUND_SQNR, SOUND_SQNR)
@@ -41,7 +72,7 @@ def with_numerics(
     divergence = _layer_under(tolerance, fault) if fault else None
     if divergence is None and worst.is_fault and worst.sample in tables:
         divergence = tables[worst.sample].divergence
-    numerics = Numerics(
+    return Numerics(
         runner=measurement.runner,
         matches=not worst.is_fault and fault is None,
         max_steps=worst.max_steps,
@@ -52,11 +83,6 @@ def with_numerics(
         layers_total=measurement.layers.total,
         first_divergence=divergence,
     )
-    findings = replace(findings, numerics=numerics)
-    if tolerance is None and not numerics.layers_compared:
-        capped = {each.comparison.output for each in measurement.outputs if each.limit_was_capped}
-        findings = findings.with_warnings(*map(_capped_limit_warning, sorted(capped)))
-    return findings
 
 
 def first_fault(layers: MeasuredLayers, tolerance: float | None) -> LayerFault | None:

@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..findings import Comparison, Divergence, Numerics
+from ..findings import LATE_STEPS, Comparison, Divergence, Numerics
 from ..result import Result
-from ..wording import counted, indented, ranges, verbatim
+from ..wording import (
+    Verbatim,
+    counted,
+    in_method,
+    indented,
+    module_name,
+    of_method,
+    ranges,
+    verbatim,
+)
 
 _MAX_OUTPUTS = 3
 _EXPORT_AGAIN = (
@@ -12,6 +21,10 @@ _EXPORT_AGAIN = (
     "which finds the op."
 )
 _OLDER_WEIGHTS = "The likely cause: it was exported from older weights. Export it again."
+_SHARING = """ExecutorchBackendConfig(
+    memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True),
+    emit_mutable_buffer_names=True,
+)"""
 _COARSE_TABLE = (
     "In 16 bits, this function is a table of 513 entries, which is too coarse where it is steep. "
     "Keep its operand away from there, or compute it outside the model."
@@ -31,8 +44,79 @@ def mismatches(result: Result) -> Iterator[list[str]]:
             "On the device it starts as whatever is in memory.",
             f"To keep it, {how_to_keep_values(result.lost_initial_values)}.",
         ]
-    if result.numerics and not result.numerics.matches:
-        yield from _wrong_numbers(result.numerics, result.wrong_outputs)
+    yield from _unshared(result)
+    yield from _spoilt(result)
+    for numerics in [each.numerics for each in result.methods] or [result.numerics]:
+        if numerics and not numerics.matches:
+            yield from _wrong_numbers(numerics, [c for c in numerics.comparisons if c.is_fault])
+
+
+def _unshared(result: Result) -> Iterator[list[str]]:
+    for each in result.unshared_buffers:
+        if each.is_constant:
+            path = module_name(f"self.{each.buffer}")
+            advice = [f"Have it write the buffer too, with {path}.copy_({path})."]
+            yield [
+                f"The method {each.method} never sees what the others write to the buffer "
+                f"{each.buffer}. It only reads it, so converting made a constant of it.",
+                *([] if result.fixes else advice),
+            ]
+    if copies := [each for each in result.unshared_buffers if not each.is_constant]:
+        methods = ", ".join(dict.fromkeys(each.method for each in copies))
+        buffers = ", ".join(dict.fromkeys(each.buffer for each in copies))
+        yield [
+            f"The methods {methods} share the buffer {buffers} in the model, and not in the .pte.",
+            "Export each from the same wrapper class, and give to_executorch this config:",
+            *(Verbatim(f"    {line}") for line in _SHARING.splitlines()),
+        ]
+
+
+def _spoilt(result: Result) -> Iterator[list[str]]:
+    for each in result.spoilt_state:
+        output = of_method(f"Output {each.output}", each.method)
+        lines = [f"{output} is fed back as input {each.input}, and they differ:"]
+        for name, tensor in (
+            (f"output {each.output}", each.returns),
+            (f"input {each.input}", each.takes),
+        ):
+            assert tensor is not None
+            scale = (
+                f", scale {tensor.scale:.6g}, zero point {tensor.zero_point}"
+                if tensor.scale
+                else ""
+            )
+            order = f", dim order {tensor.dim_order}" if each.changes_order else ""
+            lines.append(f"    {name}: {tensor.dtype}{scale}{order}")
+        lines.append("So the bytes that the firmware copies back mean other values there.")
+        if each.changes_order:
+            lines.append("Give the example's state the dim order of the output.")
+        yield lines
+    if result.spoilt_state:
+        late = [o for a in result.accuracies for o in a.outputs if o.part == LATE_STEPS]
+        worst = min(late, key=lambda output: output.sqnr_db, default=None)
+        is_measured = worst and any(each.changes_scale for each in result.state)
+        yield [
+            *(
+                [f"Late in a closed loop, output {worst.output} has {worst.sqnr_db:g} dB."]
+                if worst and is_measured
+                else []
+            ),
+            *filter(None, [inferred_state(result)]),
+            "If your firmware converts the state itself, give the check state={}.",
+        ]
+
+
+def inferred_state(result: Result) -> str | None:
+    by_method: dict[str | None, dict[int, int]] = {}
+    for each in result.state:
+        if each.inferred:
+            by_method.setdefault(each.method, {})[each.input] = each.output
+    if not by_method:
+        return None
+    return (
+        "The data shows that an output is fed back, so the model was judged as with "
+        f"state={by_method.get(None, by_method)}."
+    )
 
 
 def miscompiled(result: Result) -> Iterator[list[str]]:
@@ -64,20 +148,22 @@ def another_model(result: Result) -> Iterator[list[str]]:
     if found is None or found.matches:
         return
     if found.problem:
-        yield [f"{found.problem}."]
+        yield in_method(found.method, [f"{found.problem}."])
         yield [
             "The likely cause: it was exported from an older model, or with another example "
             "input. Export it again."
         ]
     elif found.tolerance is not None:
         steps = counted(found.max_steps or 0, "step")
-        yield [
-            f"It is up to {steps} from the model quantized anew (tolerance: {found.tolerance:g})."
-        ]
+        limit = f"(tolerance: {found.tolerance:g})"
+        yield in_method(
+            found.method, [f"It is up to {steps} from the model quantized anew {limit}."]
+        )
         yield [_OLDER_WEIGHTS, "A tolerance needs the calibration and quantizer of the export."]
     else:
+        output = of_method(f"Output {found.output}", found.method)
         yield [
-            f"Output {found.output} has an SQNR of {found.sqnr_db:g} dB against the model, and "
+            f"{output} has an SQNR of {found.sqnr_db:g} dB against the model, and "
             f"needs {found.least_sqnr_db:g} dB. Quantized anew, the model has "
             f"{found.fresh_sqnr_db:g} dB."
         ]
@@ -126,7 +212,7 @@ def _wrong_output(c: Comparison, runner: str) -> list[str]:
         f"({counted(c.max_steps, 'step')})"
     )
     details = [_elements(c), worst, _channels(c)]
-    return [f"output {c.output}, on {c.sample} (runner: {runner})", *indented(details)]
+    return [f"{c.name}, on {c.sample} (runner: {runner})", *indented(details)]
 
 
 def _elements(found: Comparison | Divergence) -> str:

@@ -35,13 +35,18 @@ class NotTheSame(ToolError):
 
 class ProgramAsModel:
     def __init__(
-        self, program: Finished, host: HostProgram, leaves: Sequence[Any], outputs: Sequence[Any]
+        self,
+        program: Finished,
+        host: HostProgram,
+        method: str,
+        leaves: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> None:
         """`leaves` are the model's example input, and `outputs` what it returns for that."""
         parsed, self._host = program.file.program, host
-        if all(plan.name != "forward" for plan in parsed.execution_plan):
-            raise NotTheSame("It has no method forward")
-        self._plan = plan = pte.plan_named(parsed, "forward")
+        if all(plan.name != method for plan in parsed.execution_plan):
+            raise NotTheSame(f"It has no method {method}")
+        self._plan = plan = pte.plan_named(parsed, method)
         self._inputs = pte.interface_of(parsed, plan, "input")
         gives = pte.interface_of(parsed, plan, "output")
         # A program that writes to an input returns that input first.
@@ -68,14 +73,11 @@ class ProgramAsModel:
                 raise NotTheSame(f"Its output {position} is {both}")
 
     def first_call(self, leaves: Sequence[Any]) -> list[Any]:
-        self.reset()
+        self._host.reset()
         return self.next_call(leaves)
 
-    def reset(self) -> None:
-        self._host.reset()
-
     def next_call(self, leaves: Sequence[Any]) -> list[Any]:
-        outputs = self._host.run("forward", self.inputs_for(leaves))[self._first :]
+        outputs = self._host.run(self._plan.name, self.inputs_for(leaves))[self._first :]
         return [
             q.dequantize(value) if q and not value.is_floating_point() else value
             for value, q in zip(outputs, self.returns, strict=True)

@@ -12,6 +12,7 @@ from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
 from ..findings import Findings
 from ..graphs.exported import all_nodes, is_quantized, module_of, short_name, size_ranges
+from ..graphs.method import MethodOf, computes_nothing, forget_wrapper
 from ..inputs.dynamic import for_export
 from ..isolation.blame import call_out
 from ..isolation.global_state import seed_all
@@ -20,8 +21,8 @@ from ..placement.reasons import mode_blocks
 from ..programs import Exported
 from ..recipe import Recipe
 from ..session import Session
-from ..stage_errors import errors_blamed_on
-from .eager import eager_failure
+from ..stage_errors import errors_blamed_on, method_named
+from .eager import eager_failure, run_eagerly
 from .files import StageFiles
 from .training_mode import Outcome, require_no_training_ops, require_same_in_eval_mode
 
@@ -31,6 +32,17 @@ _NEEDS_GRADIENTS = (
     "Under torch.no_grad(), this model's attention is exported as one fused op that no backend "
     "takes. It was exported with gradients on instead. Do the same in your export script."
 )
+
+
+def export_methods(
+    model: ModelUnderTest, case: Case, session: Session, files: StageFiles
+) -> dict[str, Exported]:
+    exported = {}
+    for name, each in model.by_method.items():
+        with method_named(each.method):
+            run_eagerly(each, session)
+            exported[name] = export(each, case, session, files)
+    return exported
 
 
 def export(model: ModelUnderTest, case: Case, session: Session, files: StageFiles) -> Exported:
@@ -53,14 +65,18 @@ def export(model: ModelUnderTest, case: Case, session: Session, files: StageFile
     if isinstance(program, StageFailure):
         raise program
     _require_fitting_recipe(program, model.recipe)
-    require_measurable(model, case, program)
-    files.keep_program("exported", program)
+    # Arm's quantizer would drop the fill of a buffer, and leave such a method empty.
+    is_idle = model.method is not None and computes_nothing(program)
+    if not is_idle:
+        require_measurable(model, case, program)
+    files.keep_program("exported", program, model.method)
     came_quantized = is_quantized(program)
-    needs_quantizing = model.recipe.quantize and not came_quantized
+    needs_quantizing = model.recipe.quantize and not came_quantized and not is_idle
     return Exported(
         program=program,
         needs_quantizing=needs_quantizing,
         ends_up_quantized=needs_quantizing or came_quantized,
+        computes_nothing=is_idle,
         mode_blocks=mode_blocks(program, root) if needs_quantizing else {},
         findings=Findings(warnings=(*warnings, *_unbounded_dims(program))),
     )
@@ -71,13 +87,16 @@ def export_module(module: nn.Module, model: ModelUnderTest) -> ExportedProgram:
     example = model.example.copy()
     shapes = for_export(model.dynamic_dims, example)
     with torch.set_grad_enabled(model.gradients):
-        return call_out(
+        program = call_out(
             torch.export.export,
             module,
             *example.arguments(),
             dynamic_shapes=shapes,
             strict=model.recipe.strict,
         )
+    if isinstance(module, MethodOf):
+        forget_wrapper(program)
+    return program
 
 
 def _attempt(model: ModelUnderTest, root: Path) -> ExportedProgram | StageFailure:

@@ -11,6 +11,7 @@ from ..case import Case
 from ..isolation.output import muted
 from ..model import ModelUnderTest
 from ..runtime.calls import Serialized
+from ..wording import of_method
 
 # The stages from whose program a failure can be replayed.
 _SAVED_STAGES = ("exported", "quantized")
@@ -39,17 +40,25 @@ class StageFiles:
         if self.are_wanted:
             self.shrunk_to = model, case
 
-    def keep_program(self, stage: str, program: ExportedProgram) -> None:
+    def keep_program(self, stage: str, program: ExportedProgram, method: str | None = None) -> None:
         """Later stages change a program in place, so it is written down at once."""
         if not self.are_wanted:
             return
         graph = program.graph_module.print_readable(print_output=False, include_stride=True)
-        self.by_name[f"graph_{stage}.txt"] = graph.encode(errors="replace")
+        name, text = f"graph_{stage}.txt", graph.encode(errors="replace")
+        if method:
+            text = self.by_name.get(name, b"") + f"# The method {method}\n".encode() + text
+        self.by_name[name] = text
         if stage in _SAVED_STAGES:
             # Not every program can be saved, and that must not change the verdict.
             with suppress(Exception), muted():
                 torch.export.save(program, saved := io.BytesIO())
-                self.by_name[f"{stage}.pt2"] = saved.getvalue()
+                self.by_name[saved_name(stage, method)] = saved.getvalue()
+
+
+def saved_name(stage: str, method: str | None) -> str:
+    """A key of `by_name`. No file gets this name."""
+    return f"{of_method(stage, method)}.pt2"
 
 
 NO_FILES = StageFiles(are_wanted=False)

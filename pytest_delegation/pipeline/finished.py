@@ -16,6 +16,7 @@ from ..errors import DamagedProgram, DelegationSetupError, StageFailure
 from ..findings import Findings, ProgramRun
 from ..graphs import pte
 from ..graphs.bpte import Vector, read_bpte
+from ..graphs.exported import programs_of
 from ..isolation.child import Child
 from ..numerics.alone import run_alone
 from ..options import Options
@@ -138,8 +139,9 @@ def read_alone(
 
 
 def _read_edge(edge: Any, target: Target, quantized_io: bool) -> Findings:
-    programs = {name: edge.exported_program(name) for name in sorted(edge.methods)}
-    methods = {name: read_graph(program, target, Path.cwd()) for name, program in programs.items()}
+    methods = {
+        name: read_graph(each, target, Path.cwd()) for name, each in programs_of(edge).items()
+    }
     return find_fallbacks(
         methods, quantized_io=quantized_io, has_delegates=target.traits.has_delegates
     )

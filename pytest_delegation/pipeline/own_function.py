@@ -7,7 +7,8 @@ import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -24,14 +25,17 @@ from ..inputs.dynamic import dims_within
 from ..inputs.example import Inputs, dtype_name
 from ..isolation.blame import call_out
 from ..isolation.global_state import seed_all
-from ..model import ModelUnderTest, OwnLowering, private_copy
-from ..numerics.quantization import Originals
-from ..placement.graph import delegate_calls, delegate_of
+from ..model import ModelUnderTest, OwnLowering, OwnMethod, private_copy
+from ..placement.graph import delegates_by_method
 from ..placement.reasons import rejections_noted
 from ..session import Session
-from ..stage_errors import errors_blamed_on
+from ..stage_errors import errors_blamed_on, method_named
 from .eager import eager_failure
 from .files import StageFiles
+from .state import with_inferred_state
+
+if TYPE_CHECKING:
+    from .watch import Watched
 
 
 def call_own_function(
@@ -44,30 +48,57 @@ def call_own_function(
             own = call.run()
     except StageFailure as failure:
         # A model that cannot run on this input says why more plainly than its export does.
-        raise eager_failure(model.module, model.example, session.root) or failure from None
-    traced = _traced(own.source.inputs)
+        for each in model.by_method.values():
+            with method_named(each.method):
+                if plainer := eager_failure(each.module, each.example, session.root):
+                    raise plainer from None
+        raise failure from None
+    has_set_eval_mode = model.users_module.training and not call.module.training
+
+    def as_lowered(each: ModelUnderTest) -> ModelUnderTest:
+        is_quantized = any(method.source.is_quantized for method in own.methods.values())
+        return replace(
+            each,
+            module=private_copy(each.module).eval() if has_set_eval_mode else each.module,
+            own_lowering=own,
+            # Our own export of it is only run, so it takes the settings that refuse the fewest.
+            recipe=replace(each.recipe, quantize=is_quantized, strict=False),
+            gradients=True,
+        )
+
+    model = model.with_each(as_lowered)
+    methods = {
+        name: _with_its_data(each, own.methods[name].source, call.watched[name], case.layout)
+        for name, each in model.by_method.items()
+    }
+    return model.with_methods(methods).on(case.target)
+
+
+def _with_its_data(
+    model: ModelUnderTest, source: Program, watched: "Watched", layout: str
+) -> ModelUnderTest:
+    traced = _traced(source.inputs)
     _require_alike("takes", traced, model.example.tensors)
-    model = replace(
-        model,
-        own_lowering=own,
-        # Our own export of it is only run, so it takes the settings that refuse the fewest models.
-        recipe=replace(model.recipe, quantize=own.source.is_quantized, strict=False),
-        gradients=True,
-        dynamic_dims=dims_within(own.source.size_ranges),
-    )
-    if model.module.training and not call.module.training:
-        model = replace(model, module=private_copy(model.module).eval())
+    model = replace(model, dynamic_dims=dims_within(source.size_ranges))
     # Data that the function could calibrate with is no reason to refuse the check.
     with suppress(DelegationSetupError):
-        if data := _calibration_data(call.quantization.samples, model):
-            with spooled(data, model.module, model.example, dims=model.dynamic_dims) as samples:
-                model = replace(model, calibration=list(samples)).in_layout(case.layout)
+        opening = _as_samples(watched.opening, model)
+        model = with_inferred_state(model, opening)
+        if samples := opening if model.state else _as_samples(watched.samples, model):
+            model = replace(model, calibration=samples).in_layout(layout)
     example = model.example
 
     def as_traced(inputs: Inputs) -> Inputs:
         return inputs.with_tensors(map(_restrided, inputs.tensors, example.tensors, traced))
 
-    return model.with_inputs(as_traced).on(case.target)
+    return model.with_inputs(as_traced)
+
+
+def _as_samples(calls: Sequence[Inputs], model: ModelUnderTest) -> list[Inputs] | None:
+    if not (data := _calibration_data(calls, model)):
+        return None
+    with spooled(data, model.module, model.example, dims=model.dynamic_dims) as samples:
+        return list(samples)
 
 
 class _Call:
@@ -79,12 +110,14 @@ class _Call:
         from .watch import QuantizationWatch
 
         # The function's own copy of the model.
-        self.module = private_copy(model.module)
-        self.quantization = QuantizationWatch()
+        self.module = private_copy(model.users_module)
+        self._quantization = QuantizationWatch()
         self._model, self._target, self._session = model, target, session
         self._files = StageFiles(are_wanted=files.are_wanted)
-        # Each program that it lowered, with what converting had discarded.
-        self._sources: list[tuple[Program, Originals]] = []
+        # By method, how it was quantized.
+        self.watched: dict[str, Watched] = {}
+        # Each method that it lowered, by its name.
+        self._sources: list[tuple[str, OwnMethod]] = []
         self._serializations: list[Any] = []
         self._manager: Any = None
 
@@ -95,35 +128,40 @@ class _Call:
         with (
             rejections_noted(),
             flatc_found(),
-            self.quantization.watching(),
+            self._quantization.watching(),
             lowerings_reported(self._note_source),
             serializations_reported(self._serializations.append),
         ):
             lowered = self._target.lower_by(self._make_edge, self._session.child)
         is_misuse = isinstance(lowered.error, DelegationSetupError)
-        if lowered.error and (is_misuse or len(self._sources) != 1):
+        if lowered.error and (is_misuse or not self._lowered_each_method_once()):
             raise lowered.error
         lowered = replace(lowered, manager=self._manager)
-        watch, files = self.quantization, self._files.by_name
-        return OwnLowering(*self._sources[0], watch.quantizer, watch.converted, files, lowered)
+        return OwnLowering(dict(self._sources), self._files.by_name, lowered)
 
-    def _note_source(self, program: ExportedProgram) -> None:
-        copied = Program(program)
-        self._files.keep_program("quantized" if copied.is_quantized else "exported", program)
-        self._sources.append((copied, self.quantization.originals()))
+    def _lowered_each_method_once(self) -> bool:
+        return sorted(name for name, _ in self._sources) == sorted(self._model.by_method)
+
+    def _note_source(self, method: str, program: ExportedProgram) -> None:
+        copied, watch = Program(program), self._quantization
+        stage = "quantized" if copied.is_quantized else "exported"
+        self._files.keep_program(stage, program, method if self._model.methods else None)
+        found = watch.of(program) if len(self._model.methods) > 1 else watch.of_the_only_method()
+        self.watched[method] = found
+        own = OwnMethod(copied, found.originals(), found.quantizer, found.converted)
+        self._sources.append((method, own))
 
     def _make_edge(self) -> Any:
         model = self._model
         assert model.recipe.lower is not None
-        args, kwargs = model.example.copy().arguments()
-        inputs = args if model.inputs_are_a_tuple else args[0]
+        inputs = {name: _as_given(each) for name, each in model.methods.items()} or _as_given(model)
+        kwargs = model.example.copy().arguments()[1]
         named = {"kwargs": kwargs} if kwargs else {}
         seed_all()
         with torch.set_grad_enabled(model.gradients):
             returned = call_out(model.recipe.lower, self.module, inputs, **named)
         edge = self._edge_of(returned)
-        for call in delegate_calls(edge.exported_program().graph_module):
-            delegate = delegate_of(call)
+        for delegate in chain(*delegates_by_method(edge).values()):
             if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
                 raise DelegationSetupError(
                     f"lower compiles for another target than {self._target.id}: {reason}. "
@@ -142,12 +180,13 @@ class _Call:
                 f"ExportSession, not {type(returned).__name__}. Return what "
                 "to_edge_transform_and_lower or to_executorch gives you."
             )
-        if manager.methods != {"forward"}:
+        if manager.methods != set(self._model.by_method):
             raise DelegationSetupError(
-                f"lower made the methods {', '.join(sorted(manager.methods))}, and only forward "
-                "can be compared with the model. Use assert_fully_delegated for such a program."
+                f"lower made the methods {', '.join(sorted(manager.methods))}, and the check has "
+                f"inputs for {', '.join(self._model.by_method)}. Give it those of each method, as "
+                'in methods={"encode": x, "decode": token}.'
             )
-        if len(self._sources) > 1:
+        if self._sources and not self._lowered_each_method_once():
             raise DelegationSetupError(
                 f"lower lowered {len(self._sources)} programs, so it is not clear which one its "
                 "result should be compared with. Have it lower just one."
@@ -162,6 +201,11 @@ class _Call:
                 "model and inputs that it is given, or use assert_fully_delegated."
             )
         return manager
+
+
+def _as_given(model: ModelUnderTest) -> Any:
+    args, _ = model.example.copy().arguments()
+    return args if model.inputs_are_a_tuple else args[0]
 
 
 _CHECK_THE_WRAPPER = (
@@ -205,7 +249,9 @@ def _calibration_data(samples: Sequence[Inputs], model: ModelUnderTest) -> list[
     """The samples as a user would pass them, or none if the function used only the example."""
     example = model.example
     samples = [sample for sample in samples if len(sample.tensors) == len(example.tensors)]
-    if len(samples) == 1 and all(map(torch.equal, samples[0].tensors, example.tensors)):
+    if not example.tensors or (
+        len(samples) == 1 and all(map(torch.equal, samples[0].tensors, example.tensors))
+    ):
         return []
     names = inspect.signature(model.module.forward).parameters
     calls = (example.with_tensors(sample.tensors).arguments() for sample in samples)

@@ -1,8 +1,10 @@
 """Validate what the user gave, and bring it into the form that the stages take."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +16,11 @@ from ..case import Case
 from ..costs.budgets import PROGRAM_BUDGETS
 from ..errors import DelegationSetupError
 from ..graphs.exported import as_module, root_class, size_ranges
+from ..graphs.method import MethodOf, method_of
 from ..inputs.data import spooled
 from ..inputs.dynamic import DynamicDims, dims_of_argument, dims_within
 from ..inputs.example import Inputs
+from ..inputs.state import checked_state
 from ..isolation.blame import bugs_as_internal_errors
 from ..isolation.global_state import global_state_restored
 from ..isolation.output import muted
@@ -24,6 +28,9 @@ from ..model import ModelUnderTest
 from ..recipe import Recipe
 from ..runtime.calls import Finished
 from ..session import Session
+from ..wording import in_method
+from .by_method import for_each_method, require_methods
+from .state import with_state
 
 
 @contextmanager
@@ -33,13 +40,11 @@ def prepared(
     model: Any,
     inputs: Any,
     *,
+    methods: Any = None,
     kwargs: Mapping[str, Any] | None = None,
-    calibration: object = None,
-    evaluation: object = None,
-    metric: Any = None,
     dynamic_shapes: Any = None,
     program: Any = None,
-    **recipe_arguments: Any,
+    **arguments: Any,
 ) -> Iterator[ModelUnderTest]:
     """Refuse misuse before anything slow starts, and read the data once.
 
@@ -48,53 +53,120 @@ def prepared(
     gradients = torch.is_grad_enabled()
     with ExitStack() as open_files:
         with bugs_as_internal_errors(), global_state_restored():
-            name = type(model).__name__
-            dims: DynamicDims = ()
-            if isinstance(model, ExportedProgram):
-                dims, name = dims_within(size_ranges(model)), root_class(model) or name
-                if inputs is None:
-                    inputs, saved_kwargs = _example_of(model)
-                    kwargs = kwargs or saved_kwargs
-                # Each layout needs an export of its own, so the program becomes a module again.
-                model = as_module(model)
-            recipe = Recipe(**recipe_arguments)
-            recipe.require_valid()
-            if recipe.lower is not None:
-                _require_callable_lower(recipe.lower, model, inputs, kwargs)
-                _require_nothing_unused(recipe, calibration, dynamic_shapes)
-            _require_metric(metric, cases)
-            example = Inputs.of(inputs, kwargs)
-            require_callable(model, example)
-            for case in cases:
-                require_plausible_size(model, example, case.target)
-            example.require_usable()
-            if dynamic_shapes is not None:
-                shapes = _by_parameter(dynamic_shapes, model, inputs, kwargs)
-                dims = dims_of_argument(shapes, model, example) if shapes else ()
-                _require_dynamic_targets(dims, cases)
-            _require_tools(cases, session)
-            finished = None if program is None else _opened(program, recipe, cases)
-            # Samples of other sizes must suit every target.
-            free = dims if all(case.target.traits.takes_dynamic_shapes for case in cases) else ()
-            spools = {
-                role: open_files.enter_context(spooled(data, model, example, role, free))
-                for role, data in {"calibration": calibration, "evaluation": evaluation}.items()
-                if data is not None
-            }
-        yield ModelUnderTest(
-            name=name,
-            module=model,
-            example=example,
-            calibration=spools.get("calibration"),
-            evaluation=spools.get("evaluation"),
-            filler_rows=spools["evaluation"].filler_rows if "evaluation" in spools else 0,
-            metric=metric,
-            recipe=recipe,
-            dynamic_dims=dims,
-            gradients=gradients,
-            inputs_are_a_tuple=isinstance(inputs, tuple),
-            program=finished,
-        )
+            read = partial(_read, cases, session, open_files, gradients)
+            if methods is None:
+                ready = read(model, inputs, kwargs, dynamic_shapes, **arguments)
+            else:
+                unsuited = {"inputs": inputs, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}
+                require_methods(model, methods, cases, **unsuited)
+                ready = _read_methods(read, model, methods, arguments)
+            if program is not None:
+                ready = replace(ready, program=_opened(program, ready.recipe, cases))
+                ready = ready.with_each(partial(replace, program=ready.program))
+            ready = with_state(ready)
+        yield ready
+
+
+def _read_methods(
+    read: Callable[..., ModelUnderTest],
+    model: nn.Module,
+    methods: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+) -> ModelUnderTest:
+    split = {
+        key: for_each_method(key, arguments.get(key), methods)
+        for key in ("calibration", "evaluation", "state", "quantizer")
+    }
+    found = {}
+    for name, inputs in methods.items():
+        own = {**arguments, **{key: values[name] for key, values in split.items()}}
+        try:
+            found[name] = read(method_of(model, name), inputs, None, None, method=name, **own)
+        except DelegationSetupError as error:
+            raise DelegationSetupError(*in_method(name, [str(error)])) from error.__cause__
+    first = next(iter(found.values()))
+    if not any(each.example.tensors for each in found.values()):
+        first.example.require_usable()
+    return replace(
+        first,
+        module=model,
+        calibration=None,
+        evaluation=None,
+        state=None,
+        method=None,
+        # The user's metric is a function of the whole model.
+        methods={name: replace(each, metric=None) for name, each in found.items()},
+    )
+
+
+def _read(
+    cases: Sequence[Case],
+    session: Session,
+    open_files: ExitStack,
+    gradients: bool,
+    model: Any,
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    *,
+    method: str | None = None,
+    calibration: object = None,
+    evaluation: object = None,
+    metric: Any = None,
+    state: Any = None,
+    **recipe_arguments: Any,
+) -> ModelUnderTest:
+    """A model that has only its `forward`, or one method of a model."""
+    name = type(model).__name__
+    dims: DynamicDims = ()
+    if isinstance(model, ExportedProgram):
+        dims, name = dims_within(size_ranges(model)), root_class(model) or name
+        if inputs is None:
+            inputs, saved_kwargs = _example_of(model)
+            kwargs = kwargs or saved_kwargs
+        # Each layout needs an export of its own, so the program becomes a module again.
+        model = as_module(model)
+    recipe = Recipe(**recipe_arguments)
+    recipe.require_valid()
+    if recipe.lower is not None:
+        _require_callable_lower(recipe.lower, model, inputs, kwargs)
+        _require_nothing_unused(recipe, calibration, dynamic_shapes)
+    _require_metric(metric, cases)
+    example = Inputs.of(inputs, kwargs)
+    require_callable(model, example, method or "forward")
+    for case in cases:
+        require_plausible_size(model, example, case.target)
+    # A method may work on the buffers alone.
+    if example.tensors or not method:
+        example.require_usable()
+    state = None if state is None else checked_state(state, example)
+    if dynamic_shapes is not None:
+        shapes = _by_parameter(dynamic_shapes, model, inputs, kwargs)
+        dims = dims_of_argument(shapes, model, example) if shapes else ()
+        _require_dynamic_targets(dims, cases)
+    _require_tools(cases, session)
+    # Samples of other sizes must suit every target.
+    free = dims if all(case.target.traits.takes_dynamic_shapes for case in cases) else ()
+    spools = {
+        role: open_files.enter_context(spooled(data, model, example, role, free, state or ()))
+        for role, data in {"calibration": calibration, "evaluation": evaluation}.items()
+        if data is not None
+    }
+    return ModelUnderTest(
+        name=name,
+        module=model,
+        example=example,
+        calibration=spools.get("calibration"),
+        evaluation=spools.get("evaluation"),
+        filler_rows=spools["evaluation"].filler_rows if "evaluation" in spools else 0,
+        metric=metric,
+        recipe=recipe,
+        dynamic_dims=dims,
+        gradients=gradients,
+        inputs_are_a_tuple=isinstance(inputs, tuple),
+        state=state,
+        method=method,
+    )
 
 
 def _opened(program: Any, recipe: Recipe, cases: Sequence[Case]) -> Finished:
@@ -220,7 +292,7 @@ def require_plausible_size(model: nn.Module, example: Inputs, target: Target) ->
         )
 
 
-def require_callable(model: object, inputs: Inputs) -> None:
+def require_callable(model: object, inputs: Inputs, method: str = "forward") -> None:
     if not isinstance(model, nn.Module):
         raise DelegationSetupError(
             "The model must be a torch.nn.Module instance or an ExportedProgram, "
@@ -231,8 +303,9 @@ def require_callable(model: object, inputs: Inputs) -> None:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise DelegationSetupError(
-            f"The inputs do not fit {type(model).__name__}.forward: {error}. "
-            "Pass positional arguments as a tuple, and named ones as kwargs={...}."
+            f"The inputs do not fit {type(model).__name__}.{method}: {error}. "
+            "Pass positional arguments as a tuple"
+            + ("." if isinstance(model, MethodOf) else ", and named ones as kwargs={...}.")
         ) from None
     except ValueError:
         raise DelegationSetupError(

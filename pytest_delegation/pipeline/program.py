@@ -9,13 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir.passes import MemoryPlanningPass
 
 from ..backends.target import HasCosts, Target
 from ..costs.memory import delegates_of, memory_of_program
 from ..errors import DelegationSetupError
-from ..findings import DelegateMemory, Estimates, Findings
+from ..findings import DelegateMemory, Estimates, Findings, main_method
 from ..graphs import pte
+from ..graphs.exported import programs_of
 from ..graphs.flatc import flatc_found
 from ..isolation.blame import call_out
 from ..isolation.child import Child
@@ -32,12 +34,16 @@ class Pte(NamedTuple):
     graphs: Mapping[str, Any]
 
 
-def to_executorch(edge: Any) -> Any:
+def to_executorch(edge: Any, *, shares_buffers: bool = False) -> Any:
     """The `ExecutorchProgramManager`. This changes the edge program in place."""
     # A quantize op on the CPU needs its kernel. Arm's quantizer loads it, but may not have run.
     load_runtime()
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True),
+        emit_mutable_buffer_names=True,
+    )
     with flatc_found():
-        return call_out(edge.to_executorch)
+        return call_out(edge.to_executorch, config if shares_buffers else None)
 
 
 def ptds_of(manager: Any) -> tuple[bytes, ...]:
@@ -48,8 +54,7 @@ def ptds_of(manager: Any) -> tuple[bytes, ...]:
 
 
 def pte_of(manager: Any) -> Pte:
-    graphs = {name: manager.exported_program(name) for name in manager.methods}
-    return Pte(manager.executorch_program, len(manager.buffer), graphs)
+    return Pte(manager.executorch_program, len(manager.buffer), programs_of(manager))
 
 
 def read_pte(
@@ -88,10 +93,14 @@ def read_pte(
         memory=memory_of_program(program, file.size, needs),
         warnings=tuple(warnings),
     )
-    for plan in sorted(plans, key=lambda plan: plan.name != "forward")[:1]:
-        inputs = pte.interface_of(program, plan, "input")
-        outputs = pte.interface_of(program, plan, "output")
-        findings = replace(findings, program_inputs=inputs, program_outputs=outputs)
+    for plan in plans:
+        tensors: dict[str, Any] = {
+            "program_inputs": pte.interface_of(program, plan, "input"),
+            "program_outputs": pte.interface_of(program, plan, "output"),
+        }
+        findings = findings.with_method(plan.name, **tensors)
+        if plan.name == main_method(methods):
+            findings = replace(findings, **tensors)
     return findings
 
 

@@ -1,12 +1,13 @@
 """The quantize stage: prepare, calibrate, convert and export again."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -17,13 +18,13 @@ from ..case import Case
 from ..errors import DelegationSetupError
 from ..graphs.exported import as_module
 from ..graphs.run import Program
-from ..inputs.example import Inputs
+from ..inputs.order import in_turn
 from ..isolation.blame import call_out
-from ..model import ModelUnderTest, OwnLowering
+from ..model import ModelUnderTest, OwnMethod
 from ..numerics.quantization import Originals
-from ..programs import Exported, Quantized
+from ..programs import Exported, Quantized, findings_of
 from ..session import Session
-from ..stage_errors import errors_blamed_on
+from ..stage_errors import errors_blamed_on, method_named
 from .export import export_module
 from .files import StageFiles
 from .idle_settings import idle_settings
@@ -32,50 +33,96 @@ from .shortcuts import forward_compiled_on_use
 
 
 def quantize(
-    exported: Exported, model: ModelUnderTest, case: Case, session: Session, files: StageFiles
-) -> Quantized:
+    exported: Mapping[str, Exported],
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+    files: StageFiles,
+) -> dict[str, Quantized]:
+    """Each method is quantized on its own, but all are calibrated in turn."""
+    target, methods = case.target, model.by_method
     if model.own_lowering:
         files.keep(model.own_lowering.files)
-        return _as_the_function_quantized(exported, model.own_lowering)
-    target, program = case.target, exported.program
-    blamed = partial(errors_blamed_on, root=session.root, so_far=exported.findings)
+        own = model.own_lowering.methods
+        found = {name: _as_the_function_quantized(exported[name], own[name]) for name in methods}
+        return _without_idle_elsewhere(found, exported)
+    so_far = findings_of(exported.values())
+    blamed = partial(errors_blamed_on, root=session.root, so_far=so_far)
     with blamed("lower"):
-        spec = target.compile_spec(quantized=exported.ends_up_quantized)
+        spec = target.compile_spec(quantized=any(e.ends_up_quantized for e in exported.values()))
     # Copied now, because the quantizer folds a factor into the weights in place.
-    as_exported = Program(program)
-    if not exported.needs_quantizing:
-        return Quantized(
-            exported=exported,
-            program=program,
-            compile_spec=spec,
-            runnable=as_exported,
-            unrounded=clipped_only(program) if as_exported.is_quantized else None,
-        )
+    found = {name: _as_it_is(each, spec) for name, each in exported.items()}
+    if not (wanted := [name for name, each in exported.items() if each.needs_quantizing]):
+        return found
     with blamed("quantize"):
         # torchao prints when first imported. Do that muted, before the user's function can.
         import_module("torchao.quantization.pt2e")
-    with blamed("quantize", mute=model.recipe.quantizer is None):
-        quantizer = quantizer_of(model, target, spec)
+    quantizers, modules = {}, {}
+    for name, each in methods.items():
+        with method_named(each.method):
+            if name in wanted:
+                with blamed("quantize", mute=each.recipe.quantizer is None):
+                    quantizers[name] = _checked(quantizer_of(each, target, spec))
+            with blamed("quantize"):
+                modules[name] = _prepared(
+                    exported[name].program, quantizers.get(name), each, target
+                )
+    with blamed("quantize"):
+        _calibrate(modules, model)
+    for name in wanted:
+        each, as_exported = methods[name], found[name].runnable
+        with method_named(each.method), blamed("quantize"):
+            module, before = _converted(modules[name], target)
+            program = export_module(module, each)
+            originals = before.originals(module) if model.measures_accuracy(case) else Originals()
+        files.keep_program("quantized", program, each.method)
+        warnings = idle_settings(quantizers[name], as_exported, module)
+        found[name] = Quantized(
+            exported=_with_warnings(exported[name], warnings),
+            program=program,
+            compile_spec=spec,
+            runnable=Program(program),
+            float_program=as_exported,
+            originals=originals,
+        )
+    return _without_idle_elsewhere(found, exported)
+
+
+def _as_it_is(exported: Exported, spec: Any) -> Quantized:
+    runnable = Program(exported.program)
+    return Quantized(
+        exported=exported,
+        program=exported.program,
+        compile_spec=spec,
+        runnable=runnable,
+        unrounded=clipped_only(exported.program) if runnable.is_quantized else None,
+    )
+
+
+def _checked(quantizer: Any) -> Any:
     if not hasattr(quantizer, "annotate"):
         raise DelegationSetupError(
             f"The quantizer function must return a quantizer, not {type(quantizer).__name__}."
         )
-    with blamed("quantize"):
-        module, before = quantized_module(program, quantizer, model, target)
-        program = export_module(module, model)
-        originals = before.originals(module) if model.measures_accuracy(case) else Originals()
-    files.keep_program("quantized", program)
-    return Quantized(
-        exported=_with_warnings(exported, idle_settings(quantizer, as_exported, module)),
-        program=program,
-        compile_spec=spec,
-        runnable=Program(program),
-        float_program=as_exported,
-        originals=originals,
-    )
+    return quantizer
 
 
-def _as_the_function_quantized(exported: Exported, own: OwnLowering) -> Quantized:
+def _without_idle_elsewhere(
+    found: dict[str, Quantized], exported: Mapping[str, Exported]
+) -> dict[str, Quantized]:
+    """A setting for one method's layer is idle in the others, and that is no mistake."""
+    added = [
+        set(each.exported.findings.warnings) - set(exported[name].findings.warnings)
+        for name, each in found.items()
+        if each.float_program
+    ]
+    if len(added) < 2:
+        return found
+    in_all = sorted(set.intersection(*added))
+    return {n: replace(q, exported=_with_warnings(exported[n], in_all)) for n, q in found.items()}
+
+
+def _as_the_function_quantized(exported: Exported, own: OwnMethod) -> Quantized:
     require_same_outputs(own.source, exported.program)
     as_exported = Program(exported.program)
     if own.quantizer and own.converted:
@@ -106,26 +153,54 @@ def quantizer_of(model: ModelUnderTest, target: Target, spec: Any) -> Any:
 def quantized_module(
     exported: ExportedProgram, quantizer: Any, model: ModelUnderTest, target: Target
 ) -> tuple[GraphModule, BeforeConverting]:
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    """For a model with one method."""
+    prepared = _prepared(exported, quantizer, model, target)
+    _calibrate(dict.fromkeys(model.by_method, prepared), model)
+    return _converted(prepared, target)
 
+
+def _prepared(
+    exported: ExportedProgram, quantizer: Any, model: ModelUnderTest, target: Target
+) -> GraphModule:
+    """Without a quantizer, the module only takes its turn in calibrating the others."""
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+    if quantizer is None:
+        return as_module(exported)
     if isinstance(target, PreparesForQuantizing):
         export_again = partial(export_module, model=model)
         exported = target.before_quantizing(exported, model.example, export_again)
     with forward_compiled_on_use():
-        prepared = call_out(prepare_pt2e, as_module(exported), quantizer)
-    _calibrate(prepared, model.calibration_samples())
+        prepared: GraphModule = call_out(prepare_pt2e, as_module(exported), quantizer)
+    return prepared
+
+
+def _converted(prepared: GraphModule, target: Target) -> tuple[GraphModule, BeforeConverting]:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
     before = BeforeConverting(prepared)
-    converted = call_out(convert_pt2e, prepared, fold_quantize=target.traits.fold_quantize)
-    return converted, before
+    return call_out(convert_pt2e, prepared, fold_quantize=target.traits.fold_quantize), before
 
 
-def _calibrate(prepared: GraphModule, samples: Iterable[Inputs]) -> None:
+def _calibrate(prepared: Mapping[str, GraphModule], model: ModelUnderTest) -> None:
     """Reset the buffers afterwards, since a stateful model is compared from its first state."""
-    read = {node.target for node in prepared.graph.find_nodes(op="get_attr")}
-    state = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in read]
+    buffers = {name: _buffers_read_by(module) for name, module in prepared.items()}
+    initial = [(each, each.clone()) for own in buffers.values() for each in own.values()]
+    samples = {name: each.calibration_samples() for name, each in model.by_method.items()}
     with torch.no_grad():
-        for sample in samples:
-            sample.pass_to(prepared)
-        for buffer, initial in state:
-            if not torch.equal(buffer, initial):
-                buffer.copy_(initial)
+        for name, sample in in_turn(samples):
+            before = {key: each.clone() for key, each in buffers[name].items() if model.methods}
+            sample.pass_to(prepared[name])
+            # Each method has a copy of the model, so the others are told what this one wrote.
+            for key in (k for k in before if not torch.equal(before[k], buffers[name][k])):
+                for own in buffers.values():
+                    if key in own:
+                        own[key].copy_(buffers[name][key])
+        for buffer, value in initial:
+            if not torch.equal(buffer, value):
+                buffer.copy_(value)
+
+
+def _buffers_read_by(module: GraphModule) -> dict[str, Tensor]:
+    read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    return {name: buffer for name, buffer in module.named_buffers() if name in read}

@@ -3,21 +3,23 @@
 Where the host runs a graph in the place of each delegate, the `.pte` itself is run as well.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..accuracy.closed_loop import FileCall
 from ..backends.target import FileRun, FileSample, HasSimulator, Lowered
 from ..case import Case
 from ..errors import StageFailure
 from ..findings import Findings
 from ..numerics.boundary import Boundary
-from ..numerics.expected import Expected, fixed_shapes_assumed
+from ..numerics.expected import fixed_shapes_assumed
 from ..numerics.program_run import WHOLE_RANGE, first_difference, spanning_the_range
-from ..programs import Quantized
-from ..runtime.calls import Call, Serialized
+from ..programs import Quantized, Script
+from ..runtime.calls import Call, Finished, NotRunnable, Serialized
 from ..session import Session
 from ..stage_errors import errors_blamed_on
+from ..wording import of_method
 from .files import StageFiles
 from .lower import compiler_fault
 
@@ -45,40 +47,87 @@ class Outputs:
 def run(
     program: Serialized,
     lowered: Lowered,
-    quantized: Quantized,
-    expected: Expected,
+    quantized: Mapping[str, Quantized],
+    script: Script,
     case: Case,
     session: Session,
     files: StageFiles,
 ) -> Outputs:
     findings = program.findings
-    if expected.failure:
-        raise StageFailure(expected.failure, findings)
-    if not expected.samples or not findings.uses_the_device:
+    if script.failure:
+        raise StageFailure(script.failure, findings)
+    # With a buffer that the methods do not share, wrong numbers would only hide the cause.
+    if not script.turns or not findings.uses_the_device or findings.unshared_buffers:
         return Outputs(findings)
-    boundary = Boundary.of(quantized.runnable, findings.program_inputs, findings.program_outputs)
+    boundaries = _boundaries(findings, quantized)
+    runnable = {name: each.runnable for name, each in quantized.items()}
     with (
         errors_blamed_on("numerics", session.root, findings),
-        fixed_shapes_assumed(quantized.runnable),
+        fixed_shapes_assumed(*runnable.values()),
     ):
         if reason := lowered.why_not_run():
             return Outputs(findings.with_warnings(_NOT_COMPARED.format(reason)))
-        inputs = [boundary.quantized(sample.leaves) for sample in expected.samples]
+        samples = [
+            FileSample(turn.name, turn.method, boundaries[turn.method].quantized(turn.leaves))
+            for turn in script.turns
+        ]
         if case.options.numerics == "fvp":
-            calls = _simulated(program, inputs, case, session, files)
+            calls = _simulated(program, [each.inputs for each in samples], case, session, files)
         else:
             assert lowered.run_on_host is not None
-            calls = lowered.run_on_host(program, inputs)
+            calls = lowered.run_on_host(program, [(each.method, each.inputs) for each in samples])
         # The case fails for these already, and such a file's numbers would mean nothing.
         if lowered.run_file and not (findings.device_faults or findings.lost_initial_values):
-            samples = list(map(FileSample, [each.name for each in expected.samples], inputs))
-            spanning = spanning_the_range(quantized.runnable, expected.samples[0].leaves)
-            made_up = FileSample(WHOLE_RANGE, boundary.quantized(spanning), is_made_up=True)
-            ran = lowered.run_file(program, [*samples, made_up])
+            made_up = []
+            for name, each in runnable.items():
+                leaves = next(turn.leaves for turn in script.turns if turn.method == name)
+                inputs = boundaries[name].quantized(spanning_the_range(each, leaves))
+                title = of_method(WHOLE_RANGE, name if findings.methods else None)
+                made_up.append(FileSample(title, name, inputs, is_made_up=True))
+            ran = lowered.run_file(program, [*samples, *made_up])
             files.keep(ran.files)
             others = {each.name: call for each, call in zip(samples, calls, strict=True)}
             findings = _with_run_of_file(findings, ran, others, case, session)
-        return Outputs(findings, [boundary.dequantized(call) for call in calls])
+        pairs = zip(samples, calls, strict=True)
+        return Outputs(findings, [boundaries[s.method].dequantized(call) for s, call in pairs])
+
+
+def _boundaries(findings: Findings, quantized: Mapping[str, Quantized]) -> dict[str, Boundary]:
+    interfaces = {name: findings.interface_of(name) for name in quantized}
+    return {
+        name: Boundary.of(quantized[name].runnable, own.program_inputs, own.program_outputs)
+        for name, own in interfaces.items()
+    }
+
+
+def for_closed_loop(
+    program: Serialized, outputs: Outputs, quantized: Mapping[str, Quantized], session: Session
+) -> FileCall | None:
+    """The `.pte` itself, if it has state that is fed back, and has been seen to run."""
+    from ..backends.on_host import HostProgram
+    from ..graphs.pte import open_file
+
+    findings = outputs.findings
+    is_broken = findings.device_faults or findings.wrong_run or findings.lost_initial_values
+    if not findings.state or outputs.calls is None or is_broken:
+        return None
+    if findings.program_run and findings.program_run.matches is None:
+        return None
+    boundaries = _boundaries(findings, quantized)
+    with errors_blamed_on("numerics", session.root, findings):
+        file = Finished(
+            "model.pte", program.pte, open_file(program.pte, program.ptds), program.ptds
+        )
+        try:
+            host = HostProgram(file, session.child)
+        except NotRunnable:
+            return None
+
+    def call(method: str, leaves: Sequence[Any]) -> list[Any]:
+        boundary = boundaries[method]
+        return boundary.dequantized(Call(host.run(method, boundary.quantized(leaves)))).outputs
+
+    return call
 
 
 def _with_run_of_file(

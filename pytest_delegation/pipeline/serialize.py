@@ -1,10 +1,18 @@
 """The serialize stage: make the `.pte`, and read from it what the device would run."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
 
 from ..backends.target import Lowered
 from ..case import Case
-from ..graphs.exported import buffers_without_values
+from ..findings import Findings, main_method
+from ..graphs.exported import buffers_without_values, overwritten_buffers, programs_of
+from ..graphs.method import own_name
+from ..graphs.run import Program
 from ..model import ModelUnderTest
 from ..numerics.boundary import Boundary, with_scales
 from ..numerics.wording import how_to_keep_values
@@ -14,22 +22,25 @@ from ..session import Session
 from ..stage_errors import errors_blamed_on
 from .files import StageFiles
 from .lower import with_reasons
+from .state import with_fed_back
 
 
 def serialize(
     lowered: Lowered,
-    quantized: Quantized,
+    quantized: Mapping[str, Quantized],
     model: ModelUnderTest,
     case: Case,
     session: Session,
     files: StageFiles,
 ) -> Serialized:
-    # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+    # They import ExecuTorch, which a run that finds everything in the cache never needs.
     from .program import ptds_of, pte_of, read_pte, to_executorch
+    from .sharing import shared_buffers, unshared_buffers
 
-    so_far = lowered.findings
+    so_far, names = lowered.findings, model.buffer_names
+    shared = shared_buffers({name: each.as_exported for name, each in quantized.items()}, names)
     with errors_blamed_on("serialize", session.root, so_far):
-        manager = lowered.manager or to_executorch(lowered.edge)
+        manager = lowered.manager or to_executorch(lowered.edge, shares_buffers=bool(shared))
         # Serializing adds ops and drops others, so they are all read anew.
         findings = read_pte(
             pte_of(manager),
@@ -40,23 +51,51 @@ def serialize(
             estimates=so_far.estimates,
         )
         ptds = ptds_of(manager)
-        buffers = buffers_without_values(manager.exported_program())
+        buffers = _without_values(programs_of(manager), names if model.methods else ())
     at_zero = [_zero_buffer_warning(name) for name, value in buffers.items() if not value.any()]
-    boundary = Boundary.of(quantized.runnable, findings.program_inputs, findings.program_outputs)
     findings = replace(
         with_reasons(findings, quantized, case.target, session.root),
         layers=so_far.layers,
         compiler_fault=so_far.compiler_fault,
         lost_buffer_updates=so_far.lost_buffer_updates,
         lost_initial_values=tuple(name for name, value in buffers.items() if value.any()),
-        program_inputs=with_scales(findings.program_inputs, boundary.takes),
-        program_outputs=with_scales(findings.program_outputs, boundary.returns),
+        unshared_buffers=unshared_buffers(manager.executorch_program, shared, names),
         warnings=(*so_far.warnings, *at_zero, *findings.warnings),
     )
-    program = Serialized(manager.buffer, findings, ptds)
+    runnable = {name: each.runnable for name, each in quantized.items()}
+    for name in runnable:
+        findings = _with_scales(findings, name, runnable[name])
+        findings = findings.with_method(name, cycles=lowered.cycles_by_method.get(name))
+    program = Serialized(manager.buffer, with_fed_back(findings, model, runnable), ptds)
     files.keep_serialized(program)
-    files.keep_program("serialized", manager.exported_program())
+    for name, each in model.by_method.items():
+        files.keep_program("serialized", manager.exported_program(name), each.method)
     return program
+
+
+def _without_values(
+    emitted: Mapping[str, ExportedProgram], names: Collection[str]
+) -> dict[str, Tensor]:
+    """A buffer that one method fills for the others needs no value to start with."""
+    filled = {name for each in emitted.values() for name in overwritten_buffers(each)}
+    return {
+        own_name(name, names): value
+        for each in emitted.values()
+        for name, value in buffers_without_values(each).items()
+        if name not in filled
+    }
+
+
+def _with_scales(findings: Findings, method: str, program: Program) -> Findings:
+    own = findings.interface_of(method)
+    boundary = Boundary.of(program, own.program_inputs, own.program_outputs)
+    tensors: dict[str, Any] = {
+        "program_inputs": with_scales(own.program_inputs, boundary.takes),
+        "program_outputs": with_scales(own.program_outputs, boundary.returns),
+    }
+    if method == main_method([each.name for each in findings.methods] or [method]):
+        findings = replace(findings, **tensors)
+    return findings.with_method(method, **tensors)
 
 
 def _zero_buffer_warning(name: str) -> str:

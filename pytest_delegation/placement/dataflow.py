@@ -14,9 +14,11 @@ from ..findings import (
     FaultKind,
     Findings,
     GraphNode,
+    Method,
     Place,
     StageError,
 )
+from ..graphs.method import only_fills_or_copies
 from .roles import Role
 
 # "inner" is any other value or sink: a weight, a buffer, the argument of a branch.
@@ -87,7 +89,14 @@ def find_fallbacks(
     return Findings(
         delegates=sum(counts.values()) if has_delegates else 0,
         optimized_ops=None if has_delegates else sum(counts.values()),
-        methods_without_delegate=tuple(name for name, count in counts.items() if not count),
+        methods_without_delegate=tuple(
+            name
+            for name, count in counts.items()
+            if not count and not (len(methods) > 1 and _computes_nothing(methods[name]))
+        ),
+        methods=()
+        if methods.keys() <= {"forward"}
+        else tuple(Method(name=n, delegates=count * has_delegates) for n, count in counts.items()),
         cpu_ops=tuple(fallbacks.values()),
         device_faults=tuple(
             replace(fault, method=method)
@@ -100,6 +109,11 @@ def find_fallbacks(
         else None,
         graph=_picture(nodes, fallbacks),
     )
+
+
+def _computes_nothing(flow: list[FlowNode]) -> bool:
+    """Such a method, as a `reset` that fills a buffer, has nothing that a device could take."""
+    return all(only_fills_or_copies(node.op.op) for node in flow if node.op and node.kind != "move")
 
 
 def _settle_views(flow: list[FlowNode], users: dict[FlowNode, list[FlowNode]]) -> None:

@@ -22,6 +22,7 @@ from ..graphs.exported import (
     is_dequantize,
     is_float,
     is_quantize,
+    programs_of,
     schema_of,
     short_name,
     state_conversions,
@@ -29,6 +30,7 @@ from ..graphs.exported import (
     user_inputs,
     user_outputs,
 )
+from ..graphs.method import own_name
 from ..graphs.sources import called_function, place_of
 from ..inputs.example import dtype_name
 from ..inputs.layouts import dim_order_of
@@ -39,6 +41,14 @@ from .roles import Placement, Step, role_on
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 _MEMORY_PLANNING = ("executorch.exir.memory.alloc", "executorch.exir.memory.free")
 _COPIES = ("_to_copy", "_to_dim_order_copy")
+
+
+def delegates_by_method(edge: Any) -> dict[str, list[Any]]:
+    """The delegates of an `EdgeProgramManager`, in the order of their calls."""
+    return {
+        name: list(map(delegate_of, delegate_calls(program.graph_module)))
+        for name, program in programs_of(edge).items()
+    }
 
 
 def delegate_of(call: Node) -> Any:
@@ -121,6 +131,7 @@ def describe_op(node: Node, op: str, converted: Mapping[Node, str], root: Path) 
     """`converted` has the ops that convert a buffer, with its name."""
     reason = _cast(node) or rejection_of(node)
     if buffer := converted.get(node):
+        buffer = own_name(buffer, ())
         reason = f"the buffer {buffer} is kept in float, and converted on each call"
     place = replace(place_of(node, root), op=op)
     return CpuOp(

@@ -80,7 +80,7 @@ class Delegation:
         calibration: Any = None,
         evaluation: Any = None,
         metric: Callable[[Any], Any] | None = None,
-        quantizer: Callable[[Any], Any] | None = None,
+        quantizer: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         quantize: bool = True,
         quantized_io: bool = False,
         transform_passes: Sequence[Any] | None = None,
@@ -88,11 +88,15 @@ class Delegation:
         lower: Callable[..., Any] | None = None,
         dynamic_shapes: Any = None,
         program: Any = None,
+        state: Mapping[Any, Any] | None = None,
+        methods: Mapping[str, Any] | None = None,
     ) -> Result:
         """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes.
 
         With `lower`, your own `lower(model, inputs)` does the quantizing and lowering. With
         `program`, that finished program is judged instead, and held against the model.
+        `state={input: output}` names the outputs that are fed back, and `methods={name: inputs}`
+        takes the place of `inputs`.
         """
         __tracebackhide__ = True
         return self._marked_test.run(
@@ -110,4 +114,6 @@ class Delegation:
             lower=lower,
             dynamic_shapes=dynamic_shapes,
             program=program,
+            state=state,
+            methods=methods,
         )

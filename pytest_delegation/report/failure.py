@@ -50,12 +50,15 @@ def headline(result: Result) -> str:
         return f"pytest-delegation crashed on {result.model} for {result.target}{layout}"
     if result.error:
         target = f" for {result.target}" if result.target else ""
-        return f"{result.model} failed in stage {result.error.stage}{target}{layout}"
+        name = ".".join(filter(None, (result.model, result.error.method)))
+        return f"{name} failed in stage {result.error.stage}{target}{layout}"
     problem = result.status.headline
     if result.status == Status.FALLBACK and not result.target_has_delegates:
         problem = "is not fully optimized for"
     elif result.status == Status.MISMATCH and result.device_faults:
         problem = "would not work on"
+    elif result.status == Status.MISMATCH and (result.spoilt_state or result.unshared_buffers):
+        problem = "loses its state on"
     elif result.status == Status.MISMATCH and (run := result.wrong_run):
         problems = {"run": "would not work on", "vectors": "fails its own test vectors on"}
         problem = problems.get(run.at_fault or "", "is compiled wrongly for")

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ..figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figures, delta, shown
 from ..result import Budget, Result, Status
+from ..wording import of_method
 from .run import Entry, Row, Run
 
 
@@ -18,13 +19,16 @@ class Cell:
     is_better: bool = False
 
 
-def cell_of(figure: str, measured: Mapping[str, float], result: Result) -> Cell:
+def cell_of(
+    figure: str, measured: Mapping[str, float], result: Result, method: str | None = None
+) -> Cell:
     if figure not in measured:
         return Cell()
     value, against = shown(figure, measured[figure]), result.baseline
+    figure = of_method(figure, method)
     if against is None or not against.has_entry or figure in (*against.uncompared, "milliseconds"):
         return Cell(value)
-    change = next((delta(each) for each in result.changes if each.figure == figure), "same")
+    change = next((delta(each) for each in result.changes if each.key == figure), "same")
     return Cell(value, change, figure in against.worse, figure in against.better)
 
 
@@ -105,6 +109,8 @@ def case_figures(result: Result) -> list[Line]:
     lines = []
     for name, figure in FIGURES.items():
         budget = budgets.get(name)
+        # That of one method gets a line of its own.
+        budget = None if budget and budget.method else budget
         # No board has every kind of memory.
         if name in measured and (measured[name] or figure.unit != "bytes" or budget):
             cell = cell_of(name, measured, result)
@@ -115,9 +121,25 @@ def case_figures(result: Result) -> list[Line]:
         label = figure.label
         if name == "milliseconds" and result.estimates:
             label += f", at {result.estimates.clock_mhz:g} MHz. {MILLISECONDS_NOTE}"
-        amounts = (budget.limit, budget.excess) if budget else ()
-        lines.append(Line(label, cell, budget, *(shown(name, each) for each in amounts)))
+        lines.append(_line(name, label, cell, budget))
+        if name == "cycles":
+            for method in (each for each in result.methods if each.cycles):
+                cell = cell_of(name, {name: method.cycles or 0}, result, method.name)
+                own = [
+                    b for b in result.budgets if (b.name, b.method) == ("max_cycles", method.name)
+                ]
+                lines.append(
+                    _line(name, of_method(label, method.name), cell, next(iter(own), None))
+                )
+        elif (budget := budgets.get(name)) and budget.method:
+            cell = Cell(shown(name, budget.figure))
+            lines.append(_line(name, of_method(figure.label, budget.method), cell, budget))
     return lines
+
+
+def _line(figure: str, label: str, cell: Cell, budget: Budget | None) -> Line:
+    amounts = (budget.limit, budget.excess) if budget else ()
+    return Line(label, cell, budget, *(shown(figure, each) for each in amounts))
 
 
 # The targets side by side: how each fared, and what the model costs on it.

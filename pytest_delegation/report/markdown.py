@@ -24,6 +24,7 @@ def render(run: Run) -> str:
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
     warnings = [_note(code(warning), entries) for warning, entries in run.warnings.items()]
     kernels = [_note(code(line), entries) for line, entries in run.kernels_to_bring.items()]
+    state = [_note(code(line), entries) for line, entries in run.inferred_state.items()]
     moved = [_note(line, entries) for line, entries in moved_from_baseline(run).items()]
     unused = [
         f"- {code(test)}: no case in this run needed {', '.join(map(code, ops))}"
@@ -38,6 +39,7 @@ def render(run: Run) -> str:
         "Cheaper layouts": _fitted(cheaper, _NOTE_BYTES),
         "Warnings": _fitted(warnings, _NOTE_BYTES),
         "Kernels that the firmware must bring": _fitted(kernels, _KERNEL_BYTES),
+        "State that the data shows": _fitted(state, _KERNEL_BYTES),
         "Unused `allow` entries": _fitted(unused, _NOTE_BYTES),
         "Baseline entries whose tests are gone": _fitted(gone, _NOTE_BYTES),
     }

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from ..baseline.keys import NO_LAYOUT, CaseKey, describe_keys, key_of
-from ..figures import FIGURES, delta
+from ..figures import delta, label_of
 from ..findings import op_family
+from ..numerics.wording import inferred_state
 from ..options import LAYOUT_NAMES
 from ..result import Result, Status, failure_identity
 from ..wording import counted, tallied
@@ -237,6 +238,15 @@ class Run:
         return needed
 
     @cached_property
+    def inferred_state(self) -> dict[str, list[Entry]]:
+        """It is no warning, because such a model passed a strict run before."""
+        notes: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if note := inferred_state(entry):
+                notes.setdefault(note, []).append(entry)
+        return notes
+
+    @cached_property
     def unused_allow(self) -> dict[str, list[str]]:
         """By test, the allowed ops that no case needed, if all of its cases were lowered."""
         if self.narrowed_to:
@@ -271,11 +281,7 @@ def moved_from_baseline(run: Run) -> dict[str, list[Entry]]:
         for entry in run.entries:
             if entry.baseline and not entry.check_failed:
                 names = getattr(entry.baseline, direction)
-                steps = [
-                    f"{FIGURES[c.figure].label} {delta(c)}"
-                    for c in entry.changes
-                    if c.figure in names
-                ]
+                steps = [f"{label_of(c)} {delta(c)}" for c in entry.changes if c.key in names]
                 if steps:
                     line = f"{direction.capitalize()} than the baseline: {', '.join(steps)}"
                     moved.setdefault(line, []).append(entry)

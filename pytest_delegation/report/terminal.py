@@ -74,7 +74,7 @@ def _caught(run: Run) -> Iterator[str]:
 def _warnings(run: Run) -> Iterator[str]:
     for warning, entries in run.warnings.items():
         yield from _note(f"Warning: {warning}", entries)
-    for sentence, entries in run.kernels_to_bring.items():
+    for sentence, entries in (run.kernels_to_bring | run.inferred_state).items():
         yield from _note(sentence, entries)
 
 

@@ -24,6 +24,9 @@ class Call:
     # Each 8- or 16-bit value that the program computed, in all the shapes and dim orders that
     # the program moved it into. None from a runner that cannot look inside.
     activations: Sequence[Sequence[Array]] | None = None
+    # The buffers that the program updates, by name, from a runner that can look inside.
+    buffers_before: Mapping[str, Any] | None = None
+    buffers_after: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,10 @@ class Serialized:
     ptds: Sequence[bytes] = ()
 
 
-# It loads a program once, and calls it on each flat list of inputs in turn.
-Runner = Callable[[Serialized, list[list[Any]]], list[Call]]
+# The name of a method, and its flat list of inputs.
+Turn = tuple[str, list[Any]]
+# It loads a program once, and makes each call in turn.
+Runner = Callable[[Serialized, list[Turn]], list[Call]]
 
 
 @dataclass(frozen=True)

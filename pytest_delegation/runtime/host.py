@@ -10,24 +10,25 @@ from ..findings import ProgramTensor
 from ..inputs.layouts import in_dim_order
 from ..isolation.blame import call_out
 from ..isolation.child import Child, with_last_output
-from .calls import Call, NotRunnable, RunFailed, Serialized
+from .calls import Call, NotRunnable, RunFailed, Serialized, Turn
 
 
-def run_on_runtime(child: Child, program: Serialized, calls: list[list[Any]]) -> list[Call]:
-    for inputs in calls:
-        _require_room(program, inputs)
-    dense = [
-        [
-            in_dim_order(x, spec.dim_order) if spec else x
-            for x, spec in zip(inputs, program.findings.program_inputs, strict=True)
-        ]
-        for inputs in calls
-    ]
+def run_on_runtime(child: Child, program: Serialized, calls: list[Turn]) -> list[Call]:
+    dense = []
+    for method, inputs in calls:
+        specs = program.findings.interface_of(method).program_inputs
+        _require_room(specs, inputs)
+        dense.append((method, _in_dim_orders(inputs, specs)))
     return list(map(Call, child.call("The ExecuTorch runtime", _execute, program.pte, dense)))
 
 
-def _require_room(program: Serialized, inputs: list[Any]) -> None:
-    for position, (x, spec) in enumerate(zip(inputs, program.findings.program_inputs, strict=True)):
+def _in_dim_orders(inputs: Sequence[Any], specs: Sequence[ProgramTensor | None]) -> list[Any]:
+    pairs = zip(inputs, specs, strict=True)
+    return [in_dim_order(x, spec.dim_order) if spec else x for x, spec in pairs]
+
+
+def _require_room(specs: Sequence[ProgramTensor | None], inputs: list[Any]) -> None:
+    for position, (x, spec) in enumerate(zip(inputs, specs, strict=True)):
         if spec and x.numel() > math.prod(spec.shape):
             raise ToolError(
                 f"The .pte has room for input {position} up to shape {spec.shape}, and its dynamic "
@@ -50,8 +51,7 @@ class RuntimeProgram:
     def run(
         self, method: str, inputs: Sequence[Any], specs: Sequence[ProgramTensor | None]
     ) -> list[Any]:
-        pairs = zip(inputs, specs, strict=True)
-        dense = [in_dim_order(x, spec.dim_order) if spec else x for x, spec in pairs]
+        dense = _in_dim_orders(inputs, specs)
         outputs: list[Any] | None = self._call(_run_loaded, self._key, method, dense)
         if outputs is None:
             # The child has crashed since, and the caller has been told so.
@@ -135,11 +135,11 @@ def _is_available(backend_id: str) -> bool:
     return bool(call_out(load_runtime().backend_registry.is_available, backend_id))
 
 
-def _execute(pte: bytes, calls: list[list[Any]]) -> list[list[Any]]:
+def _execute(pte: bytes, calls: list[Turn]) -> list[list[Any]]:
     """Runs in the child."""
     program = call_out(load_runtime().load_program, pte)
-    method = call_out(program.load_method, "forward")
-    return [list(call_out(method.execute, inputs)) for inputs in calls]
+    methods = {name: call_out(program.load_method, name) for name in dict(calls)}
+    return [list(call_out(methods[name].execute, inputs)) for name, inputs in calls]
 
 
 def _try_executing(pte: bytes) -> list[Any] | str:

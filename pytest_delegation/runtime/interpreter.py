@@ -7,12 +7,14 @@ from typing import Any, Self
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
 
-from ..graphs.exported import called_op
+from ..graphs.exported import called_op, programs_of
 from ..graphs.run import Program, Run
+from ..graphs.turns import Turns
 from ..inputs.layouts import dim_order_of, in_dim_order
 from ..isolation.blame import call_out
-from .calls import Array, Call, Runner, Serialized
+from .calls import Array, Call, Runner, Serialized, Turn
 
 
 class Device(Interpreter):
@@ -38,17 +40,28 @@ class Device(Interpreter):
         return value
 
 
-def runner_on(make_device: Callable[[GraphModule, Graph], Device], edge: ExportedProgram) -> Runner:
-    # Serializing rewrites the program in place, into ops that torch cannot run.
-    program = Program(copy.deepcopy(edge))
+def _copy_of(program: ExportedProgram) -> ExportedProgram:
+    """A buffer that was written to with gradients on can be copied only without its history."""
+    values = [*program.state_dict.values(), *program.constants.values()]
+    values += tree_leaves([list(node.meta.values()) for node in program.graph.nodes])
+    tracked = (each for each in values if isinstance(each, Tensor) and not each.is_leaf)
+    return copy.deepcopy(program, {id(each): each.detach().clone() for each in tracked})
 
-    def make_calls(serialized: Serialized, calls: list[list[Any]]) -> list[Call]:
-        device = make_device(program.module, program.graph)
-        run = Run(program, device)
+
+def runner_on(make_device: Callable[[GraphModule, Graph], Device], edge: Any) -> Runner:
+    """`edge` is an `EdgeProgramManager`."""
+    # Serializing rewrites a program in place, into ops that torch cannot run.
+    programs = {name: Program(_copy_of(each)) for name, each in programs_of(edge).items()}
+
+    def make_calls(serialized: Serialized, calls: list[Turn]) -> list[Call]:
+        devices = {name: make_device(each.module, each.graph) for name, each in programs.items()}
+        turns = Turns({name: Run(each, devices[name]) for name, each in programs.items()})
         made = []
-        for inputs in calls:
+        for method, inputs in calls:
+            device, before = devices[method], turns.buffers
             device.activations = []
-            made.append(Call(run.values_of(inputs, program.outputs), device.activations))
+            outputs = turns.values_of(method, inputs, programs[method].outputs)
+            made.append(Call(outputs, device.activations, before, turns.buffers))
         return made
 
     return make_calls

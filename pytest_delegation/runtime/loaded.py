@@ -48,6 +48,7 @@ _MOST_REPEATS = 1_000_000
 class DelegateSite:
     """One call of a delegate in a method."""
 
+    method: str
     # How many such calls stand before it.
     number: int
     backend_id: str
@@ -63,12 +64,25 @@ class DelegateSite:
 DelegateCall = Callable[[list[Tensor]], None]
 
 
+def load_methods(
+    file: pte.File, load_delegate: Callable[[DelegateSite], DelegateCall]
+) -> dict[str, "LoadedMethod"]:
+    shared = {n: _zeros(size) for n, size in pte.shared_arenas(file.program).items()}
+    names = (plan.name for plan in file.program.execution_plan)
+    return {name: LoadedMethod(file, name, load_delegate, shared) for name in names}
+
+
 class LoadedMethod:
     """Its memory, and so its state, lasts from call to call."""
 
     def __init__(
-        self, file: pte.File, name: str, load_delegate: Callable[[DelegateSite], DelegateCall]
+        self,
+        file: pte.File,
+        name: str,
+        load_delegate: Callable[[DelegateSite], DelegateCall],
+        shared: Mapping[int, Tensor],
     ) -> None:
+        """`shared` has the planned buffers that are the same for all methods, by their ids."""
         self._file = file
         self._plan = plan = pte.plan_named(file.program, name)
         self._calls = pte.instructions(plan)
@@ -77,7 +91,10 @@ class LoadedMethod:
             for module in _DEFINED_IN.get(namespace, ()):
                 importlib.import_module(module)
         # A buffer without stored values starts at zero. The serialize stage has warned of that.
-        self._planned = list(map(_zeros, plan.non_const_buffer_sizes))
+        self._planned = [
+            shared[n] if n in shared else _zeros(size)
+            for n, size in enumerate(plan.non_const_buffer_sizes)
+        ]
         self._values = [self._initial(each.val) for each in plan.values]
         self._delegates: dict[int, DelegateCall] = {}
         # The kernel calls whose results are known to fit their places, by their ids.
@@ -87,6 +104,7 @@ class LoadedMethod:
             if isinstance(call, schema.DelegateCall):
                 delegate = plan.delegates[call.delegate_index]
                 site = DelegateSite(
+                    method=name,
                     number=len(self._delegates),
                     backend_id=delegate.id,
                     payload=file.program.backend_delegate_data[delegate.processed.index].data,

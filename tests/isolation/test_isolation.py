@@ -92,7 +92,7 @@ def test_failure_that_is_not_the_models_fault_is_not_cached(
     def fail(*args, **options):
         raise RuntimeError("wrapped by upstream") from cause()
 
-    monkeypatch.setattr("pytest_delegation.pipeline.quantize.quantized_module", fail)
+    monkeypatch.setattr("pytest_delegation.pipeline.quantize._prepared", fail)
     model, x, session = Conv(), image(), make_session()
     results = [check(model, x, session=session) for _ in range(2)]
     assert [(result.error.stage, result.reused) for result in results] == [("quantize", False)] * 2

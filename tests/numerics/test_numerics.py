@@ -19,7 +19,8 @@ ZEROS = torch.zeros(1, 4, 3)
 
 def compared(expected, actual, tolerance=None):
     output = compare_output(expected, actual, 0, "sample")
-    findings = Findings(measurement=Measurement("tosa", None, (output,), MeasuredLayers(0)))
+    measurement = Measurement("tosa", None, (output,), MeasuredLayers(0))
+    findings = Findings(measurements={"forward": measurement})
     return with_numerics(findings, tolerance).numerics.comparisons[0]
 
 

@@ -11,7 +11,7 @@ from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...placement.roles import ChecksSteps, Role, Step
 from ..requirements import require_release
-from ..target import ExplainsFallbacks, Lowered, PreparesForQuantizing, Target, Traits
+from ..target import ExplainsFallbacks, Lowered, PreparesForQuantizing, Programs, Target, Traits
 from .roles import as_unquantized, role_of
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
             each.data = each.data.to(memory_format=torch.channels_last)
         return export(module) if weights else exported
 
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
         from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
         from executorch.exir import to_edge_transform_and_lower
@@ -89,7 +89,7 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
 
         edge = call_out(
             to_edge_transform_and_lower,
-            program,
+            dict(programs),
             transform_passes=recipe.transform_passes,
             compile_config=cortex_m_edge_compile_config(),
         )
@@ -104,7 +104,7 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
         from .reference_ops import ReferenceDevice
 
         edge = make_edge()
-        return Lowered(edge=edge, run_on_host=runner_on(ReferenceDevice, edge.exported_program()))
+        return Lowered(edge=edge, run_on_host=runner_on(ReferenceDevice, edge))
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         return f"this delegate belongs to {backend_id}, and a Cortex-M alone runs no delegate"

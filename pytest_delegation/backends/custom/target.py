@@ -15,11 +15,9 @@ from typing import TYPE_CHECKING, Any
 from ...errors import DelegationSetupError, require_bool, with_constructor_checked
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ..target import Lowered, Target, Traits, of_another_backend
+from ..target import Lowered, Programs, Target, Traits, of_another_backend
 
 if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-
     from ...recipe import Recipe
 
 
@@ -89,21 +87,20 @@ class CustomTarget(Target):
     def default_quantizer(self, compile_spec: Any) -> Any:
         return self._made_by("quantizer")
 
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from ..edge import strip_exported, to_edge
 
         if recipe.quantized_io:
-            strip_exported(program)
-        make_edge = partial(to_edge, program, self._partitioners(), recipe.transform_passes)
+            strip_exported(programs)
+        make_edge = partial(to_edge, programs, self._partitioners(), recipe.transform_passes)
         return self.lower_by(make_edge, child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
-        from ...placement.graph import delegate_calls, delegate_of
+        from ...placement.graph import delegates_by_method
         from ...runtime.host import run_on_runtime, runtime_has
 
         edge = make_edge()
-        calls = delegate_calls(edge.exported_program().graph_module)
-        needed = sorted({delegate_of(call).backend_id for call in calls})
+        needed = sorted({d.backend_id for each in delegates_by_method(edge).values() for d in each})
 
         def why_not_run() -> str | None:
             missing = ", ".join(each for each in needed if not runtime_has(child, each))

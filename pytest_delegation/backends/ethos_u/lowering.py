@@ -16,7 +16,7 @@ from torch.fx import Node
 from ...graphs.exported import called_op
 from ...isolation.blame import call_out
 from ...isolation.child import Child
-from ...placement.graph import delegate_calls, delegate_of
+from ...placement.graph import delegates_by_method
 from ...runtime.interpreter import runner_on
 from ..edge import strip_lowered
 from ..target import Lowered
@@ -48,13 +48,18 @@ def lower_with_vela(
         return Lowered(files=_log_file(session) | last, error=session.crash or error)
     if session.crash:
         return Lowered(files=_log_file(session), error=session.crash)
-    calls = delegate_calls(edge.exported_program().graph_module)
-    payloads = [delegate_of(call).processed_bytes for call in calls]
-    compiled = [session.by_payload[payload] for payload in payloads]
+    delegates = delegates_by_method(edge)
+    by_method = {
+        name: [session.by_payload[delegate.processed_bytes] for delegate in own]
+        for name, own in delegates.items()
+    }
+    payloads = [delegate.processed_bytes for own in delegates.values() for delegate in own]
+    compiled = [each for own in by_method.values() for each in own]
     tosa_files = {f"delegate_{n}.tosa": each.tosa for n, each in enumerate(compiled)}
     lowered = Lowered(
         edge=edge,
         estimates=combine(compiled, clock_mhz) if compiled else None,
+        cycles_by_method={n: sum(c.estimate.cycles for c in own) for n, own in by_method.items()},
         costs=[cost for each in compiled for cost in each.costs],
         files=_log_file(session) | tosa_files,
     )
@@ -70,10 +75,10 @@ def lower_with_vela(
     reference = ReferenceModel(child)
     try:
         final = strip_lowered(edge) if quantized_io else edge
-        runner = runner_on(partial(TosaDevice, graphs, reference), final.exported_program())
+        runner = runner_on(partial(TosaDevice, graphs, reference), final)
     except Exception as error:
         return replace(lowered, error=error)
-    on_host = partial(run_file, compiled, reference, child)
+    on_host = partial(run_file, by_method, reference, child)
     return replace(lowered, edge=final, run_on_host=runner, run_file=on_host)
 
 

@@ -3,10 +3,11 @@
 Both get the same integers and have no reason to round differently, so they must agree exactly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +18,7 @@ from ...graphs import pte
 from ...isolation.child import Child
 from ...npu.memory import Array
 from ...runtime.calls import KernelFailed, NotRunnable, Serialized
-from ...runtime.loaded import DelegateCall, DelegateSite, LoadedMethod
+from ...runtime.loaded import DelegateCall, DelegateSite, load_methods
 from ...wording import counted
 from ..target import FileRun, FileSample
 from .bug_report import bug_report
@@ -48,13 +49,13 @@ class _Stopped(Exception):
 
 
 def run_file(
-    compiled: Sequence[Compiled],
+    compiled: Mapping[str, Sequence[Compiled]],
     reference: ReferenceModel,
     child: Child,
     program: Serialized,
     samples: Sequence[FileSample],
 ) -> FileRun:
-    """`compiled` is in the order of the delegates' calls."""
+    """`compiled` has each method's delegates in the order of their calls."""
     check = _Check(compiled, reference, child)
     try:
         outputs = check.run(program, samples)
@@ -69,8 +70,9 @@ def run_file(
         return FileRun(figures(matches=True, max_steps=0), outputs)
     # The user's own samples come first. The first is the one to show, though others may be worse.
     call = check.wrong_calls[0]
-    source = compiled[call.site.number]
+    source = compiled[call.site.method][call.site.number]
     run = figures(matches=False, max_steps=call.steps, problem=call.problem, at_fault="commands")
+    run = replace(run, method=None if compiled.keys() == {"forward"} else call.site.method)
     position = None
     with suppress(ToolError):
         position = child.call(
@@ -79,14 +81,16 @@ def run_file(
             *(call.delegate.program, call.state, source.tosa, source.operator_up_to, call.inputs),
         )
     tensors = {"input": call.inputs, "expected": call.expected, "actual": call.actual}
-    files = bug_report(call.site.number, source, tensors)
+    # The artifacts number the delegates through all methods.
+    earlier = takewhile(lambda method: method != call.site.method, compiled)
+    files = bug_report(sum(len(compiled[m]) for m in earlier) + call.site.number, source, tensors)
     miscompiled = None if position is None else in_wrong_commands(source, position, call.problem)
     return FileRun(run, outputs, miscompiled, files)
 
 
 class _Check:
     def __init__(
-        self, compiled: Sequence[Compiled], reference: ReferenceModel, child: Child
+        self, compiled: Mapping[str, Sequence[Compiled]], reference: ReferenceModel, child: Child
     ) -> None:
         self.wrong_calls: list[_WrongCall] = []
         self.samples = 0
@@ -98,12 +102,12 @@ class _Check:
 
     def run(self, program: Serialized, samples: Sequence[FileSample]) -> dict[str, list[object]]:
         """The program's outputs, by the names of the samples on which it got to its end."""
-        method = LoadedMethod(pte.open_file(program.pte, program.ptds), "forward", self._load)
+        methods = load_methods(pte.open_file(program.pte, program.ptds), self._load)
         outputs = {}
         for sample in samples:
             self._operations, self._sample_name = 0, sample.name
             try:
-                outputs[sample.name] = method(sample.inputs)
+                outputs[sample.name] = methods[sample.method](sample.inputs)
             except _Stopped:
                 pass
             except (ToolError, KernelFailed) as error:
@@ -118,7 +122,7 @@ class _Check:
         return outputs
 
     def _load(self, site: DelegateSite) -> DelegateCall:
-        if site.number >= len(self._compiled):
+        if site.number >= len(self._compiled.get(site.method, ())):
             raise NotRunnable("a delegate that the lowered graph does not have")
         return partial(self._call, site, HostDelegate(site.payload, site.named_data, self._child))
 
@@ -126,7 +130,7 @@ class _Check:
         inputs, outputs = delegate.split(arguments)
         # An output can take an input's place in memory.
         inputs, state = [each.flatten() for each in inputs], delegate.state
-        results = self._reference.outputs(self._compiled[site.number].tosa, inputs)
+        results = self._reference.outputs(self._compiled[site.method][site.number].tosa, inputs)
         expected = [
             result.astype(output.dtype).reshape(output.shape)
             for result, output in zip(results, outputs, strict=True)

@@ -24,6 +24,7 @@ from ..target import (
     HasCosts,
     HasSimulator,
     Lowered,
+    Programs,
     RoundsWeightsTwoWays,
     Simulator,
     SuggestsSettings,
@@ -180,13 +181,13 @@ class EthosUTarget(
         config = arm.get_symmetric_quantization_config(is_per_channel=False)
         return arm.EthosUQuantizer(compile_spec).set_global(config)
 
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
         from ..edge import to_edge
 
         def make_edge() -> Any:
-            return to_edge(program, [EthosUPartitioner(spec)], recipe.transform_passes)
+            return to_edge(programs, [EthosUPartitioner(spec)], recipe.transform_passes)
 
         return self.lower_by(make_edge, child, quantized_io=recipe.quantized_io)
 

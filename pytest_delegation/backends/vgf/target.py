@@ -20,6 +20,7 @@ from ..requirements import require_module, require_release
 from ..target import (
     ExplainsFallbacks,
     Lowered,
+    Programs,
     RoundsWeightsTwoWays,
     Target,
     Traits,
@@ -93,13 +94,13 @@ class VgfTarget(Target, RoundsWeightsTwoWays, ExplainsFallbacks):
         config = arm.get_symmetric_quantization_config(is_per_channel=False)
         return arm.VgfQuantizer(compile_spec).set_global(config)
 
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.arm.vgf import VgfPartitioner
 
         from ..edge import strip_lowered, to_edge
 
         def make_edge() -> Any:
-            edge = to_edge(program, [VgfPartitioner(spec)], recipe.transform_passes)
+            edge = to_edge(programs, [VgfPartitioner(spec)], recipe.transform_passes)
             return strip_lowered(edge) if recipe.quantized_io else edge
 
         return self.lower_by(make_edge, child)

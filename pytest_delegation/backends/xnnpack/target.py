@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ...isolation.child import Child
 from ...options import LAYOUT_NAMES
-from ..target import Lowered, Target, Traits, of_another_backend
+from ..target import Lowered, Programs, Target, Traits, of_another_backend
 
 if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-
     from ...recipe import Recipe
 
 
@@ -40,14 +38,14 @@ class XnnpackTarget(Target):
 
         return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
 
-    def lower(self, program: ExportedProgram, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         from ..edge import strip_exported, to_edge
 
         if recipe.quantized_io:
-            strip_exported(program)
-        make_edge = partial(to_edge, program, [XnnpackPartitioner()], recipe.transform_passes)
+            strip_exported(programs)
+        make_edge = partial(to_edge, programs, [XnnpackPartitioner()], recipe.transform_passes)
         return self.lower_by(make_edge, child)
 
     def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:

@@ -18,6 +18,7 @@ from ..failure import FailedCase, Trials, outcome_of
 from ..rescue.search import Rescue, rescue
 from .paste import Pastes
 from .search import Search
+from .state import sharing_scales, taking_the_buffers, writing_back
 
 MOST_TRIALS = 12
 # No trial begins later than this after the first.
@@ -44,12 +45,21 @@ def with_fixes(failure: Result, failed: FailedCase) -> Result:
 def _can_rescue(failed: FailedCase) -> bool:
     """A model that came converted has no quantizer left to change."""
     is_quantizers = failed.result.status == Status.DEGRADED and not is_poor_anyway(failed.result)
-    return is_quantizers and not is_quantized(failed.program)
+    # A quick trial calibrates one method alone, and does not follow its buffers.
+    is_in_order = failed.whole or failed.model.state or failed.result.state
+    has_buffers = is_in_order and any(op.buffer for op in failed.result.cpu_ops)
+    return is_quantizers and not is_quantized(failed.program) and not has_buffers
 
 
 def _try(failed: FailedCase) -> Tried:
     trials = Trials(failed, most=MOST_TRIALS, seconds=SECONDS)
-    settings = list(_settings(failed, trials))
+    if failed.result.unshared_buffers:
+        return Tried(tuple(writing_back(failed, trials)), trials.cut_short)
+    settings = [
+        *sharing_scales(failed, trials),
+        *taking_the_buffers(failed, trials),
+        *_settings(failed, trials),
+    ]
     can_rewrite = failed.result.is_broken and not _needs_quantizing(failed)
     rewrites = list(_rewrites(failed, trials)) if can_rewrite else []
     return Tried((*rewrites, *settings), trials.cut_short)
@@ -124,6 +134,8 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
     suggests = case.target if isinstance(case.target, SuggestsSettings) else None
     # A simulator and its runner are built for one NPU.
     other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
+    if failure.spoilt_state and failure.status == Status.MISMATCH:
+        return
     if failure.is_broken and is_left_float(failed) and case.target.traits.has_quantizer:
         yield switched_on("a quantized model", "quantize")
     elif failure.is_broken and other:
@@ -131,7 +143,7 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
         yield Setting(f"another {case.target.traits.device}", f'target="{other}"', model, changed)
     # Vela loses outputs among the transposes that an input in another order needs.
     is_dropped = any(fault.kind == "interface" for fault in failure.device_faults)
-    if is_dropped and model.example.in_layout("channels_last").describe() != failure.inputs:
+    if is_dropped and (failed.whole or model).described_in("channels_last") != failure.inputs:
         changed = replace(case, layout="channels_last")
         summary = "inputs that the firmware feeds in channels-last order"
         yield Setting(summary, 'layouts="channels_last"', model, changed)
@@ -139,7 +151,7 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
     has_float_io = failure.memory and failure.memory.float_io_bytes
     if lacks_ram and has_float_io and not is_left_float(failed):
         yield switched_on("integer inputs and outputs", "quantized_io")
-    if any(op.reason == FLOAT_BIAS for op in failure.unwanted_ops):
+    if any(op.reason == FLOAT_BIAS for op in failure.unwanted_ops) and not failed.whole:
         yield from _with_integer_biases(model, case)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from ...graphs.exported import module_of
+from ...graphs.method import PREFIX
 from ..ops import Op
 
 
@@ -43,5 +44,5 @@ def attribute_of(layer: Layer, argument: Any, owner: str) -> str | None:
         return f"[{', '.join(map(str, parts))}]" if all(parts) else None
     if not isinstance(argument, Node) or argument.op != "get_attr":
         return None
-    path, _, name = str(argument.target).rpartition(".")
+    path, _, name = str(argument.target).removeprefix(PREFIX).rpartition(".")
     return f"{owner}.{name}" if path == layer.path else None

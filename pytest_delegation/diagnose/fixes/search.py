@@ -33,7 +33,7 @@ class Search:
         self._trials = trials
         self._original = failed.module()
         self._ops = ops_of(self._original.graph)
-        self._edits = Edits(self._ops, failed.model.module)
+        self._edits = Edits(self._ops, failed.model.users_module)
         self._one_kind_at_a_time = False
 
     def run(self) -> None:

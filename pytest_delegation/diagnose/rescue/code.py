@@ -12,6 +12,7 @@ from typing import Any
 
 from ...backends.target import Target
 from ...recipe import Recipe
+from ..failure import FailedCase
 from ..rewrites.registry import names_in
 
 
@@ -72,6 +73,20 @@ def code_of(plan: Plan, recipe: Recipe, target: Target) -> Code:
         setting = f"quantizer=lambda {spec}{given}: {name}({making}{data})"
     ordered = sorted(needed, key=_imports_first)
     return Code(setting, (*ordered, function), name, bool(made), takes_samples)
+
+
+def setting_of(code: Code, failed: FailedCase) -> str:
+    """With several methods, the code is for one of them. The others keep their quantizers."""
+    if failed.whole is None:
+        return code.setting
+    functions = {}
+    for name, each in failed.whole.methods.items():
+        if name == failed.model.method:
+            functions[name] = code.setting.removeprefix("quantizer=")
+        elif each.recipe.quantizer:
+            spec, making = _call_of(each.recipe)
+            functions[name] = f"lambda {spec}{', samples' * each.recipe.wants_samples}: {making}"
+    return "quantizer={" + ", ".join(f"{name!r}: {text}" for name, text in functions.items()) + "}"
 
 
 def _imports_first(source: str) -> tuple[bool, bool, str]:

@@ -166,6 +166,23 @@ def lower_the_floor(quantizer: Any, floor: float) -> None:
     quantizer.__class__ = Finer
 
 
+def share_scales(quantizer: Any, state: dict[int, int]) -> None:
+    """Have each input in `state` take the scale of its output, which then covers both."""
+
+    class Shared(type(quantizer)):  # type: ignore[misc]
+        def prepare_obs_or_fq_callback(self, model: Any, observers: Any) -> None:
+            super().prepare_obs_or_fq_callback(model, observers)
+            inputs = model.graph.find_nodes(op="placeholder")
+            outputs = model.graph.output_node().args[0]
+            for given, returned in state.items():
+                kept, node = observers[outputs[returned]], inputs[given]
+                for place in (node, *((node, user) for user in node.users)):
+                    own = observers.get(place, kept)
+                    own.forward, own.calculate_qparams = kept.forward, kept.calculate_qparams
+
+    quantizer.__class__ = Shared
+
+
 class PercentileObserver(MinMaxObserver):  # type: ignore[misc]
     """Clips the highest and the lowest 0.1 % of the values."""
 

@@ -11,7 +11,7 @@ from ...inputs.data import spread
 from ...options import DEFAULT_MIN_SQNR, SOUND_SQNR
 from ...result import Fix, QuickTrial, Result, Status
 from ..failure import FailedCase, Trials, outcome_of
-from .code import Plan, Step, code_of, summary_of
+from .code import Plan, Step, code_of, setting_of, summary_of
 from .trials import QuickTrials, Trial
 from .widths import Tensors, Widening, narrow_layers, widen_all, worth_widening
 
@@ -44,9 +44,8 @@ class Rescue:
 
 def rescue(failed: FailedCase) -> Rescue:
     quick = QuickTrials(failed)
-    own = quick.model.own_lowering
     # A function that trains with quantization, or converts in another way, shows no quantizer.
-    start = None if own and not own.quantizer else quick.run(())
+    start = None if quick.model.own_lowering and not quick.own_quantizer else quick.run(())
     if start is None:
         return Rescue(cut_short=quick.cut_short)
     search = _Search(failed, quick, start)
@@ -86,7 +85,7 @@ def _fix(plan: Plan, result: Result, failed: FailedCase) -> Fix:
     return Fix(
         kind="setting",
         summary=summary_of(plan),
-        code=code.setting,
+        code=setting_of(code, failed),
         definitions=code.definitions,
         helps=result.status in (Status.DELEGATED, Status.OVER_BUDGET),
         accuracy=result.accuracy and replace(result.accuracy, worst_layers=(), layers=()),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ...accuracy.measure import measure, measured_values
+from ...accuracy.measure import subjects
 from ...accuracy.metric import with_metric
 from ...accuracy.tally import Tally
 from ...errors import DelegationSetupError, InternalError, StageFailure
@@ -85,6 +85,12 @@ class QuickTrials:
         self._float = Program(program)
         self._weights = copy.deepcopy((program.state_dict, program.constants))
 
+    @property
+    def own_quantizer(self) -> Any:
+        """The one that the user's `lower` calibrated with, if that was seen."""
+        own = self.model.own_lowering
+        return own.methods["forward"].quantizer if own else None
+
     def run(self, plan: Plan) -> Trial | None:
         """None if the plan does not suit this model, or the limit is reached."""
         if plan not in self.done:
@@ -104,11 +110,7 @@ class QuickTrials:
         code = code_of(plan, model.recipe, target)
         if code.takes_spec:
             return call_out(code.call, spec, model.calibration_arguments())
-        own = (
-            model.own_lowering.quantizer
-            if model.own_lowering
-            else quantizer_of(model, target, spec)
-        )
+        own = self.own_quantizer if model.own_lowering else quantizer_of(model, target, spec)
         # The user's function may return the same quantizer each time.
         return call_out(code.call, _copy_of_quantizer(own), model.calibration_arguments())
 
@@ -137,16 +139,17 @@ class QuickTrials:
             quantizer = self.quantizer(plan, target.compile_spec())
             module, before = quantized_module(program, quantizer, model, target)
             rounded = ModuleProgram(module, self._float)
-            values = partial(measured_values, rounded)
-            accuracy, tallies = measure(self._float, values, model.judged_data())
-        if model.metric is not None:
-            quantized = Quantized(
+            own = Quantized(
                 exported=self._exported,
                 program=program,
                 compile_spec=None,
                 runnable=rounded,
                 float_program=self._float,
             )
+            quantized = dict.fromkeys(model.by_method, own)
+            (subject,) = subjects(quantized, model).values()
+            accuracy, tallies = subject.measured(model.method)
+        if model.metric is not None:
             scored = with_metric(Findings(accuracy=accuracy), quantized, model, root)
             accuracy = scored.accuracy or accuracy
         return Trial(plan, accuracy, rounded, tallies, before.floors)

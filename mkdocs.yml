@@ -18,6 +18,7 @@ nav:
       - guides/recipe.md
       - guides/own-script.md
       - guides/ship.md
+      - guides/state.md
       - guides/accuracy.md
       - guides/accuracy-back.md
       - guides/memory.md

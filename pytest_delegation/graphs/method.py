@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
+from ..isolation.blame import call_out
 from .exported import all_nodes, called_op, short_name
 
 # The wrapper's name for the model. It leads the names of the weights and buffers.
@@ -27,9 +28,8 @@ def method_of(model: nn.Module, method: str, written_back: tuple[str, ...] = ())
         for name in written_back:
             buffer = self.whole.get_buffer(name)
             buffer.copy_(buffer)
-        if method == "forward":
-            return self.whole(*args, **kwargs)
-        return getattr(self.whole, method)(*args, **kwargs)
+        called = self.whole if method == "forward" else getattr(self.whole, method)
+        return call_out(called, *args, **kwargs)
 
     own = getattr(model, method)
     signature = inspect.signature(own.forward if isinstance(own, nn.Module) else own)

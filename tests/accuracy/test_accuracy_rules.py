@@ -173,7 +173,9 @@ def test_a_spread_reaches_all_of_the_data():
 def test_the_model_that_a_metric_gets_takes_any_batch_size():
     example = torch.randn(3, 4)
     program = exported(lambda x: {"doubled": x * 2}, example)
-    model = AnyBatch(program, Inputs.of(example), inspect.signature(Calls(None).forward)).eval()
+    signature = inspect.signature(Calls(None).forward)
+    call = lambda leaves: program.values_of(leaves, program.outputs)  # noqa: E731
+    model = AnyBatch(program, Inputs.of(example), signature, call).eval()
     assert next(model.parameters()).device.type == "cpu"
     for rows in (1, 3, 7):
         x = torch.randn(rows, 4)

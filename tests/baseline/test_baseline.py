@@ -77,7 +77,8 @@ def test_regressions_fail_and_improvements_are_reported(run, cycles):
     cycles(3000)
     done = run(None, *GATE, "--delegation-artifacts=cases")
     done.result.assert_outcomes(failed=1)
-    assert repr(done.cases[0]["changes"]) == "[{'figure': 'cycles', 'before': 2000, 'after': 3000}]"
+    (change,) = done.cases[0]["changes"]
+    assert repr(change) == "{'figure': 'cycles', 'before': 2000, 'after': 3000, 'method': None}"
     assert "2,000 -> 3,000" in next(Path("cases").glob("*/failure.txt")).read_text()
     cycles(1000)
     done = run(None, *GATE, "--delegation-strict")
@@ -264,7 +265,7 @@ def test_only_entries_whose_tests_are_gone_are_named(run, pytester):
         ("{", GATE, "is damaged"),
         ("{", UPDATE, "is damaged"),
         ("<<<<<<< HEAD\n", UPDATE, "merge conflict at line 1"),
-        ('{"format": 2}', UPDATE, "Upgrade pytest-delegation"),
+        ('{"format": 3}', UPDATE, "Upgrade pytest-delegation"),
         ("{}", (*GATE, f"--delegation-html={FILE}"), "--delegation-html would overwrite"),
     ],
 )

@@ -12,8 +12,9 @@ from pytest_delegation import DelegationSetupError
 from pytest_delegation.baseline.file import read_baseline, write_baseline
 from pytest_delegation.baseline.keys import LAYOUT_KEYS, CaseKey, key_of
 from pytest_delegation.figures import LayerFigures, Recorded, figures_of
-from records import HOSTILE, costing
-from support import LAYOUT_NAMES, ROOT
+from pytest_delegation.findings import Method
+from records import HOSTILE, against, costing
+from support import LAYOUT_NAMES, ROOT, describe_failure
 
 U55 = "ethos-u55-128"
 FORMAT_1 = ROOT / "tests/stored/baseline-format-1.json"
@@ -100,7 +101,7 @@ def test_as_windows_saves_it(file, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "has format 2, and this release reads only up to 1"),
+        ('"format": 1', '"format": 3', "has format 3, and this release reads only up to 2"),
         ('"format": 1', '"format": "one"', "damaged: there is no format 'one'"),
         ('"format": 1', '"schema": 1', "is a JSON report, not a baseline"),
         ('  "tests": {', '<<<<<<< HEAD\n  "tests": {', "merge conflict at line 11"),
@@ -154,3 +155,14 @@ def test_writing_keeps_a_link_and_the_permissions(file, tmp_path):
     assert link.is_symlink()
     assert (file.stat().st_mode & 0o777, file.read_text()) == (0o640, FORMAT_1.read_text())
     assert sorted(os.listdir(tmp_path)) == ["baseline.json", "link.json"]  # noqa: PTH208
+
+
+def test_one_method_can_regress_while_the_sum_stays():
+    def program(encode, decode):
+        cycles = {"decode": decode, "encode": encode}
+        methods = tuple(Method(name=name, delegates=1, cycles=n) for name, n in cycles.items())
+        return costing(cycles=encode + decode, methods=methods)
+
+    result = against(program(9000, 1000), program(8000, 2000))
+    assert (result.status, result.baseline.worse) == ("regressed", ("cycles of decode",))
+    assert "Cycles of decode  1,000 -> 2,000" in describe_failure(result)

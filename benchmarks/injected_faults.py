@@ -84,11 +84,11 @@ def steps_moved(sound, faulty):
 
 
 def lowered(architecture, session):
-    """The arguments of the run stage, the TOSA graphs, and the place of each TOSA tensor."""
+    """The arguments of two stages, the TOSA graphs, and the place of each TOSA tensor."""
     places, lower, emit = {}, run_case.lower, backend.process_call_function
 
     def mark_and_lower(quantized, *rest):
-        for node in quantized.program.graph.nodes:
+        for node in quantized["forward"].program.graph.nodes:
             node.meta["custom"] = {**node.meta.get("custom", {}), "place": place_of(node, ROOT)}
         return lower(quantized, *rest)
 
@@ -102,15 +102,16 @@ def lowered(architecture, session):
         patch.object(run_case, "lower", mark_and_lower),
         patch.object(backend, "process_call_function", note_and_emit),
         patch.object(run_case, "run", wraps=run_case.run) as run,
+        patch.object(run_case, "compare", wraps=run_case.compare) as compare,
         patch.object(lowering, "TosaDevice", wraps=lowering.TosaDevice) as device,
     ):
         model = initialised(architecture(), shape)
         assert check_once(session, model, torch.randn(shape)).status == "delegated"
-    return run.call_args.args, device.call_args.args[0], places
+    return run.call_args.args, compare.call_args.args, device.call_args.args[0], places
 
 
 def inject_faults(architecture, session, counts):
-    arguments, graphs, places = lowered(architecture, session)
+    arguments, compared, graphs, places = lowered(architecture, session)
     ((payload, graph),) = graphs.items()
     sound = run_case.run(*arguments)
     draw = random.Random(0)
@@ -118,7 +119,7 @@ def inject_faults(architecture, session, counts):
         graphs[payload], fault, tensor = with_a_fault(graph, draw)
         faulty = run_case.run(*arguments)
         steps = steps_moved(sound.calls[0], faulty.calls[0])
-        numerics = with_numerics(run_case.compare(faulty, *arguments[2:]), None).numerics
+        numerics = with_numerics(run_case.compare(faulty, *compared[1:]), None).numerics
         found, place = numerics.first_divergence, places[tensor]
         is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
         tally = counts[steps > SMALL_STEPS]

@@ -43,7 +43,7 @@ def checked(session, model, shape, target="ethos-u55-128"):
         result = check_once(session, initialised(model, shape), torch.randn(shape), target)
     assert result.program_run.matches
     *lowered, program, samples = calls[0]
-    return partial(run_file, *lowered), lowered[0][0].tosa, program, samples
+    return partial(run_file, *lowered), lowered[0]["forward"][0].tosa, program, samples
 
 
 def npu_program_in(program):

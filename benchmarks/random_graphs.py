@@ -16,7 +16,7 @@ from pytest_delegation.case import cases_of
 from pytest_delegation.errors import StageFailure
 from pytest_delegation.isolation.global_state import global_state_restored
 from pytest_delegation.options import Options
-from pytest_delegation.pipeline.export import export
+from pytest_delegation.pipeline.export import export_methods
 from pytest_delegation.pipeline.files import NO_FILES
 from pytest_delegation.pipeline.lower import lower
 from pytest_delegation.pipeline.prepare import prepared
@@ -44,7 +44,7 @@ def graphs_of(session, family, seed):
     ):
         ready = ready.for_case(case)
         try:
-            exported = export(ready, case, session, NO_FILES)
+            exported = export_methods(ready, case, session, NO_FILES)
             quantized = quantize(exported, ready, case, session, NO_FILES)
             files = lower(quantized, ready, case, session, NO_FILES).files
         except StageFailure as failure:

@@ -13,7 +13,7 @@ from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError, load
 from support import describe_failure, serialized
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.plumbing]
 
 U55 = "ethos-u55-128"
 

@@ -66,7 +66,7 @@ def write_helper(tmp_path, monkeypatch):
 
 @pytest.fixture
 def exports(monkeypatch):
-    monkeypatch.setattr(run_case, "export", spy := Mock(wraps=run_case.export))
+    monkeypatch.setattr(run_case, "export_methods", spy := Mock(wraps=run_case.export_methods))
     return spy
 
 

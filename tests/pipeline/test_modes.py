@@ -10,6 +10,8 @@ from pytest_delegation import DelegationSetupError
 from support import flatc_found, ops
 from tiny_models import Conv, image
 
+pytestmark = pytest.mark.plumbing
+
 U55 = "ethos-u55-128"
 CALL_EVAL = r"training mode. Call \.eval\(\)"
 

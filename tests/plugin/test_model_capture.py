@@ -13,6 +13,8 @@ from pytest_delegation import DelegationSetupError
 from pytest_delegation.plugin.capture.model_capture import ModelCapture
 from tiny_models import Conv, Sorts, image
 
+pytestmark = pytest.mark.plumbing
+
 
 class Predicts(Conv):
     def __init__(self):

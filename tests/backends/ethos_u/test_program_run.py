@@ -46,6 +46,7 @@ def test_a_sound_file(check):
         "at_fault": None,
         "simulator_agrees": None,
         "vectors": 0,
+        "method": None,
     }
     again = check(model, data[0], calibration=data[1:])
     assert (again.reused, again.program_run) == (True, result.program_run)

@@ -583,6 +583,18 @@ class Facts:
         """What has the method's `program_inputs` and `program_outputs`."""
         return next((each for each in self.methods if each.name == method), self)
 
+    def with_interface(
+        self,
+        method: str,
+        inputs: tuple[ProgramTensor | None, ...],
+        outputs: tuple[ProgramTensor | None, ...],
+    ) -> Self:
+        """Those of the main method are the whole program's too."""
+        found = self.with_method(method, program_inputs=inputs, program_outputs=outputs)
+        if method != main_method([each.name for each in self.methods] or [method]):
+            return found
+        return replace(found, program_inputs=inputs, program_outputs=outputs)
+
     def with_method(self, name: str, **fields: Any) -> Self:
         methods = (replace(each, **fields) if each.name == name else each for each in self.methods)
         return replace(self, methods=tuple(methods))

@@ -70,13 +70,6 @@ class OpenMethod:
     updated: Mapping[int, str]
 
 
-def opened_methods(
-    quantized: Mapping[str, Quantized], model: ModelUnderTest
-) -> dict[str, OpenMethod] | None:
-    """None unless the model has `methods`, and one of them updates a buffer."""
-    return open_buffers(quantized, model) if model.methods else None
-
-
 def open_buffers(
     quantized: Mapping[str, Quantized], model: ModelUnderTest
 ) -> dict[str, OpenMethod] | None:

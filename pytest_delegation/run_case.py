@@ -33,7 +33,6 @@ from .pipeline.run import for_closed_loop, run
 from .pipeline.serialize import serialize
 from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
 from .result import Result
-from .runtime.calls import Finished
 from .session import Session
 from .verdict import judge_case
 
@@ -156,13 +155,11 @@ def _with_bundle(
 ) -> Result:
     with muted():
         from .bundle.contents import with_bundle
-        from .graphs.pte import open_file
 
         program = model.program
         if program is None:
             assert files.program is not None
-            data, ptds = files.program.pte, files.program.ptds
-            program = Finished("model.pte", data, open_file(data, ptds), ptds)
+            program = files.program.opened()
         example = {name: each.example.leaves for name, each in model.by_method.items()}
         return with_bundle(result, bundles, program, case.target, session.child, example)
 

@@ -77,7 +77,7 @@ def with_accuracy(
     programs = (each.runnable for each in quantized.values())
     try:
         with errors_blamed_on("numerics", root, findings), fixed_shapes_assumed(*programs):
-            for name, subject in subjects(quantized, model, findings.state, file).items():
+            for name, subject in judged_methods(quantized, model, findings.state, file).items():
                 if name in judged:
                     each = model.by_method[name]
                     found[name], own = _with_causes(subject, each, root)
@@ -97,13 +97,13 @@ def with_accuracy_of_program(
 ) -> Findings:
     """That of a finished program, which shows no layers, and no scores behind an argmax."""
 
-    def first_calls(method: str, subject: Subject) -> Iterator[list[Any]]:
+    def first_calls(method: str, subject: JudgedMethod) -> Iterator[list[Any]]:
         for sample in subject.data.samples:
             reset()
             yield as_measured(file(method, sample.leaves), subject.quantized.as_exported)
 
     found = {}
-    for name, subject in subjects(quantized, model, findings.state, file).items():
+    for name, subject in judged_methods(quantized, model, findings.state, file).items():
         each = model.by_method[name]
         if not runs_in_order(quantized, model):
             subject = replace(subject, rounded=first_calls(name, subject))
@@ -124,7 +124,7 @@ def _with_accuracies(findings: Findings, by_method: Mapping[str, Accuracy]) -> F
 
 
 @dataclass(frozen=True)
-class Subject:
+class JudgedMethod:
     """One method, its data, and what it computes from each sample once it is quantized."""
 
     quantized: Quantized
@@ -146,24 +146,25 @@ def runs_in_order(quantized: Mapping[str, Quantized], model: ModelUnderTest) -> 
     return has_buffers or any(each.state for each in model.by_method.values())
 
 
-def subjects(
+def judged_methods(
     quantized: Mapping[str, Quantized],
     model: ModelUnderTest,
     state: Sequence[FedBack] = (),
     file: FileCall | None = None,
-) -> dict[str, Subject]:
+) -> dict[str, JudgedMethod]:
     if not runs_in_order(quantized, model):
         data = {name: each.judged_data() for name, each in model.by_method.items()}
         return {
-            n: Subject(q, data[n], _first_calls(q.runnable, data[n])) for n, q in quantized.items()
+            n: JudgedMethod(q, data[n], _first_calls(q.runnable, data[n]))
+            for n, q in quantized.items()
         }
     exact = {name: each.reference or each.runnable for name, each in quantized.items()}
     rounded = {name: each.runnable for name, each in quantized.items()}
     runs, opened = roll_out(model, exact, rounded, state, file), open_buffers(quantized, model)
     return {
-        name: Subject(opened[name].quantized, run.data, run.rounded, opened[name].updated)
+        name: JudgedMethod(opened[name].quantized, run.data, run.rounded, opened[name].updated)
         if opened
-        else Subject(quantized[name], run.data, run.rounded)
+        else JudgedMethod(quantized[name], run.data, run.rounded)
         for name, run in runs.items()
     }
 
@@ -174,7 +175,9 @@ def _first_calls(program: Program, data: JudgedData) -> Iterator[list[Any]]:
     return (program.values_of(sample.leaves, nodes) for sample in data.samples)
 
 
-def _with_causes(subject: Subject, model: ModelUnderTest, root: Path) -> tuple[Accuracy, list[str]]:
+def _with_causes(
+    subject: JudgedMethod, model: ModelUnderTest, root: Path
+) -> tuple[Accuracy, list[str]]:
     """The accuracy with the layers that lose the most, and the warnings about calibration."""
     quantized = subject.quantized
     accuracy, outputs = subject.measured(model.method)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch import SymInt, Tensor
@@ -211,30 +211,23 @@ def _range(size: Any, constraints: dict[Any, Any]) -> SizeRange:
 # What becomes of the buffers that a program updates.
 
 
-def buffers_without_values(emitted: ExportedProgram) -> dict[str, Tensor]:
-    """The updated buffers whose initial values the `.pte` lacks, with those values."""
-    signature = emitted.graph_signature
-    values = {**emitted.state_dict, **emitted.constants}
-    return {
-        name: values[name]
-        for node in emitted.graph.find_nodes(op="placeholder")
-        if (name := signature.inputs_to_buffers.get(node.name, ""))
-        in signature.buffers_to_mutate.values()
-        and not node.meta.get("et_init_buffer")
-        and not all(_overwrites(user, node) for user in node.users)
-    }
+def buffers_without_values(methods: Collection[ExportedProgram]) -> dict[str, Tensor]:
+    """The updated buffers whose initial values the `.pte` lacks, with those values.
 
-
-def overwritten_buffers(emitted: ExportedProgram) -> set[str]:
-    """The buffers that a call replaces whole, without reading them."""
-    signature = emitted.graph_signature
-    return {
-        name
-        for node in emitted.graph.find_nodes(op="placeholder")
-        if (name := signature.inputs_to_buffers.get(node.name, ""))
-        in signature.buffers_to_mutate.values()
-        and all(_overwrites(user, node) for user in node.users)
-    }
+    A buffer that any method replaces whole, without reading it, needs no value to start with.
+    """
+    lacking, filled = {}, set()
+    for emitted in methods:
+        signature, values = emitted.graph_signature, {**emitted.state_dict, **emitted.constants}
+        for node in emitted.graph.find_nodes(op="placeholder"):
+            name = signature.inputs_to_buffers.get(node.name, "")
+            if name not in signature.buffers_to_mutate.values():
+                continue
+            if all(_overwrites(user, node) for user in node.users):
+                filled.add(name)
+            elif not node.meta.get("et_init_buffer"):
+                lacking[name] = values[name]
+    return {name: value for name, value in lacking.items() if name not in filled}
 
 
 def _overwrites(user: Node, buffer: Node) -> bool:

@@ -1,12 +1,12 @@
 """Where a lowered program takes or returns integers in place of the model's floats."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..findings import ProgramTensor
+from ..findings import Findings, ProgramTensor
 from ..graphs.exported import is_dequantize
 from ..graphs.run import Program
 from ..runtime.calls import Call
@@ -36,6 +36,15 @@ class Boundary:
     def dequantized(self, call: Call) -> Call:
         outputs = zip(call.outputs[-len(self.returns) :], self.returns, strict=True)
         return replace(call, outputs=[q.dequantize(x) if q else x for x, q in outputs])
+
+
+def boundaries_of(programs: Mapping[str, Program], findings: Findings) -> dict[str, Boundary]:
+    """That of each method."""
+    interfaces = {name: findings.interface_of(name) for name in programs}
+    return {
+        name: Boundary.of(programs[name], own.program_inputs, own.program_outputs)
+        for name, own in interfaces.items()
+    }
 
 
 def _left_out(own: Quantization | None, tensor: ProgramTensor | None) -> Quantization | None:

@@ -20,7 +20,7 @@ from ..numerics.compare import compare_output
 from ..numerics.expected import Expected, Sample, expected_of, fixed_shapes_assumed
 from ..numerics.layers.faults import compare_layers
 from ..numerics.tolerance import first_fault
-from ..programs import OpenMethod, Quantized, Script, Turn, opened_methods
+from ..programs import OpenMethod, Quantized, Script, Turn, open_buffers
 from ..runtime.calls import Call
 from ..session import Session
 from ..stage_errors import errors_blamed_on, method_named
@@ -40,7 +40,7 @@ def expected_outputs(
     if case.options.numerics == "off":
         return Script()
     try:
-        if (opened := opened_methods(quantized, model)) is None:
+        if not model.methods or (opened := open_buffers(quantized, model)) is None:
             return _each_alone(quantized, model, case, session)
         with errors_blamed_on("numerics", session.root):
             turns = _turns(model)
@@ -118,7 +118,7 @@ def compare(
     findings, calls, expected = outputs.findings, outputs.calls, script.expected
     if calls is None:
         return findings
-    opened = opened_methods(quantized, model)
+    opened = open_buffers(quantized, model) if model.methods else None
     if opened and calls[0].buffers_before is not None:
         # Each call is expected anew from the lowered program's own state, so no error adds up.
         with errors_blamed_on("numerics", session.root, findings):

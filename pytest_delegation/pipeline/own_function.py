@@ -82,9 +82,11 @@ def _with_its_data(
     model = replace(model, dynamic_dims=dims_within(source.size_ranges))
     # Data that the function could calibrate with is no reason to refuse the check.
     with suppress(DelegationSetupError):
-        opening = _as_samples(watched.opening, model)
-        model = with_inferred_state(model, opening)
-        if samples := opening if model.state else _as_samples(watched.samples, model):
+        samples = _as_samples(watched.opening, model)
+        model = with_inferred_state(model, samples)
+        if watched.has_more and not model.state:
+            samples = _as_samples(watched.samples, model)
+        if samples:
             model = replace(model, calibration=samples).in_layout(layout)
     example = model.example
 

@@ -15,7 +15,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from ..backends.target import HasCosts, Target
 from ..costs.memory import delegates_of, memory_of_program
 from ..errors import DelegationSetupError
-from ..findings import DelegateMemory, Estimates, Findings, main_method
+from ..findings import DelegateMemory, Estimates, Findings
 from ..graphs import pte
 from ..graphs.exported import programs_of
 from ..graphs.flatc import flatc_found
@@ -94,13 +94,9 @@ def read_pte(
         warnings=tuple(warnings),
     )
     for plan in plans:
-        tensors: dict[str, Any] = {
-            "program_inputs": pte.interface_of(program, plan, "input"),
-            "program_outputs": pte.interface_of(program, plan, "output"),
-        }
-        findings = findings.with_method(plan.name, **tensors)
-        if plan.name == main_method(methods):
-            findings = replace(findings, **tensors)
+        inputs = pte.interface_of(program, plan, "input")
+        outputs = pte.interface_of(program, plan, "output")
+        findings = findings.with_interface(plan.name, inputs, outputs)
     return findings
 
 

@@ -124,20 +124,14 @@ def _without_idle_elsewhere(
 
 def _as_the_function_quantized(exported: Exported, own: OwnMethod) -> Quantized:
     require_same_outputs(own.source, exported.program)
-    as_exported = Program(exported.program)
+    found = replace(_as_it_is(exported, None), originals=own.originals)
+    as_exported = found.runnable
     if own.quantizer and own.converted:
-        exported = _with_warnings(
-            exported, idle_settings(own.quantizer, as_exported, own.converted)
-        )
-    return Quantized(
-        exported=exported,
-        program=exported.program,
-        compile_spec=None,
-        runnable=own.source if exported.needs_quantizing else as_exported,
-        float_program=as_exported if exported.needs_quantizing else None,
-        unrounded=clipped_only(exported.program) if as_exported.is_quantized else None,
-        originals=own.originals,
-    )
+        warnings = idle_settings(own.quantizer, as_exported, own.converted)
+        found = replace(found, exported=_with_warnings(exported, warnings))
+    if exported.needs_quantizing:
+        return replace(found, runnable=own.source, float_program=as_exported)
+    return found
 
 
 def _with_warnings(exported: Exported, warnings: list[str]) -> Exported:

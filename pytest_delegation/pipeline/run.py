@@ -12,11 +12,11 @@ from ..backends.target import FileRun, FileSample, HasSimulator, Lowered
 from ..case import Case
 from ..errors import StageFailure
 from ..findings import Findings
-from ..numerics.boundary import Boundary
+from ..numerics.boundary import boundaries_of
 from ..numerics.expected import fixed_shapes_assumed
 from ..numerics.program_run import WHOLE_RANGE, first_difference, spanning_the_range
 from ..programs import Quantized, Script
-from ..runtime.calls import Call, Finished, NotRunnable, Serialized
+from ..runtime.calls import Call, NotRunnable, Serialized
 from ..session import Session
 from ..stage_errors import errors_blamed_on
 from ..wording import of_method
@@ -59,8 +59,8 @@ def run(
     # With a buffer that the methods do not share, wrong numbers would only hide the cause.
     if not script.turns or not findings.uses_the_device or findings.unshared_buffers:
         return Outputs(findings)
-    boundaries = _boundaries(findings, quantized)
     runnable = {name: each.runnable for name, each in quantized.items()}
+    boundaries = boundaries_of(runnable, findings)
     with (
         errors_blamed_on("numerics", session.root, findings),
         fixed_shapes_assumed(*runnable.values()),
@@ -92,20 +92,11 @@ def run(
         return Outputs(findings, [boundaries[s.method].dequantized(call) for s, call in pairs])
 
 
-def _boundaries(findings: Findings, quantized: Mapping[str, Quantized]) -> dict[str, Boundary]:
-    interfaces = {name: findings.interface_of(name) for name in quantized}
-    return {
-        name: Boundary.of(quantized[name].runnable, own.program_inputs, own.program_outputs)
-        for name, own in interfaces.items()
-    }
-
-
 def for_closed_loop(
     program: Serialized, outputs: Outputs, quantized: Mapping[str, Quantized], session: Session
 ) -> FileCall | None:
     """The `.pte` itself, if it has state that is fed back, and has been seen to run."""
     from ..backends.on_host import HostProgram
-    from ..graphs.pte import open_file
 
     findings = outputs.findings
     is_broken = findings.device_faults or findings.wrong_run or findings.lost_initial_values
@@ -113,13 +104,10 @@ def for_closed_loop(
         return None
     if findings.program_run and findings.program_run.matches is None:
         return None
-    boundaries = _boundaries(findings, quantized)
+    boundaries = boundaries_of({name: each.runnable for name, each in quantized.items()}, findings)
     with errors_blamed_on("numerics", session.root, findings):
-        file = Finished(
-            "model.pte", program.pte, open_file(program.pte, program.ptds), program.ptds
-        )
         try:
-            host = HostProgram(file, session.child)
+            host = HostProgram(program.opened(), session.child)
         except NotRunnable:
             return None
 

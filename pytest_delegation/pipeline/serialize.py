@@ -1,20 +1,14 @@
 """The serialize stage: make the `.pte`, and read from it what the device would run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
-
-from torch import Tensor
-from torch.export import ExportedProgram
 
 from ..backends.target import Lowered
 from ..case import Case
-from ..findings import Findings, main_method
-from ..graphs.exported import buffers_without_values, overwritten_buffers, programs_of
+from ..graphs.exported import buffers_without_values, programs_of
 from ..graphs.method import own_name
-from ..graphs.run import Program
 from ..model import ModelUnderTest
-from ..numerics.boundary import Boundary, with_scales
+from ..numerics.boundary import boundaries_of, with_scales
 from ..numerics.wording import how_to_keep_values
 from ..programs import Quantized
 from ..runtime.calls import Serialized
@@ -51,7 +45,8 @@ def serialize(
             estimates=so_far.estimates,
         )
         ptds = ptds_of(manager)
-        buffers = _without_values(programs_of(manager), names if model.methods else ())
+        lacking = buffers_without_values(programs_of(manager).values())
+    buffers = {own_name(key, names if model.methods else ()): v for key, v in lacking.items()}
     at_zero = [_zero_buffer_warning(name) for name, value in buffers.items() if not value.any()]
     findings = replace(
         with_reasons(findings, quantized, case.target, session.root),
@@ -63,39 +58,19 @@ def serialize(
         warnings=(*so_far.warnings, *at_zero, *findings.warnings),
     )
     runnable = {name: each.runnable for name, each in quantized.items()}
-    for name in runnable:
-        findings = _with_scales(findings, name, runnable[name])
+    for name, boundary in boundaries_of(runnable, findings).items():
+        own = findings.interface_of(name)
+        findings = findings.with_interface(
+            name,
+            with_scales(own.program_inputs, boundary.takes),
+            with_scales(own.program_outputs, boundary.returns),
+        )
         findings = findings.with_method(name, cycles=lowered.cycles_by_method.get(name))
     program = Serialized(manager.buffer, with_fed_back(findings, model, runnable), ptds)
     files.keep_serialized(program)
     for name, each in model.by_method.items():
         files.keep_program("serialized", manager.exported_program(name), each.method)
     return program
-
-
-def _without_values(
-    emitted: Mapping[str, ExportedProgram], names: Collection[str]
-) -> dict[str, Tensor]:
-    """A buffer that one method fills for the others needs no value to start with."""
-    filled = {name for each in emitted.values() for name in overwritten_buffers(each)}
-    return {
-        own_name(name, names): value
-        for each in emitted.values()
-        for name, value in buffers_without_values(each).items()
-        if name not in filled
-    }
-
-
-def _with_scales(findings: Findings, method: str, program: Program) -> Findings:
-    own = findings.interface_of(method)
-    boundary = Boundary.of(program, own.program_inputs, own.program_outputs)
-    tensors: dict[str, Any] = {
-        "program_inputs": with_scales(own.program_inputs, boundary.takes),
-        "program_outputs": with_scales(own.program_outputs, boundary.returns),
-    }
-    if method == main_method([each.name for each in findings.methods] or [method]):
-        findings = replace(findings, **tensors)
-    return findings.with_method(method, **tensors)
 
 
 def _zero_buffer_warning(name: str) -> str:

@@ -34,8 +34,9 @@ def with_state(model: ModelUnderTest) -> ModelUnderTest:
         return model
     # One call would show the quantizer no state but the first.
     steps = {name: each.calibration or each.example_steps() for name, each in methods.items()}
-    calibration = _fed(model, steps)
-    evaluation = _fed(model, {name: m.evaluation or steps[name] for name, m in methods.items()})
+    calibration = evaluation = _fed(model, steps)
+    if any(each.evaluation for each in methods.values()):
+        evaluation = _fed(model, {name: m.evaluation or steps[name] for name, m in methods.items()})
     calibrates = model.recipe.lower is None and model.program is None
 
     def fed(name: str, each: ModelUnderTest) -> ModelUnderTest:

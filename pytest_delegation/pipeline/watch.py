@@ -49,6 +49,11 @@ class Watched:
         self._calls = 0
         self._keep_every = 1
 
+    @property
+    def has_more(self) -> bool:
+        """Whether `samples` are others than `opening`."""
+        return self._keep_every > 1
+
     def originals(self) -> Originals:
         if self.before is None or self.converted is None:
             return Originals()

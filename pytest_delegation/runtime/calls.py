@@ -37,11 +37,17 @@ class Serialized:
     findings: Findings
     ptds: Sequence[bytes] = ()
 
+    def opened(self) -> Finished:
+        # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+        from ..graphs.pte import open_file
+
+        return Finished("model.pte", self.pte, open_file(self.pte, self.ptds), self.ptds)
+
 
 # The name of a method, and its flat list of inputs.
-Turn = tuple[str, list[Any]]
+MethodCall = tuple[str, list[Any]]
 # It loads a program once, and makes each call in turn.
-Runner = Callable[[Serialized, list[Turn]], list[Call]]
+Runner = Callable[[Serialized, list[MethodCall]], list[Call]]
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from ..findings import ProgramTensor
 from ..inputs.layouts import in_dim_order
 from ..isolation.blame import call_out
 from ..isolation.child import Child, with_last_output
-from .calls import Call, NotRunnable, RunFailed, Serialized, Turn
+from .calls import Call, MethodCall, NotRunnable, RunFailed, Serialized
 
 
-def run_on_runtime(child: Child, program: Serialized, calls: list[Turn]) -> list[Call]:
+def run_on_runtime(child: Child, program: Serialized, calls: list[MethodCall]) -> list[Call]:
     dense = []
     for method, inputs in calls:
         specs = program.findings.interface_of(method).program_inputs
@@ -135,7 +135,7 @@ def _is_available(backend_id: str) -> bool:
     return bool(call_out(load_runtime().backend_registry.is_available, backend_id))
 
 
-def _execute(pte: bytes, calls: list[Turn]) -> list[list[Any]]:
+def _execute(pte: bytes, calls: list[MethodCall]) -> list[list[Any]]:
     """Runs in the child."""
     program = call_out(load_runtime().load_program, pte)
     methods = {name: call_out(program.load_method, name) for name in dict(calls)}

@@ -14,7 +14,7 @@ from ..graphs.run import Program, Run
 from ..graphs.turns import Turns
 from ..inputs.layouts import dim_order_of, in_dim_order
 from ..isolation.blame import call_out
-from .calls import Array, Call, Runner, Serialized, Turn
+from .calls import Array, Call, MethodCall, Runner, Serialized
 
 
 class Device(Interpreter):
@@ -53,7 +53,7 @@ def runner_on(make_device: Callable[[GraphModule, Graph], Device], edge: Any) ->
     # Serializing rewrites a program in place, into ops that torch cannot run.
     programs = {name: Program(_copy_of(each)) for name, each in programs_of(edge).items()}
 
-    def make_calls(serialized: Serialized, calls: list[Turn]) -> list[Call]:
+    def make_calls(serialized: Serialized, calls: list[MethodCall]) -> list[Call]:
         devices = {name: make_device(each.module, each.graph) for name, each in programs.items()}
         turns = Turns({name: Run(each, devices[name]) for name, each in programs.items()})
         made = []

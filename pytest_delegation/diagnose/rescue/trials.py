@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ...accuracy.measure import subjects
+from ...accuracy.measure import judged_methods
 from ...accuracy.metric import with_metric
 from ...accuracy.tally import Tally
 from ...errors import DelegationSetupError, InternalError, StageFailure
@@ -147,7 +147,7 @@ class QuickTrials:
                 float_program=self._float,
             )
             quantized = dict.fromkeys(model.by_method, own)
-            (subject,) = subjects(quantized, model).values()
+            (subject,) = judged_methods(quantized, model).values()
             accuracy, tallies = subject.measured(model.method)
         if model.metric is not None:
             scored = with_metric(Findings(accuracy=accuracy), quantized, model, root)

@@ -148,3 +148,10 @@ def with_arguments_checked(function: Callable[P, T]) -> Callable[P, T]:
 def with_constructor_checked(cls: type[T]) -> type[T]:
     cls.__init__ = with_arguments_checked(cls.__init__)  # type: ignore[method-assign]
     return cls
+
+
+# What is added to upstream's error for a graph that still holds a submodule.
+GUARDS = (
+    "The usual cause: ExportedProgram.module() adds a submodule that checks the inputs, which "
+    "ExecuTorch's passes refuse. Call .module(check_guards=False)."
+)

@@ -41,6 +41,11 @@ class Figure:
     by_test: bool = False
     by_target: bool = False
 
+    @property
+    def heading(self) -> str:
+        """The other units are a part of the label or of the value."""
+        return f"{self.label}, bytes" if self.unit == "bytes" else self.label
+
 
 def _figure(label: str, unit: Unit, **facts: Any) -> Any:
     return field(default=None, metadata={"figure": Figure(label, unit, **facts)})
@@ -145,6 +150,13 @@ FIGURES["milliseconds"] = Figure(
 MILLISECONDS_NOTE = "The time is Vela's estimate for the NPU alone, without the CPU's share."
 # By a budget's name, the key of the figure that it limits.
 BUDGET_FIGURES = {figure.budget: key for key, figure in FIGURES.items() if figure.budget}
+# The same for the limits on accuracy.
+LIMIT_FIGURES = {
+    "min_sqnr": "sqnr_db",
+    "min_agreement": "agreement",
+    "max_metric_drop": "metric",
+    "min_metric": "metric",
+}
 
 
 @dataclass(frozen=True)
@@ -187,6 +199,12 @@ def all_figures(result: Result) -> dict[str, int | float]:
     if result.estimates and result.estimates.milliseconds is not None:
         figures["milliseconds"] = result.estimates.milliseconds
     return figures
+
+
+def missed_limits(result: Result) -> dict[str, str]:
+    """By a figure's key, the limit or the budget that it misses."""
+    limits = {LIMIT_FIGURES[each.name]: each.name for each in result.shortfalls}
+    return limits | {BUDGET_FIGURES[each.name]: each.name for each in result.budgets if each.excess}
 
 
 def layer_name(layer: LayerCost) -> str:

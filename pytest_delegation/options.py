@@ -258,6 +258,9 @@ class Options:
         None, PATH, INI | FLAG, "the baseline file, than which no case may be worse"
     )
     update_baseline: bool = _option(False, SWITCH, FLAG, "record this run's passes in it")
+    prune_baseline: bool = _option(
+        False, SWITCH, FLAG, "in the update of a complete run, remove entries whose tests are gone"
+    )
     max_regression: float = _option(
         5.0, AMOUNT, MARKER | INI, "percent by which a figure may be worse (default: 5)"
     )

@@ -141,6 +141,8 @@ class Fix:
     code: str
     # The user's lines that `code` takes the place of.
     replaces: str | None = None
+    # If it replaces no lines, a sentence on where it goes.
+    goes: str | None = None
     # What `code` needs above it: imports, functions and constants.
     definitions: tuple[str, ...] = ()
     module: str | None = None

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import DelegationSetupError, StageFailure, ToolError
+from .errors import GUARDS, DelegationSetupError, StageFailure, ToolError
 from .findings import Findings, Stage, StageError, TransientError
 from .graphs.sources import Frame, frames_in, users_site
 from .isolation.blame import bugs_as_internal_errors, causes_of, frames_of, is_from_outside
@@ -61,6 +61,8 @@ def _described(stage: Stage, error: BaseException, root: Path) -> StageError:
     message = f"{type(cause).__name__}: {_shortened(str(cause))}"
     if passes := _FAILED_PASS.findall("\n".join(map(str, chain))):
         message += f"\n(raised in {passes[-1]})"
+    if "call_module is not supported" in message:
+        message += f"\n{GUARDS}"
     frames = [Frame(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
     site = users_site(frames + frames_in(str(cause)), root)
     from_outside = is_from_outside(error)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 
@@ -37,6 +38,22 @@ def tallied(counts: Mapping[str, int]) -> str:
 
 class Verbatim(str):
     """A line that is never wrapped, so that it can be pasted or searched for: code, a test id."""
+
+
+@dataclass(frozen=True)
+class Snippet:
+    """Code to paste. It stands among the lines of a paragraph, and each report sets it apart."""
+
+    code: str
+    # The user's lines that it takes the place of.
+    replaces: str | None = None
+    # How many levels it is moved in.
+    depth: int = 1
+    language: str = "python"
+
+
+# Each string is a line of prose, unless it is `Verbatim`.
+Paragraph = Sequence[str | Snippet]
 
 
 def verbatim(line: str | None) -> Verbatim | None:

@@ -20,14 +20,32 @@ def load(source, folder):
 
 
 def pasted(text, source):
-    """`source` has to end with the line that makes `model`."""
+    """Paste what the terminal shows. `source` has to end with the line that makes `model`."""
     paragraph = textwrap.dedent(re.search(r"  Tried.*?:\n(.*?\n) +The float", text, re.S)[1])
-    changes, _, definitions = paragraph.partition("It needs this below your imports:\n")
-    for removed, added in re.findall(r"((?:^- .*\n)+)((?:^\+ .*\n)+)", changes, re.M):
-        before, after = (re.sub(r"^[-+] ", "", each, flags=re.M) for each in (removed, added))
+    changes, *definitions = re.split(r"It needs this below .*:\n", paragraph)
+    lines = [
+        [re.sub(r"^[-+] ", "", each, flags=re.M) for each in pair]
+        for pair in re.findall(r"((?:^- .*\n)+)((?:^\+ .*\n)+)", changes, re.M)
+    ]
+    classes = re.findall(r"^    class .*\n(?:(?:    .*)?\n)+", changes, re.M)
+    return edited(source, lines, map(textwrap.dedent, definitions), map(textwrap.dedent, classes))
+
+
+def edited(source, lines, definitions, classes):
+    """`lines` has pairs of what is replaced and what replaces it."""
+    for before, after in lines:
         margin = re.search(rf"^( *){re.escape(before.splitlines()[0].strip())}$", source, re.M)[1]
-        assert source.count(textwrap.indent(before, margin)) == 1
-        source = source.replace(textwrap.indent(before, margin), textwrap.indent(after, margin))
-    layers = re.findall(r"^    class .*\n(?:(?:    .*)?\n)+", changes, re.M)
+        before, after = (f"\n{textwrap.indent(x, margin).rstrip()}\n" for x in (before, after))
+        assert source.count(before) == 1
+        source = source.replace(before, after)
     imports, _, rest = source.partition("\n\n")
-    return "\n".join([imports, textwrap.dedent(definitions), rest, *map(textwrap.dedent, layers)])
+    return "\n".join([imports, *definitions, rest, *classes])
+
+
+def with_pastes(source, pastes):
+    return edited(
+        source,
+        [(paste.replaces, paste.code) for paste in pastes if paste.replaces],
+        [each for paste in pastes for each in paste.definitions],
+        [paste.code for paste in pastes if not paste.replaces],
+    )

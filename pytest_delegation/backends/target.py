@@ -219,6 +219,10 @@ class SuggestsSettings(ABC):
     def can_name_nodes(self) -> bool:
         """Whether its quantizer has `set_node_name`, besides `set_module_name` and `set_io`."""
 
+    @abstractmethod
+    def uint8_io(self) -> tuple[tuple[str, ...], str] | None:
+        """Imports, and statements that make `quantizer` take each input as plain uint8."""
+
 
 class RoundsWeightsTwoWays(ABC):
     """A target whose users give their weights one scale per channel, or one per tensor."""

@@ -7,19 +7,19 @@ from ..accuracy.wording import worst_layers
 from ..figures import delta, figure_named, label_of, layer_name, shown
 from ..findings import LayerCost
 from ..result import Change, LayerChange, Result, Status, VersionChange
-from ..wording import Verbatim, indented, verbatim
+from ..wording import Paragraph, Snippet, Verbatim, indented, verbatim
 
 _LAYER_LABELS = {"cycles": "cycles", "sram_bytes": "SRAM in use", "weight_bytes": "weights"}
 
 
-def regression(result: Result) -> Iterator[list[str]]:
+def regression(result: Result) -> Iterator[Paragraph]:
     against = result.baseline
     if against is None or not against.worse:
         return
     worse = [change for change in result.changes if change.key in against.worse]
     yield [
         f"Worse than the baseline (max_regression: {against.max_regression:g} %):",
-        *indented(change_lines(worse)),
+        *indented(map(Verbatim, change_lines(worse))),
     ]
     if "cpu_ops" in against.worse and result.status == Status.REGRESSED:
         yield ["On the CPU now:", *indented(dict.fromkeys(op.title for op in result.cpu_ops))]
@@ -33,7 +33,7 @@ def regression(result: Result) -> Iterator[list[str]]:
     if result.status == Status.REGRESSED:
         yield [
             "If this is intended, record it, and commit the file:",
-            Verbatim(f"    {against.command}"),
+            Snippet(against.command, language="sh"),
         ]
 
 

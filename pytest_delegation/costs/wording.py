@@ -59,7 +59,7 @@ def _parts(budget: Budget, memory: Memory) -> dict[str, int | None]:
 
 def _breakdown(parts: dict[str, int | None]) -> list[str]:
     sizes = sorted(((size, name) for name, size in parts.items() if size), reverse=True)
-    return [f"{size:>11,}  {name}" for size, name in sizes]
+    return [Verbatim(f"{size:>11,}  {name}") for size, name in sizes]
 
 
 def _remedies(budget: Budget, result: Result) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _costliest_layers(budget: Budget, result: Result) -> Iterator[str]:
     if costly := [layer for layer in layers if getattr(layer, figure)]:
         yield _LAYER_HEADINGS[figure]
     for layer in costly:
-        yield f"{getattr(layer, figure):>11,}  {layer.title}"
+        yield Verbatim(f"{getattr(layer, figure):>11,}  {layer.title}")
         if layer.source_line:
             yield Verbatim(f"{'':>11}      {layer.source_line}")
 

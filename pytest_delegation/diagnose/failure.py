@@ -39,19 +39,29 @@ class FailedCase:
     # If `model` is one of several methods, the model that has them all.
     whole: ModelUnderTest | None = None
 
+    @property
+    def by_method(self) -> list["FailedCase"]:
+        """The same failure, as seen from each of the model's methods."""
+        models = self.whole.methods.values() if self.whole else [self.model]
+        return [self if each is self.model else replace(self, model=each) for each in models]
+
+    @cached_property
+    def as_exported(self) -> ModelUnderTest:
+        model = self.model.for_case(self.case)
+        if not model.recipe.lower:
+            return model
+        # The user's function has settings of its own, and usually sets eval mode itself.
+        recipe, module = replace(model.recipe, strict=False), in_eval_mode(model.module)
+        return replace(model, recipe=recipe, module=module, gradients=True)
+
     @cached_property
     def exported(self) -> Exported | None:
         """The program to vary, or None if there is none or the failure says nothing about it."""
         error = self.result.error
         if error and (error.inconclusive or error.stage in ("eager", "export")):
             return None
-        model = self.model.for_case(self.case)
-        if model.recipe.lower:
-            # The user's function has settings of its own, and usually sets eval mode itself.
-            recipe, module = replace(model.recipe, strict=False), in_eval_mode(model.module)
-            model = replace(model, recipe=recipe, module=module, gradients=True)
         try:
-            return export(model, self.case, self.session, NO_FILES)
+            return export(self.as_exported, self.case, self.session, NO_FILES)
         except InternalError:
             raise
         except (StageFailure, DelegationSetupError):
@@ -116,6 +126,8 @@ class FailedCase:
             # The answers quote and edit the user's source.
             frames,
             map(linecache.getlines, files),
+            # A layer that leaves no op can still decide whether a line may be edited.
+            [(path, type(each).__name__) for path, each in self.model.module.named_modules()],
         )
 
 

@@ -46,6 +46,9 @@ def among_the_others(alone: FailedCase, whole: ModelUnderTest) -> FailedCase:
     """The same failure, whose variants take the method's place in the whole program."""
 
     def run_whole(variant: ModelUnderTest, case: Case) -> Result:
+        if variant.methods:
+            return alone.run_variant(variant, case)
+
         def with_its_settings(each: ModelUnderTest) -> ModelUnderTest:
             return replace(each, recipe=replace(variant.recipe, quantizer=each.recipe.quantizer))
 

@@ -10,7 +10,14 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ..graphs.exported import named_arguments, schema_of, short_name, traced_shape, traced_size
+from ..graphs.exported import (
+    called_op,
+    named_arguments,
+    schema_of,
+    short_name,
+    traced_shape,
+    traced_size,
+)
 from ..graphs.sources import called_function
 
 # What `torch.tensor(...)` leaves in a graph.
@@ -22,6 +29,8 @@ class Op:
     """The nodes that one call has left. `op["stride"]` is an argument, by its name in ATen."""
 
     nodes: tuple[Node, ...]
+    # Set to treat it as the op that it is an alias of.
+    renamed: str | None = None
 
     @cached_property
     def calls(self) -> list[Node]:
@@ -35,7 +44,12 @@ class Op:
     @property
     def name(self) -> str:
         """The ATen op's name, or the function's if that makes several, as `normalize` does."""
-        return short_name(self.result) if len(self.calls) == 1 else called_function(self.result)
+        own = short_name(self.result) if len(self.calls) == 1 else called_function(self.result)
+        return self.renamed or own
+
+    @property
+    def writes_in_place(self) -> bool:
+        return called_op(self.result).rpartition(".")[0].endswith("_")
 
     def __getitem__(self, name: str) -> Any:
         return self._arguments[name]

@@ -2,11 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..figures import BUDGET_FIGURES, FIGURES, figures_of, shown
+from ..errors import GUARDS
+from ..figures import BUDGET_FIGURES, FIGURES, figures_of, missed_limits, shown
 from ..findings import op_family
 from ..placement.wording import nothing_runs
 from ..result import Fix, Result, Status
-from ..wording import Verbatim, at_most, counted, indented, module_name, of_method, verbatim
+from ..wording import (
+    Paragraph,
+    Snippet,
+    at_most,
+    counted,
+    indented,
+    module_name,
+    of_method,
+    verbatim,
+)
 
 _NOT_THE_LAYOUT = "The input's layout is not the cause"
 _CANONICAL_COPY = "x.clone(memory_format=torch.contiguous_format)"
@@ -103,26 +113,26 @@ def shrinking(result: Result) -> list[str]:
     return lines
 
 
+def has_guards(result: Result) -> bool:
+    return result.error is not None and GUARDS in result.error.message
+
+
 def _names_no_op(result: Result) -> bool:
     # A finished program has no layout, and cannot be cut.
     if result.layout is None or result.cpu_ops or result.compiler_fault:
         return False
     if error := result.error:
         is_lowering = error.stage in ("quantize", "lower", "serialize", "numerics")
-        return is_lowering and not error.source and not error.inconclusive
+        return is_lowering and not (error.source or error.inconclusive or has_guards(result))
     numerics = result.numerics
     return bool(numerics and not numerics.matches and not numerics.first_divergence)
 
 
 # The paragraphs of a failure that say what was tried, and what came of it.
 
+IN_THE_CHECK = "Add this to the arguments of the check, and do the same in your export script"
+IN_THE_MARKER = "Put this in the fully_delegated marker. Without pytest, it is an option of check"
 _MOST_REMAINING = 5
-_LIMITED_FIGURES = {
-    "min_sqnr": "sqnr_db",
-    "min_agreement": "agreement",
-    "max_metric_drop": "metric",
-    "min_metric": "metric",
-}
 
 
 def what_remains(result: Result) -> tuple[str, ...]:
@@ -155,7 +165,7 @@ def what_remains(result: Result) -> tuple[str, ...]:
     return tuple(dict.fromkeys(lines))
 
 
-def tried_fixes(result: Result) -> Iterator[list[str]]:
+def tried_fixes(result: Result) -> Iterator[Paragraph]:
     fixes = [fix for fix in result.fixes if not fix.changes_quantizer]
     helpful = [fix for fix in fixes if fix.helps]
     if rewrites := [fix for fix in helpful if fix.kind == "rewrite"]:
@@ -173,7 +183,8 @@ def tried_fixes(result: Result) -> Iterator[list[str]]:
 
 
 def _with_figure(fix: Fix) -> str:
-    name = fix.code if fix.kind == "setting" else fix.summary
+    is_one_argument = fix.goes in (IN_THE_CHECK, IN_THE_MARKER) and not fix.definitions
+    name = fix.code if is_one_argument else fix.summary
     return f"{name} ({fix.figure})" if fix.figure else name
 
 
@@ -184,8 +195,7 @@ def deciding_figure(failure: Result, tried: Result) -> str | None:
     measured = figures_of(tried).measured | {
         BUDGET_FIGURES[b.name]: b.figure for b in tried.budgets
     }
-    missed = [_LIMITED_FIGURES[each.name] for each in failure.shortfalls]
-    missed += [BUDGET_FIGURES[each.name] for each in failure.budgets if each.excess]
+    missed = list(missed_limits(failure))
     if not failure.is_broken and missed and missed[0] in measured:
         return f"{FIGURES[missed[0]].label} {shown(missed[0], measured[missed[0]])}"
     if tried.unwanted_ops:
@@ -201,49 +211,42 @@ def deciding_figure(failure: Result, tried: Result) -> str | None:
     return None if tried.passed else f"status {tried.status}"
 
 
-def _tried(fixes: Sequence[Fix], result: Result) -> list[str]:
+def _tried(fixes: Sequence[Fix], result: Result) -> Paragraph:
     first = fixes[0]
     together = " together" if len(fixes) > 1 else ""
     layout = f" in the layout {first.layout}" if first.layout != result.layout else ""
     verdict = "it passes" if first.status == Status.DELEGATED else "it mends a part"
-    lines = [f"Tried{together}{layout}, and {verdict}:"]
+    parts: list[str | Snippet] = [f"Tried{together}{layout}, and {verdict}:"]
     for fix in fixes:
         place = ", ".join(
             filter(None, (fix.module and f"in {module_name(fix.module)}", fix.source))
         )
-        lines += [*indented([f"{fix.summary}  {place}".rstrip()]), *_as_code(_change(fix), 1)]
-    return [*lines, *_needed(fixes), *indented([_figures(first), *_remaining(first)])]
+        parts += indented([f"{fix.summary}  {place}".rstrip(), fix.goes and f"{fix.goes}:"])
+        parts.append(Snippet(fix.code, fix.replaces, depth=1 if fix.replaces else 2))
+    return [*parts, *needed_by(fixes), *indented([_figures(first, result), *_remaining(first)])]
 
 
-def to_paste(fix: Fix) -> list[str]:
-    return [*_as_code(fix.code.splitlines(), 1), *_needed([fix])]
+def needed_by(fixes: Sequence[Fix]) -> Paragraph:
+    """The definitions that the fixes use, for each file that they go to."""
+    by_file: dict[str, list[str]] = {}
+    for fix in fixes:
+        file = fix.source.rpartition(":")[0] if fix.replaces and fix.source else ""
+        by_file.setdefault(file, []).extend(fix.definitions)
+    parts: list[str | Snippet] = []
+    for file, definitions in by_file.items():
+        lead = f"    It needs this below {f'the imports of {file}' if file else 'your imports'}:"
+        parts += ["", lead, Snippet(_joined(definitions), depth=2)] if definitions else []
+    return [*parts, ""] if parts else []
 
 
-def _needed(fixes: Sequence[Fix]) -> list[str]:
-    if definitions := _definitions(fixes):
-        return ["", "    It needs this below your imports:", *_as_code(definitions, 2), ""]
-    return []
-
-
-def _as_code(lines: Sequence[str], depth: int) -> list[str]:
-    return [Verbatim(f"{'    ' * depth}{line}".rstrip()) for line in lines]
-
-
-def _change(fix: Fix) -> list[str]:
-    if fix.replaces is None:
-        return _as_code(fix.code.splitlines(), 1)
-    marked = {"-": fix.replaces, "+": fix.code}
-    return [f"{mark} {line}" for mark, text in marked.items() for line in text.splitlines()]
-
-
-def _definitions(fixes: Sequence[Fix]) -> list[str]:
-    blocks = list(dict.fromkeys(each for fix in fixes for each in fix.definitions))
+def _joined(definitions: Sequence[str]) -> str:
+    blocks = list(dict.fromkeys(definitions))
     imports = [each for each in blocks if each.startswith(("import ", "from "))]
     rest = [each for each in blocks if each not in imports]
-    return "\n\n".join(filter(None, ["\n".join(imports), *rest])).splitlines()
+    return "\n\n".join(filter(None, ["\n".join(imports), *rest]))
 
 
-def _figures(fix: Fix) -> str:
+def _figures(fix: Fix, failure: Result) -> str:
     costs = [
         fix.cycles and f"{fix.cycles:,} cycles",
         fix.ram_bytes and f"{fix.ram_bytes:,} bytes of RAM",
@@ -251,6 +254,11 @@ def _figures(fix: Fix) -> str:
     sentences = ["The float model's outputs are unchanged."] if fix.kind == "rewrite" else []
     if known := ", ".join(cost for cost in costs if cost):
         sentences.append(f"{known}.")
+    if fix.cycles and failure.estimates and failure.estimates.cycles and failure.unwanted_ops:
+        sentences.append(
+            f"The {failure.estimates.cycles:,} cycles of the model as it is leave out its "
+            f"{counted(len(failure.cpu_ops), 'op')} on the CPU."
+        )
     return " ".join(sentences)
 
 
@@ -262,6 +270,11 @@ def _remaining(fix: Fix) -> list[str]:
 # What mends a failure only by changing the model's inputs or outputs, and so cannot be tried.
 
 _MASKING = {"aten.where", "aten.masked_fill", "aten.logical_not", "aten.bitwise_not"}
+
+
+def casts_uint8(result: Result) -> bool:
+    takes_uint8 = any(tensor.dtype == "uint8" for tensor in result.inputs)
+    return takes_uint8 and any("casts uint8" in str(op.reason) for op in result.unwanted_ops)
 
 
 def untried_advice(result: Result) -> list[str]:
@@ -284,6 +297,12 @@ def _advice(result: Result) -> Iterator[str]:
         yield (
             "Take the state as an input, return the new state as an output, and give the check "
             "state={input: output}."
+        )
+    if casts_uint8(result) and not any("quantized_io" in fix.code for fix in result.fixes):
+        yield (
+            "Export with the uint8 input as floats. Give it a uint8 config with a fixed scale of 1 "
+            "through the quantizer's set_io, and quantized_io=True. That needs a release of "
+            "ExecuTorch that has get_uint8_io_quantization_config."
         )
     if names & {"embedding", "aten.embedding"}:
         yield (

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from ..findings import LATE_STEPS, Comparison, Divergence, Numerics
 from ..result import Result
 from ..wording import (
-    Verbatim,
+    Paragraph,
+    Snippet,
     counted,
     in_method,
     indented,
@@ -31,7 +32,7 @@ _COARSE_TABLE = (
 )
 
 
-def mismatches(result: Result) -> Iterator[list[str]]:
+def mismatches(result: Result) -> Iterator[Paragraph]:
     if result.lost_buffer_updates:
         yield [
             f"The model updates the buffer {', '.join(result.lost_buffer_updates)}, "
@@ -51,7 +52,7 @@ def mismatches(result: Result) -> Iterator[list[str]]:
             yield from _wrong_numbers(numerics, [c for c in numerics.comparisons if c.is_fault])
 
 
-def _unshared(result: Result) -> Iterator[list[str]]:
+def _unshared(result: Result) -> Iterator[Paragraph]:
     for each in result.unshared_buffers:
         if each.is_constant:
             path = module_name(f"self.{each.buffer}")
@@ -67,7 +68,7 @@ def _unshared(result: Result) -> Iterator[list[str]]:
         yield [
             f"The methods {methods} share the buffer {buffers} in the model, and not in the .pte.",
             "Export each from the same wrapper class, and give to_executorch this config:",
-            *(Verbatim(f"    {line}") for line in _SHARING.splitlines()),
+            Snippet(_SHARING),
         ]
 
 

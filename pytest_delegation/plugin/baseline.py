@@ -80,6 +80,11 @@ def open_baseline(config: pytest.Config, options: Options) -> Baseline | None:
             "--delegation-update-baseline needs a file: add --delegation-baseline=PATH, "
             "or set delegation_baseline in the ini file."
         )
+    if options.prune_baseline and (not updating or _is_narrowed(config)):
+        raise DelegationSetupError(
+            "--delegation-prune-baseline needs --delegation-update-baseline, and a run of all "
+            "tests: without -k, --lf, --delegation-layouts or test ids."
+        )
     if path is None or config.getoption("help"):
         return None
     require_apart(options.report_files, [path], "--delegation-")
@@ -104,11 +109,11 @@ def note_shared_fixture(result: Result) -> Result:
     return result.with_warnings(_IN_SHARED_FIXTURE)
 
 
-def update_baseline(baseline: Baseline, entries: Sequence[Entry]) -> str:
+def update_baseline(baseline: Baseline, entries: Sequence[Entry], remove: Sequence[CaseKey]) -> str:
     """Record the run, and return a line that says so. Under xdist, only the controller does."""
     try:
         with locked(baseline.path):
-            counts = _merge(baseline, entries)
+            counts = _merge(baseline, entries, remove)
     except OSError as error:
         raise DelegationSetupError(
             f"The baseline {baseline.shown_path} could not be written: {error.strerror}."
@@ -116,7 +121,7 @@ def update_baseline(baseline: Baseline, entries: Sequence[Entry]) -> str:
     return f"Baseline update: {tallied(counts) or 'nothing to record'}"
 
 
-def _merge(baseline: Baseline, entries: Sequence[Entry]) -> Counter[str]:
+def _merge(baseline: Baseline, entries: Sequence[Entry], remove: Sequence[CaseKey]) -> Counter[str]:
     # Read again, because another run may have recorded other tests in the meantime.
     before = read_baseline(baseline.path) if baseline.path.exists() else {}
     after, versions = dict(before), releases(baseline.versions)
@@ -131,6 +136,7 @@ def _merge(baseline: Baseline, entries: Sequence[Entry]) -> Counter[str]:
                 counts["added"] += 1
             else:
                 counts["unchanged" if before[key].figures == new.figures else "changed"] += 1
+    counts["removed"] = sum(after.pop(key, None) is not None for key in remove)
     if after != before:
         write_baseline(baseline.path, after)
     return counts

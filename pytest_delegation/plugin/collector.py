@@ -120,10 +120,17 @@ class Collector:
             run = replace(run, unused_entries=tuple(unused))
         if (baseline := self._baseline) and baseline.updating:
             try:
-                run = replace(run, baseline_update=update_baseline(baseline, run.entries))
+                run = self._updated(baseline, run)
             except DelegationSetupError as error:
                 self._problems.append(str(error))
         return run
+
+    def _updated(self, baseline: Baseline, run: Run) -> Run:
+        if not self._options.prune_baseline:
+            return replace(run, baseline_update=update_baseline(baseline, run.entries, ()))
+        line = update_baseline(baseline, run.entries, run.unused_entries)
+        line += "" if run.complete else ". Nothing was removed, since the run was not complete."
+        return replace(run, baseline_update=line, unused_entries=())
 
     def _finished_run(self, exitstatus: int) -> Run:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}

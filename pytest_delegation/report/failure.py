@@ -12,7 +12,7 @@ from ..errors import DelegationError
 from ..numerics.wording import another_model, miscompiled, mismatches
 from ..placement.wording import device_faults, fallbacks
 from ..result import Result, Status
-from ..wording import Verbatim, indented, verbatim, with_margin
+from ..wording import Paragraph, Snippet, Verbatim, indented, verbatim, with_margin
 
 
 def require_passed(result: Result, *, strict: bool) -> None:
@@ -28,12 +28,25 @@ def describe_failure(result: Result) -> str:
     return "\n".join([headline(result), *failure_body(result)])
 
 
-def failure_body(result: Result) -> list[str]:
-    """The lines below the headline. An empty one stands before each paragraph."""
+def paragraphs_of(result: Result) -> list[Paragraph]:
+    """All that stands below the headline."""
     causes = [*_findings(result), shrinking(result), layout_cause(result), batch_cause(result)]
     fixes = [*rescues(result), *tried_fixes(result)]
-    paragraphs = [*causes, *fixes, untried_advice(result), _warnings(result)]
-    return [with_margin(line, "  ") for lines in paragraphs if lines for line in ("", *lines)]
+    return [each for each in (*causes, *fixes, untried_advice(result), _warnings(result)) if each]
+
+
+def failure_body(result: Result) -> list[str]:
+    """The paragraphs as plain lines. An empty one stands before each."""
+    parts = (part for paragraph in paragraphs_of(result) for part in ("", *paragraph))
+    return [with_margin(line, "  ") for part in parts for line in _as_lines(part)]
+
+
+def _as_lines(part: str | Snippet) -> list[str]:
+    if isinstance(part, str):
+        return [part]
+    marked = {"- ": part.replaces, "+ ": part.code} if part.replaces else {"": part.code}
+    lines = (mark + line for mark, code in marked.items() for line in code.splitlines())
+    return [Verbatim(f"{'    ' * part.depth}{line}".rstrip()) for line in lines]
 
 
 def _describe_strict_failure(result: Result) -> str:
@@ -79,7 +92,7 @@ def signature(result: Result) -> str:
     return f"{result.model or ''} {shapes}".strip()
 
 
-def _findings(result: Result) -> Iterator[list[str]]:
+def _findings(result: Result) -> Iterator[Paragraph]:
     if error := result.error:
         # A message indents the commands and the tool output that it quotes.
         yield [Verbatim(x) if x.startswith(" ") else x for x in error.message.splitlines()]

@@ -1,12 +1,19 @@
 """The tables of figures that the reports show: by test, by case and by target."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from ..figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figures, delta, shown
+from ..figures import (
+    BUDGET_FIGURES,
+    FIGURES,
+    MILLISECONDS_NOTE,
+    all_figures,
+    delta,
+    missed_limits,
+    shown,
+)
 from ..result import Budget, Result, Status
-from ..wording import of_method
+from ..wording import counted, of_method
 from .run import Entry, Row, Run
 
 
@@ -17,6 +24,10 @@ class Cell:
     change: str = ""
     is_worse: bool = False
     is_better: bool = False
+    # The name of the budget or the limit that it misses.
+    missed: str = ""
+    # What the figure leaves out.
+    note: str = ""
 
 
 def cell_of(
@@ -24,21 +35,24 @@ def cell_of(
 ) -> Cell:
     if figure not in measured:
         return Cell()
-    value, against = shown(figure, measured[figure]), result.baseline
-    figure = of_method(figure, method)
+    left_out = sum(not method or op.method == method for op in result.cpu_ops)
+    is_partial = left_out and figure in ("cycles", "milliseconds")
+    cell = Cell(
+        shown(figure, measured[figure]),
+        missed="" if method else missed_limits(result).get(figure, ""),
+        note=f"without {counted(left_out, 'CPU op')}" if is_partial else "",
+    )
+    figure, against = of_method(figure, method), result.baseline
     if against is None or not against.has_entry or figure in (*against.uncompared, "milliseconds"):
-        return Cell(value)
+        return cell
     change = next((delta(each) for each in result.changes if each.key == figure), "same")
-    return Cell(value, change, figure in against.worse, figure in against.better)
+    is_worse, is_better = figure in against.worse, figure in against.better
+    return replace(cell, change=change, is_worse=is_worse, is_better=is_better)
 
 
 # What each test's model costs on each target.
 
-_BY_TEST = [key for key, figure in FIGURES.items() if figure.by_test]
-NOTE = (
-    "Sizes are in bytes. Cycles are estimated, and leave out CPU ops. "
-    "+N: that many more layouts have the same figures."
-)
+BY_TEST = [key for key, figure in FIGURES.items() if figure.by_test]
 
 
 @dataclass(frozen=True)
@@ -59,35 +73,57 @@ class FigureRow:
         return any(cell.change for cell in self.cells.values())
 
     @property
-    def has_moved(self) -> bool:
-        return any(cell.is_worse or cell.is_better for cell in self.cells.values())
+    def missed(self) -> list[str]:
+        return [cell.missed for cell in self.cells.values() if cell.missed]
+
+    @property
+    def stands_out(self) -> bool:
+        return any(cell.is_worse or cell.is_better or cell.missed for cell in self.cells.values())
 
 
 class FigureTable:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        missed = {name for entry in run.entries for name in missed_limits(entry)}
+        names = [name for name in FIGURES if name in BY_TEST or name in missed]
+        # For each test and target its first layout, and others that moved or miss a limit.
+        self.rows: list[FigureRow] = []
+        self._left_out = 0
+        for row in run.rows:
+            for position, each in enumerate(_figure_rows(row, names)):
+                if position == 0 or each.stands_out:
+                    self.rows.append(each)
+                else:
+                    self._left_out += len(each.entries)
+        self.columns = [name for name in names if any(row.cells[name].value for row in self.rows)]
 
-    @cached_property
-    def rows(self) -> list[FigureRow]:
-        """For each test and target its first layout, and others that got worse or better."""
-        return [each for row in self._run.rows for each in _figure_rows(row)]
+    @property
+    def note(self) -> str:
+        note = (
+            "Sizes are in bytes. Cycles are estimated, and leave out CPU ops. "
+            "+N: that many more layouts have the same figures."
+        )
+        if self._left_out:
+            note += (
+                f" Left out: {counted(self._left_out, 'case')} in a further layout, with other "
+                "figures that have not moved and miss no limit."
+            )
+        return note
 
-    @cached_property
-    def columns(self) -> list[str]:
-        return [name for name in _BY_TEST if any(row.cells[name].value for row in self.rows)]
 
-
-def _figure_rows(row: Row) -> Iterator[FigureRow]:
+def _figure_rows(row: Row, names: Sequence[str]) -> list[FigureRow]:
     groups: dict[tuple[Cell, ...], list[Entry]] = {}
     for entry in row.entries:
         if entry.memory or entry.estimates:
-            measured = all_figures(entry)
-            cells = tuple(cell_of(name, measured, entry) for name in _BY_TEST)
+            # A budget can be on a figure that the case has in no other place.
+            measured = {BUDGET_FIGURES[b.name]: b.figure for b in entry.budgets} | all_figures(
+                entry
+            )
+            cells = tuple(cell_of(name, measured, entry) for name in names)
             groups.setdefault(cells, []).append(entry)
-    for position, (cells, entries) in enumerate(groups.items()):
-        each = FigureRow(row, entries, dict(zip(_BY_TEST, cells, strict=True)))
-        if position == 0 or each.has_moved:
-            yield each
+    return [
+        FigureRow(row, entries, dict(zip(names, cells, strict=True)))
+        for cells, entries in groups.items()
+    ]
 
 
 # All figures of one case, beside their budgets and the baseline.
@@ -118,7 +154,7 @@ def case_figures(result: Result) -> list[Line]:
             cell = Cell(shown(name, budget.figure))
         else:
             continue
-        label = figure.label
+        label = figure.heading
         if name == "milliseconds" and result.estimates:
             label += f", at {result.estimates.clock_mhz:g} MHz. {MILLISECONDS_NOTE}"
         lines.append(_line(name, label, cell, budget))

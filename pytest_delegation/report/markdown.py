@@ -1,12 +1,26 @@
 """The Markdown report, small enough for a pull-request comment."""
 
 import html
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
 
 from ..baseline.keys import describe_keys
 from ..figures import FIGURES
 from ..wording import backticks, code, code_cell, table_head, table_line
-from .figures import NOTE, Cell, FigureRow, FigureTable
-from .run import Entry, Failure, Row, Run, cheaper_layouts, list_places, moved_from_baseline
+from .blocks import Block, blocks_of
+from .figures import Cell, FigureRow, FigureTable
+from .run import (
+    Entry,
+    Failure,
+    Row,
+    Run,
+    cheaper_layouts,
+    list_places,
+    moved_from_baseline,
+    word_for,
+)
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
 _MATRIX_BYTES = 16_000
@@ -14,13 +28,17 @@ _FIGURE_BYTES = 12_000
 _FAILURE_BYTES = 22_000
 _NOTE_BYTES = 2_500
 _KERNEL_BYTES = 800
-_MAX_DIAGNOSIS = 4_000
+_CAUSE_CHARACTERS = 2_500
+_FIX_CHARACTERS = 6_000
+_LEFT_OUT = Block("prose", "Some of this failure is left out; the HTML report has all.")
+_HAS_MEANING = re.compile(r"[@#$]|:\S|www\.|GH-", re.IGNORECASE)
 
 
 def render(run: Run) -> str:
     parts = [f"## Delegation: {run.verdict}", "\n".join(f"- {line}" for line in run.summary)]
     if run.rows:
-        parts += [_matrix(run), "; ".join(f"`{m}`: {text}" for m, text in run.legend.items())]
+        legend = (f"`{word_for(mark)}`: {text}" for mark, text in run.legend.items())
+        parts += [_matrix(run), "; ".join(legend)]
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
     warnings = [_note(code(warning), entries) for warning, entries in run.warnings.items()]
     kernels = [_note(code(line), entries) for line, entries in run.kernels_to_bring.items()]
@@ -60,9 +78,11 @@ def _matrix(run: Run) -> str:
 def _figures(table: FigureTable) -> str:
     if not table.rows:
         return ""
-    head = table_head(["Test", "Target", "Layout"], [FIGURES[name].label for name in table.columns])
-    lines = [(each.has_moved, _figure_row(each, table.columns)) for each in table.rows]
-    note = NOTE
+    head = table_head(
+        ["Test", "Target", "Layout"], [FIGURES[name].heading for name in table.columns]
+    )
+    lines = [(each.stands_out, _figure_row(each, table.columns)) for each in table.rows]
+    note = table.note
     if any(each.has_baseline for each in table.rows):
         note += " In brackets: against the baseline, bold beyond `max_regression`."
     return f"{head}\n{_fitted_rows(lines, _FIGURE_BYTES)}\n\n{note}"
@@ -75,7 +95,8 @@ def _figure_row(each: FigureRow, columns: list[str]) -> str:
 
 def _figure(cell: Cell) -> str:
     change = f"**{cell.change}**" if cell.is_worse or cell.is_better else cell.change
-    return f"{cell.value} ({change})" if change else cell.value
+    value = f"**{cell.value}, misses `{cell.missed}`**" if cell.missed else cell.value
+    return f"{value} ({change})" if change else value
 
 
 def _row(row: Row, run: Run) -> str:
@@ -86,20 +107,56 @@ def _row(row: Row, run: Run) -> str:
 def _cell(entry: Entry | None) -> str:
     if entry is None:
         return ""
-    mark = f"**{entry.mark}**" if entry.outcome == "failed" else entry.mark
+    mark = f"**{entry.word}**" if entry.outcome == "failed" else entry.word
     return rf"{mark}\*" if entry.reused else mark
 
 
 def _folded(failure: Failure) -> str:
-    body = str(failure.entries[0].diagnosis).partition("\n")[2]
-    places = (f"in {place}" for place in list_places(failure.entries, 5))
-    text = "\n".join([*places, body])[:_MAX_DIAGNOSIS]
-    fence = backticks(text, at_least=3)
-    count = len(failure.entries)
-    title = html.escape(" ".join(failure.title.split()))
-    alike = f", and {count - 1} alike" if count > 1 else ""
-    summary = f"<summary>{title}{alike}</summary>"
-    return f"<details>\n{summary}\n\n{fence}text\n{text}\n{fence}\n\n</details>"
+    places = [Block("quote", "\n".join(f"in {each}" for each in list_places(failure.entries, 5)))]
+    paragraphs = _shortened([places, *blocks_of(failure.entries[0])])
+    body = "\n\n".join(text for blocks in paragraphs for text in _paragraph(blocks))
+    title = _as_prose(failure.title)
+    return f"<details>\n<summary>{title}{failure.others}</summary>\n\n{body}\n\n</details>"
+
+
+def _shortened(paragraphs: list[list[Block]]) -> list[list[Block]]:
+    """A fix is there whole or not at all, and no cause is so long as to leave no room for one."""
+    kept, for_causes, for_fixes = [], _CAUSE_CHARACTERS, _FIX_CHARACTERS
+    for blocks in paragraphs:
+        size = sum(len(block.text) for block in blocks)
+        if all(block.kind != "code" for block in blocks):
+            kept.append(list(_cut(blocks, for_causes)))
+            for_causes -= size
+        elif size <= for_fixes:
+            kept.append(blocks)
+            for_fixes -= size
+    return kept if kept == paragraphs else [*kept, [_LEFT_OUT]]
+
+
+def _cut(blocks: list[Block], room: int) -> Iterator[Block]:
+    for block in blocks:
+        if room > 0:
+            yield replace(block, text=block.text[:room])
+        room -= len(block.text)
+
+
+def _paragraph(blocks: list[Block]) -> Iterator[str]:
+    for is_prose, alike in groupby(blocks, lambda block: block.kind == "prose"):
+        if is_prose:
+            lines = ("&emsp;" * block.depth + _as_prose(block.text) for block in alike)
+            yield f"<p>{'<br>'.join(lines)}</p>"
+            continue
+        for block in alike:
+            fence = backticks(block.text, at_least=3)
+            yield f"{fence}{block.language}\n{block.text}\n{fence}"
+
+
+def _as_prose(text: str) -> str:
+    """HTML, in which no Markdown counts. GitHub would still make a mention or a link of a word."""
+    return " ".join(
+        f"<code>{html.escape(word)}</code>" if _HAS_MEANING.search(word) else html.escape(word)
+        for word in text.split()
+    )
 
 
 def _fitted_rows(lines: list[tuple[bool, str]], room: int) -> str:

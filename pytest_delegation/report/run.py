@@ -27,10 +27,15 @@ LEGEND = {
     "skip": "skipped",
 }
 _FAILING = set(Status) - {Status.DELEGATED, Status.NOT_CHECKED}
+HOW_TO_PRUNE = "To remove them, add --delegation-prune-baseline to an update of a complete run."
 _NO_KERNEL = (
     "ExecuTorch has no kernel for {}, so it was not tried. "
     "The program loads only if your firmware registers one."
 )
+
+
+def word_for(mark: str) -> str:
+    return next((str(status) for status in Status if status.mark == mark), mark)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +75,11 @@ class Entry(Result):
             return "skip"
         # A test that passes with a failed check has caught the error on purpose.
         return self.status.mark if self.passed and self.outcome != "xfailed" else "xfail"
+
+    @property
+    def word(self) -> str:
+        """The mark where there is room for a word. A status has the one that the summary counts."""
+        return word_for(self.mark)
 
     def starred(self, text: str) -> str:
         """The reports put a star on a case whose findings were reused."""
@@ -133,6 +143,13 @@ class Failure:
     def title(self) -> str:
         title = self.entries[0].title
         return f"Expected: {title}" if self.expected else title
+
+    @property
+    def others(self) -> str:
+        """What follows the first entry's name."""
+        more = len(self.entries) - 1
+        fail = "fails" if more == 1 else "fail"
+        return f", and {counted(more, 'more case')} that {fail} in the same way" if more else ""
 
 
 @dataclass(frozen=True)

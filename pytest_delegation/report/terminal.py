@@ -5,10 +5,19 @@ from collections.abc import Iterable, Iterator
 
 from ..baseline.keys import describe_keys
 from ..figures import FIGURES
-from ..wording import Verbatim
+from ..wording import Verbatim, at_most
 from .failure import failure_body
-from .figures import NOTE, FigureTable
-from .run import Entry, Row, Run, cheaper_layouts, list_places, moved_from_baseline
+from .figures import BY_TEST, FigureTable
+from .run import (
+    HOW_TO_PRUNE,
+    Entry,
+    Row,
+    Run,
+    cheaper_layouts,
+    list_places,
+    moved_from_baseline,
+    word_for,
+)
 
 _WIDTH = 80
 _CELL = 7
@@ -85,31 +94,37 @@ def _against_baseline(run: Run) -> Iterator[str]:
     if len(moved) > _MOST_MOVED:
         yield f"and {len(moved) - _MOST_MOVED} more changes; the HTML and JSON reports have all."
     if run.unused_entries:
-        yield "The tests of these entries in the baseline are gone. Delete them from the file:"
-        yield from (Verbatim(f"  {place}") for place in describe_keys(run.unused_entries))
+        yield "The tests of these entries in the baseline are gone:"
+        places = at_most(describe_keys(run.unused_entries), _MOST_MOVED)
+        yield from (Verbatim(f"  {place}") for place in places)
+        yield HOW_TO_PRUNE
 
 
 def _figures(run: Run) -> Iterator[str]:
     table = FigureTable(run)
+    # There is no room for a column for each budget that is missed.
+    columns = [name for name in table.columns if name in BY_TEST]
 
     def line(label: str, cells: Iterable[str]) -> str:
-        widths = (_WIDTH_BY_UNIT.get(FIGURES[name].unit, 8) for name in table.columns)
+        widths = (_WIDTH_BY_UNIT.get(FIGURES[name].unit, 8) for name in columns)
         texts = (f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
         return (label.ljust(_LABEL + 2) + "".join(texts)).rstrip()
 
     if not table.rows:
         return
-    yield from ["", line("", (FIGURES[name].label for name in table.columns))]
+    yield from ["", line("", (FIGURES[name].label for name in columns))]
     previous = None
     for each in table.rows:
         if each.row is not previous:
             yield Verbatim(f"{each.row.name} on {each.row.target}")
         previous = each.row
-        cells = [each.cells[name] for name in table.columns]
+        cells = [each.cells[name] for name in columns]
         yield line(f"  {each.layouts}", (cell.value or "-" for cell in cells))
         if each.has_baseline:
             yield line("    to baseline", (cell.change for cell in cells))
-    yield from [NOTE, ""]
+        if each.missed:
+            yield f"    misses {', '.join(each.missed)}"
+    yield from [table.note, ""]
 
 
 def _matrix(run: Run) -> Iterator[str]:
@@ -126,7 +141,11 @@ def _matrix(run: Run) -> Iterator[str]:
         previous = row.name, row.models
         yield from _cells(row, layouts)
     yield ""
-    yield "; ".join(f"{mark}: {meaning}" for mark, meaning in run.legend.items())
+    # The summary counts by status, for which the columns are too narrow.
+    yield "; ".join(
+        f"{mark}: {meaning}" if word_for(mark) == mark else f"{mark} ({word_for(mark)}): {meaning}"
+        for mark, meaning in run.legend.items()
+    )
 
 
 def _cells(row: Row, layouts: list[str]) -> Iterator[str]:

@@ -7,9 +7,9 @@ from typing import Any, Self
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..graphs.exported import called_op, programs_of
+from ..graphs.exported import called_op, programs_of, short_name
 from ..graphs.run import Program, Run
 from ..graphs.turns import Turns
 from ..inputs.layouts import dim_order_of, in_dim_order
@@ -29,7 +29,8 @@ class Device(Interpreter):
         return type(self)(branch, branch.graph)
 
     def run_node(self, node: Node) -> Any:
-        value = call_out(super().run_node, node)
+        is_max_pool = short_name(node).startswith("max_pool")
+        value = call_out(self._max_pool if is_max_pool else super().run_node, node)
         if isinstance(value, GraphModule):
             # Left to torch, a delegate inside a branch would run as its original PyTorch ops.
             return lambda *args: self.for_branch(value).run(*args)
@@ -38,6 +39,15 @@ class Device(Interpreter):
             # as_strided reads raw memory, so its argument needs the dim order it was traced with.
             return in_dim_order(value, dim_order_of(traced.stride()))
         return value
+
+    def _max_pool(self, node: Node) -> Any:
+        """In channels-last, torch counts an int8 image's pixels in int8, and refuses most."""
+        args, kwargs = tree_map_only(
+            Tensor, Tensor.contiguous, self.fetch_args_kwargs_from_env(node)
+        )
+        pooled = call_out(self.call_function, node.target, args, kwargs)
+        order = dim_order_of(tree_leaves(node.meta["val"])[0].stride())
+        return tree_map_only(Tensor, lambda each: in_dim_order(each, order), pooled)
 
 
 def _copy_of(program: ExportedProgram) -> ExportedProgram:

@@ -115,6 +115,15 @@ def test_integer_inputs_and_a_dilated_convolution(on_m55):
 
 
 @supported
+def test_a_max_pool_with_ceil_mode_is_named_and_can_be_allowed(on_m55):
+    # PyTorch's int8 kernel refuses a channels-last image of over 127 pixels.
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 2, ceil_mode=True)).eval()
+    result = on_m55(model, torch.randn(1, 3, 16, 16), allow={"aten.max_pool2d_with_indices": 1})
+    assert (result.status, result.numerics.matches) == ("delegated", True)
+    assert "does not take ceil_mode=True" in result.cpu_ops[0].reason
+
+
+@supported
 def test_a_float_model_is_told_to_be_quantized(on_m55):
     result = on_m55(Conv(), image(), quantize=False, fixes=True)
     assert "The program has no optimized kernel" in describe_failure(result)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.plumbing
 FILE = Path("baseline.json")
 GATE = (f"--delegation-baseline={FILE}",)
 UPDATE = (*GATE, "--delegation-update-baseline")
+PRUNE = "--delegation-prune-baseline"
 ONE = "@once\ndef test_a(delegation): delegation.check(Costly(), image())\n"
 TWO = ONE + ONE.replace("test_a", "test_b")
 GONE = "entries in the baseline are gone"
@@ -253,6 +254,27 @@ def test_only_entries_whose_tests_are_gone_are_named(run, pytester):
         assert "  test_deleted.py::test_a on ethos-u55-128: given" in done.output
     assert FILE.read_bytes() == content
     assert GONE not in run(None, *GATE, "-k", "shorter").output
+
+    pruned = run(None, *UPDATE, PRUNE, *left_out)
+    assert "5 removed" in pruned.output
+    assert GONE not in pruned.output
+    assert {key.test.partition(" ")[0] for key in read_baseline(FILE)} == {
+        "test_ignored.py::test_a",
+        "test_unimportable.py::test_a",
+        "test_user.py::test_skipped",
+        "test_user.py::test_deselected",
+        "test_user.py::test_shorter",
+    }
+
+
+def test_only_the_update_of_a_complete_run_removes_entries(run):
+    run(TWO, *UPDATE)
+    content = FILE.read_bytes()
+    for options in (GATE, (*UPDATE, "-k", "test_a")):
+        assert run(ONE, *options, PRUNE).result.ret == pytest.ExitCode.USAGE_ERROR
+    stopped = run(ONE + "def test_stop(): pytest.exit('stopped')\n", *UPDATE, PRUNE)
+    assert "Nothing was removed" in stopped.output
+    assert FILE.read_bytes() == content
 
 
 @pytest.mark.parametrize(

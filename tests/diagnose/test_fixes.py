@@ -90,6 +90,90 @@ def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
     assert check(load(pasted(text, UNET), tmp_path).model, x).status == "delegated"
 
 
+def test_the_cheapest_rewrite_that_passes_is_offered(check, make_session, monkeypatch, no_settings):
+    rewrites = [
+        Rewrite(lambda op: "(x * x + x) - x", "the long way", ("square",)),
+        Rewrite(lambda op: "x * x", "the short way", ("square",)),
+        Rewrite(lambda op: "x.clone().square()", "on the CPU", ("square",)),
+    ]
+    monkeypatch.setattr("pytest_delegation.diagnose.fixes.edits.REWRITES", rewrites)
+    failure = check(Squares(), image(), fixes=True, session=make_session())
+    assert [(fix.summary, fix.status) for fix in failure.fixes] == [
+        ("square the short way", "delegated")
+    ]
+    cycles = failure.estimates.cycles
+    assert f"The {cycles:,} cycles of the model as it is leave out its 1 op on the CPU." in (
+        describe_failure(failure)
+    )
+
+
+TWO_METHODS = """\
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 2, 1)
+
+    def masked(self, x):
+        return self.conv(x).tril()
+
+    def small(self, x):
+        return self.masked(x)
+
+    def large(self, x):
+        return self.masked(x)
+
+torch.manual_seed(0)
+model = Model().eval()
+"""
+
+
+def test_a_line_that_two_methods_run_is_mended_in_both(check, tmp_path, no_settings):
+    methods = {"small": torch.randn(1, 3, 4, 4), "large": torch.randn(1, 3, 6, 6)}
+    failure = check(load(TWO_METHODS, tmp_path).model, None, methods=methods, fixes=True)
+    assert [fix.status for fix in failure.fixes] == ["delegated"]
+    mended = load(pasted(describe_failure(failure), TWO_METHODS), tmp_path).model
+    assert check(mended, None, methods=methods).status == "delegated"
+
+
+def test_a_model_that_takes_uint8_gets_a_file_that_takes_the_same_bytes(check, no_settings):
+    class Scales(Conv):
+        def forward(self, x):
+            return self.conv(x.float() / 255)
+
+    # An observer would fit its scale to this narrow range.
+    model, x = Scales(), torch.randint(40, 200, image().shape, dtype=torch.uint8)
+    (fix,) = check(model, x, fixes=True).fixes
+    names = {"check": check, "model": model, "inputs": x}
+    exec("\n".join(fix.definitions), names)
+    mended = eval(f"check(model, {fix.code})", names)
+    (taken,) = mended.program_inputs
+    assert (fix.status, mended.status) == ("delegated", "delegated")
+    assert (taken.dtype, taken.scale, taken.zero_point) == ("uint8", 1, 0)
+
+
+def test_a_script_that_leaves_the_guards_in_is_told_so(check):
+    def lower(model, inputs):
+        spec = plain_recipe.EthosUCompileSpec("ethos-u55-128")
+        quantizer = plain_recipe.EthosUQuantizer(spec)
+        quantizer.set_global(plain_recipe.get_symmetric_quantization_config())
+        exported = torch.export.export(model, (inputs,))
+        prepared = plain_recipe.prepare_pt2e(exported.module(), quantizer)
+        prepared(inputs)
+        return plain_recipe.to_edge_transform_and_lower(
+            torch.export.export(plain_recipe.convert_pt2e(prepared), (inputs,)),
+            partitioner=[plain_recipe.EthosUPartitioner(spec)],
+        )
+
+    failure = check(nn.Sequential(Conv(), nn.Softmax(1)).eval(), image(), lower=lower, fixes=True)
+    assert "Call .module(check_guards=False)." in failure.error.message
+    assert [(fix.code, fix.status) for fix in failure.fixes] == [
+        (".module(check_guards=False)", "delegated")
+    ]
+
+
 def test_what_remains_is_named(check):
     text = describe_failure(check(SquaresAndSorts(), image(), fixes=True))
     assert "Tried, and it mends a part:" in text
@@ -173,11 +257,13 @@ def test_another_npu_is_named_if_it_passes(check):
 
     (fix,) = check(Signs(), image(), fixes=True).fixes
     assert (fix.kind, fix.code, fix.status) == ("setting", 'target="ethos-u85-256"', "delegated")
+    assert "marker" in fix.goes
 
 
 def test_a_float_model_is_tried_quantized_and_not_rewritten(check):
     (fix,) = check(nn.Sequential(Conv(), nn.ReLU()), image(), quantize=False, fixes=True).fixes
     assert (fix.code, fix.status) == ("quantize=True", "delegated")
+    assert "arguments of the check" in fix.goes
 
 
 def test_integer_inputs_are_tried_for_ram(check):

@@ -128,8 +128,21 @@ def test_every_report_shows_the_code_whole(run, pytester):
     finished = run(FAILS, "--delegation-fixes=on", "--delegation-report", "--tb=no", *files)
     assert LONG in finished.output
     assert "The float model's outputs are unchanged. 41,200 cycles, 18,944" in finished.output
-    assert LONG in BeautifulSoup((pytester.path / "r.html").read_text(), "html.parser").get_text()
-    assert LONG in (pytester.path / "r.md").read_text()
+    page = BeautifulSoup((pytester.path / "r.html").read_text(), "html.parser")
+    assert [block.get_text() for block in page.select("pre.code")] == [FIX.code]
+    assert f"```python\n{FIX.code}\n```" in (pytester.path / "r.md").read_text()
+
+
+def test_a_test_that_fails_in_its_own_words_still_shows_the_fix(run):
+    code = """
+        @once
+        def test_it(delegation):
+            try:
+                delegation.check(Sorts(), image())
+            except Exception:
+                pytest.fail("It cannot ship.", pytrace=False)
+    """
+    assert LONG in run(code, "--delegation-fixes=on").output
 
 
 MASK = ExampleTensor(

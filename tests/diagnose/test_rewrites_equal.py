@@ -63,6 +63,12 @@ class Draws:
         return f"nn.{kind}{self.d}({', '.join(map(str, arguments))})"
 
 
+ALIASED = (
+    *("x.swapaxes(1, -1)", "x.divide(y, rounding_mode='floor')", "x.subtract(y, alpha=2)"),
+    *("x.clip(max=0.5)", "x.multiply(3)", "torch.special.softmax(x, 1)", "x.unsafe_chunk(2, 1)"),
+    "torch.special.round(x, decimals=1)",
+)
+
 # By rewrite: the ranks of `x`, and the text of a layer or an expression.
 ANY, SPATIAL, FLAT = (3, 4), (3, 4, 5), (2,)
 OPS = {
@@ -83,7 +89,7 @@ OPS = {
     "negation_as_product": (ANY, lambda r: "-x"),
     "power_as_exp": (ANY, lambda r: r.one("x.exp2()", f"{r.real()} ** x")),
     "other_base_as_log": (ANY, lambda r: f"x.exp().log{r.one(2, 10)}()"),
-    "trunc_from_floor_and_ceil": (ANY, lambda r: f"(x * 3).{r.one('trunc', 'frac')}()"),
+    "trunc_from_floor_and_ceil": (ANY, lambda r: f"(x * 3).{r.one('trunc', 'frac', 'fix')}()"),
     "lerp_written_out": (ANY, lambda r: f"x.lerp(y, {r.one(r.real(-1, 2), 'y.sin()')})"),
     "addcmul_written_out": (ANY, lambda r: f"x.addcmul(y, x, value={r.one(1, r.real(-2, 2))})"),
     "hypot_written_out": (ANY, lambda r: "x.hypot(y)"),
@@ -195,8 +201,49 @@ OPS = {
             ),
         ),
     ),
-    "narrow_as_slice": (ANY, lambda r: f"x.narrow({r.one(2, -1)}, {r.one(0, 2, -2)}, 2)"),
-    "flip_as_slices": (ANY, lambda r: f"x.flip({r.dims()})"),
+    "pool_without_ceil_mode": (
+        (4,),
+        lambda r: f"F.max_pool2d(x.relu(), {r.ns(2, 4)}, {r.ns(1, 3)}, {r.ns(0, 1)}, 1, True)",
+    ),
+    "by_its_usual_name": (ANY, lambda r: r.one(*ALIASED)),
+    "one_bound_as_clamp": (
+        ANY,
+        lambda r: f"x.clamp_{r.one('min', 'max')}({r.one('y', r.real(-1, 1))})",
+    ),
+    "extreme_of_two": (ANY, lambda r: f"x.{r.one('max', 'min', 'fmax', 'fmin')}(y)"),
+    "shorthand_written_out": (
+        (3,),
+        lambda r: r.one("torch.rsub(x, y)", "torch.special.erfc(x)", "x[0, 0].ger(y[0, :, 0])"),
+    ),
+    "transposed_as_permutation": (
+        ANY,
+        lambda r: r.one("x.mT", "x.mH", "x.T", "x.adjoint()", "x.flatten(1).H"),
+    ),
+    "shape_as_reshape": (
+        (2, 3),
+        lambda r: r.one("x.ravel()", "x.mT.reshape_as(y)", "torch.atleast_3d(x[0])"),
+    ),
+    "broadcast_as_expand": (
+        ANY,
+        lambda r: r.one("x[:, :1].expand_as(y)", "torch.broadcast_tensors(x[:, :1], y)"),
+    ),
+    "stack_as_cat": (
+        (2, 3, 4),
+        lambda r: "torch.{0}stack([x{1}, y{1}])".format(
+            r.one("v", "h", "d", "row_", "column_"), r.one("", "[0]")
+        ),
+    ),
+    "sections_as_split": (
+        ANY,
+        lambda r: r.one(
+            f"x.tensor_split({r.one(3, [1, 3])}, {r.one(2, -1)})", "x.hsplit(2)", "x.dsplit([2])"
+        ),
+    ),
+    "narrow_as_slice": (
+        ANY,
+        lambda r: f"x.narrow{r.one('', '_copy')}({r.one(2, -1)}, {r.one(0, 2, -2)}, 2)",
+    ),
+    "flip_as_slices": (ANY, lambda r: r.one(f"x.flip({r.dims()})", "x.fliplr()", "x.flipud()")),
     "rotation_as_slices": (ANY, lambda r: f"x.rot90({r.n(-3, 5)}, {r.one((1, 2), (-1, 0))})"),
     "roll_as_slices": (ANY, lambda r: f"x.roll(({r.n(-9, 9)}, {r.n(-9, 9)}), (1, -1))"),
     "fixed_index_as_slices": (

@@ -135,6 +135,23 @@ GROUPS = {
             "shuffle_as_transpose": "nn.ChannelShuffle(2)",
         }
     ),
+    "aliases": Faults(
+        {
+            "by_its_usual_name": "x.swapaxes(1, 3)",
+            "one_bound_as_clamp": "x.clamp_min(0.1)",
+            "extreme_of_two": "x.max(given)",
+            "shorthand_written_out": "torch.rsub(x, given)",
+            "transposed_as_permutation": "x.mT",
+            "shape_as_reshape": "x.ravel()",
+            "broadcast_as_expand": "x[:, :1].expand_as(given)",
+            "stack_as_cat": "torch.hstack([x, given])",
+            "sections_as_split": "x.tensor_split(2, 1)",
+        }
+    ),
+    "ceil_mode": Faults(
+        {"pool_without_ceil_mode": "F.max_pool2d(x.relu(), 3, 2, ceil_mode=True)"},
+        target="cortex-m55",
+    ),
     "sequences": Faults(
         {"pool_in_2d": "nn.MaxPool1d(3, 2, 1)", "lp_pool_of_squares": "F.lp_pool2d(x[None], 2, 2)"},
         SEQUENCE,
@@ -186,7 +203,7 @@ GROUPS = {
 
 
 # All groups together are a sweep of many minutes. Run them after a change to a rewrite.
-IN_CI = ("activations", "on_both_releases", "shapes")
+IN_CI = ("activations", "aliases", "ceil_mode", "on_both_releases", "shapes")
 
 
 def test_every_rewrite_is_among_these():
@@ -205,9 +222,13 @@ def test_every_rewrite_is_among_these():
 def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch, group):
     monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.settings_for", lambda failed: [])
     monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.SECONDS", float("inf"))
+    # Each rewrite is to be seen here, also where another is cheaper.
+    monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.MOST_CHEAPER", 0)
     faults = GROUPS[group]
     source = faults.source()
     inputs = torch.randn(faults.shape)
+    if "cortex" in faults.target:
+        inputs = inputs.to(memory_format=torch.channels_last)
 
     failure = check(load(source, tmp_path).model, inputs, target=faults.target, fixes=True)
     text = describe_failure(failure)
@@ -219,5 +240,5 @@ def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch,
 
     mended = check(load(pasted(text, source), tmp_path).model, inputs, target=faults.target)
     assert mended.status == "delegated", describe_failure(mended)
-    assert mended.estimates.cycles == failure.fixes[0].cycles
+    assert (mended.estimates and mended.estimates.cycles) == failure.fixes[0].cycles
     assert mended.memory.ram_bytes == failure.fixes[0].ram_bytes

@@ -10,8 +10,10 @@ from pytest_delegation.report import html, markdown, terminal
 from pytest_delegation.report.run import cheaper_layouts
 from records import (
     HOSTILE,
+    Budget,
     CpuOp,
     ProgramTensor,
+    Shortfall,
     accuracy,
     against,
     as_page,
@@ -51,6 +53,30 @@ def test_layouts_get_a_row_of_their_own_only_where_they_moved():
     text = markdown.render(run_of(*map(case, reversed(LAYOUT_NAMES))))
     rows = [line.split(" | ")[2:4] for line in text.partition("### Figures")[2].splitlines()[4:7]]
     assert rows == [["given +6", "2,000 (same)"], ["transpose", "3,000 (**+50 %**)"], []]
+
+
+@FOR_PEOPLE
+def test_the_table_marks_what_is_missed_and_counts_what_it_leaves_out(renderer):
+    over = Budget(name="max_sram", limit=1000, figure=1024)
+    low = Shortfall(name="min_sqnr", limit=50, figure=40)
+    run = run_of(
+        costing(),
+        costing(layout="permute", cycles=2001),
+        costing(layout="transpose", budgets=(over,)),
+        costing(layout="repacked", shortfalls=(low,)),
+    )
+    text = " ".join(as_text(renderer, run).split()).partition("Sizes are in bytes")
+    assert "misses max_sram" in text[0]
+    assert "misses min_sqnr" in text[0]
+    assert "Left out: 1 case in a further layout" in text[2]
+
+
+def test_the_html_table_has_units_and_links_and_says_what_its_cycles_lack():
+    run = run_of(costing("test_b"), costing(cpu_ops=(CpuOp(op="aten.sort.default"),)))
+    table = BeautifulSoup(html.render(run), "html.parser").select_one("table.figures")
+    assert "RAM, bytes" in table.thead.get_text()
+    assert [link["href"] for link in table.select("a")] == ["#case-0", "#case-1"]
+    assert table.get_text().count("without 1 CPU op") == 1
 
 
 def test_the_terminals_table_fits_a_large_model():
@@ -142,4 +168,4 @@ def test_html_explains_every_layout_and_term():
     page = BeautifulSoup(html.render(run), "html.parser")
     explained = {tag.get_text() for tag in page.select("dt, dd b, .legend b")}
     layouts = {name.replace("_", " ") for name in LAYOUT_NAMES}
-    assert explained >= {"Layout", "Steps", "SQNR", "*", "blank", "ok", *layouts}
+    assert explained >= {"Layout", "Steps", "SQNR", "*", "blank", "delegated", *layouts}

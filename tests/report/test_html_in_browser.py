@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pasting import edited
 from pytest_delegation.options import Options
 from pytest_delegation.report import html
 from ready_findings import numerics
@@ -161,7 +162,7 @@ def test_every_status_is_marked_and_failures_come_first(show):
     assert links.count() == sum(flags)
     for link in links.all():
         link.click()
-        assert link.inner_text() in page.locator("details:has(:target) pre").inner_text()
+        assert link.inner_text() in page.locator("details:has(:target) .title").inner_text()
 
 
 @pytest.mark.parametrize("width", [360, 1200])
@@ -230,5 +231,56 @@ def test_deep_graph_stays_readable_and_text_stays_text(page):
     assert page.locator("details.fine .picture").bounding_box()["height"] < 800
     assert page.evaluate("""[...document.querySelectorAll("svg g")].every(box =>
         box.getBBox().width <= box.querySelector("rect").getBBox().width + 1)""")
-    assert HOSTILE in page.locator("pre").inner_text()
+    assert page.locator("details.fine h3", has_text="Lowered graph").is_visible()
+    first = page.locator("details.fine svg g").first.locator(".sub").all_text_contents()
+    assert " ".join(first) == ("2 convolution, 1 add, " * 5).strip()
+    assert page.locator("pre").inner_text() == HOSTILE
     assert page.locator("script").count() == 0
+
+
+MODEL = """\
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Mish())
+
+    def forward(self, x):
+        return self.body(x).sin().square()
+
+torch.manual_seed(0)
+model = Model().eval()
+"""
+
+
+@pytest.mark.real
+def test_a_fix_that_is_copied_from_the_page_passes(browser, run, pytester):
+    test = """
+        from a_model import model
+
+        @once
+        def test_it(delegation):
+            delegation.check(model, image())
+    """
+    (pytester.path / "a_model.py").write_text(MODEL)
+    failed = run(test, "--delegation-fixes=on", "--delegation-html=r.html")
+    failed.result.assert_outcomes(failed=1)
+
+    phone = {"width": 360, "height": HEIGHT}
+    context = browser.new_context(permissions=["clipboard-read"], viewport=phone)
+    page = context.new_page()
+    page.goto((pytester.path / "r.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    fix, copies = page.locator(".diagnosis div", has_text="Tried together, and it passes"), []
+    for block in fix.locator("pre.code").all():
+        block.click()
+        page.keyboard.press("ControlOrMeta+C")
+        copies.append(page.evaluate("navigator.clipboard.readText()"))
+    subclass, line, *definitions = copies
+    lines = [(fix.locator("pre.replaced").inner_text(), line)]
+    context.close()
+
+    (pytester.path / "a_model.py").write_text(edited(MODEL, lines, definitions, [subclass]))
+    run(None).result.assert_outcomes(passed=1)

@@ -8,6 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from pytest_delegation.artifacts.folder import folder_name
+from pytest_delegation.baseline.keys import CaseKey
 from pytest_delegation.diagnose.wording import tried_fixes
 from pytest_delegation.report import html, json, markdown, terminal
 from records import HOSTILE, CpuOp, Fix, against, as_page, as_text, costing, entry, fallback, run_of
@@ -22,10 +23,48 @@ def test_users_text_stays_text(renderer):
     page = BeautifulSoup(as_page(renderer, run_of(hostile)), "html.parser")
     assert not page.find_all("script")
     assert len(page.find_all("details")) == 1
-    assert f"    {HOSTILE}\n" in page.details.pre.get_text()
+    assert HOSTILE in [block.get_text().strip() for block in page.details.select("pre")]
+    assert f"Warning: {HOSTILE}" in [block.get_text() for block in page.details.select("p")]
     row = page.tbody.tr.find_all(["th", "td"])
     assert row[0].code.get_text() == f"test_m.py::{HOSTILE}"
-    assert row[-1].get_text() == "CPU"
+    assert row[-1].get_text() == "fallback"
+
+
+def test_markdown_mentions_nobody_and_links_nothing():
+    text = markdown.render(run_of(fallback(warnings=("Ask @someone, see #12 or www.a.test",))))
+    (details,) = BeautifulSoup(text, "html.parser").select("details")
+    assert [each.get_text() for each in details.select("p")[-1].select("code")] == [
+        "@someone,",
+        "#12",
+        "www.a.test",
+    ]
+
+
+def test_markdown_has_a_fix_whole_or_not_at_all():
+    def shown(lines):
+        code = "x = 1\n" * lines + "y = 2"
+        fix = Fix(kind="rewrite", summary="s", code=code, helps=True, status="delegated", layout="")
+        text = markdown.render(run_of(fallback(text="long " * 9000, fixes=(fix,))))
+        assert "Some of this failure is left out" in text
+        return text.count("x = 1\n"), "y = 2\n```" in text
+
+    assert [shown(500), shown(5000)] == [(500, True), (0, False)]
+
+
+@pytest.mark.parametrize("renderer", [terminal, markdown, html])
+def test_the_matrix_and_the_summary_have_one_word_for_a_status(renderer):
+    text = as_text(renderer, run_of(fallback(), fallback(layout="permute")))
+    assert "2 cases: 2 fallback" in text
+    assert re.search(r"fallback\W+an operation fell back", text)
+    assert renderer is terminal or "and 1 more case that fails in the same way" in text
+
+
+def test_the_terminal_ends_its_lists():
+    warned = [entry(f"test_{n}", warnings=("Mind this.",)) for n in range(12)]
+    gone = tuple(CaseKey(f"test_gone_{n}", "t", "given") for n in range(50))
+    lines = terminal.notices(run_of(*warned, unused_entries=gone))
+    assert {"  in 7 more places", "  and 40 more"} <= set(lines)
+    assert len(lines) < 25
 
 
 def test_folder_names_are_single_distinct_components():

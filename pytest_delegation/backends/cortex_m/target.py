@@ -122,7 +122,11 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool
     ) -> tuple[CpuOp, ...]:
-        return tuple(ops if quantized else map(as_unquantized, ops))
+        from .pools import blamed_on_arguments
+
+        return tuple(
+            blamed_on_arguments(ops, exported, root) if quantized else map(as_unquantized, ops)
+        )
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         return {"name": self.name}

@@ -43,6 +43,15 @@ if TYPE_CHECKING:
 
 BACKEND_ID = "EthosUBackend"
 _IMPORT = "from executorch.backends.arm.quantizer import arm_quantizer"
+_UINT8_IMPORTS = (
+    _IMPORT,
+    "from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec",
+)
+# An observer would fit the scale to the data, and the firmware's bytes would then be misread.
+_UINT8_IO = """\
+io = arm_quantizer.get_uint8_io_quantization_config()
+as_is = FixedQParamsQuantizationSpec(torch.uint8, 1.0, 0, 0, 255, torch.per_tensor_affine)
+quantizer.set_io(dataclasses.replace(io, output_activation=as_is))"""
 
 
 class EthosUTarget(
@@ -166,6 +175,12 @@ class EthosUTarget(
         quantizer = arm.EthosUQuantizer(compile_spec)
         quantizer.set_global(arm.get_symmetric_quantization_config())
         return quantizer
+
+    def uint8_io(self) -> tuple[tuple[str, ...], str] | None:
+        from executorch.backends.arm.quantizer import arm_quantizer
+
+        is_there = hasattr(arm_quantizer, "get_uint8_io_quantization_config")
+        return (_UINT8_IMPORTS, _UINT8_IO) if is_there else None
 
     def can_name_nodes(self) -> bool:
         # Earlier releases lack the method, or have it only in a quantizer that is not the default.

@@ -1,14 +1,17 @@
 """A rewrite at one place in the user's model, with all the ops that pasting it there changes."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
 from ..ops import Op
 from ..rewrites import REWRITES, Code, Rewrite
 from ..rewrites.registry import names_in
-from .layers import Layer, is_whole_layer, layer_of
+from .conditions import conditions, conditions_at
+from .installed import InstalledMethod, installed_method
+from .layers import Layer, attribute_of, is_whole_layer, layer_of
+from .runs import Runs
 from .source import WrittenCall, WrittenCalls
 
 
@@ -19,6 +22,10 @@ class Edit:
     # What the code takes the place of. With neither, the user has to find the op.
     call: WrittenCall | None = field(default=None, compare=False)
     layer: Layer | None = field(default=None, compare=False)
+    # If the code suits only some calls of that line or layer, the test for those.
+    condition: str | None = None
+    # Set if the call is in a package that is not the user's to edit.
+    method: InstalledMethod | None = field(default=None, compare=False)
 
 
 def used_tensors(code: Code, op: Op) -> list[str]:
@@ -26,9 +33,12 @@ def used_tensors(code: Code, op: Op) -> list[str]:
 
 
 class Edits:
-    def __init__(self, ops: Sequence[Op], model: nn.Module) -> None:
+    def __init__(self, ops: Sequence[Op], model: nn.Module, runs: Runs) -> None:
         self._ops = ops
-        self._calls = WrittenCalls(ops, model)
+        self._model = model
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._runs = runs
+        self._calls = WrittenCalls(ops, model, runs)
 
     def of(self, op: Op, *, first: Sequence[Rewrite] = ()) -> Iterator[Edit]:
         """`first` are rewrites for the op's kind of fault, which go before the registered ones."""
@@ -36,20 +46,65 @@ class Edits:
         # A size that depends on the data cannot be written down.
         for rewrite in rewrites if op.has_known_shapes else ():
             if code := rewrite.code_for(op):
-                yield self._placed(rewrite, code, op)
+                unplaced = Edit(code, (op,))
+                # A rewrite returns its result, which is of no use where nothing takes it.
+                is_lost = op.writes_in_place and self._runs.relies_on_writing(op.name)
+                placed = [] if is_lost else self._placed(rewrite, unplaced)
+                yield min(placed, key=_effort, default=unplaced)
 
-    def _placed(self, rewrite: Rewrite, code: Code, op: Op) -> Edit:
-        def suits(ops: Sequence[Op]) -> bool:
-            return all(rewrite.code_for(each) == code for each in ops)
+    def _placed(self, rewrite: Rewrite, edit: Edit) -> list[Edit]:
+        found = self._at_the_call(rewrite, edit), self._in_the_layer(rewrite, edit)
+        return [each for each in found if each]
 
-        as_layer = None
-        if layer := layer_of(op):
-            ops = [e for e in self._ops if (other := layer_of(e)) and other.path == layer.path]
-            ops = [each for each in ops if each.name != "zeros"]
-            if all(is_whole_layer(each, self._ops) for each in ops) and suits(ops):
-                as_layer = Edit(code, tuple(ops), layer=layer)
+    def _at_the_call(self, rewrite: Rewrite, edit: Edit) -> Edit | None:
+        (op,) = edit.ops
         call = self._calls.of(op)
-        if call and {*used_tensors(code, op)} <= call.arguments.keys() and suits(call.ops):
-            is_installed = "site-packages" in call.file.path
-            return as_layer if as_layer and is_installed else Edit(code, call.ops, call=call)
-        return as_layer or Edit(code, (op,))
+        if call is None or not {*used_tensors(edit.code, op)} <= call.arguments.keys():
+            return None
+        method = installed_method(call, self._model) if call.file.is_installed else None
+        if call.file.is_installed and method is None:
+            return None
+        edit = replace(edit, call=call, method=method)
+        if _suits(rewrite, edit.code, call.ops):
+            return replace(edit, ops=call.ops)
+        # Each layer that a line calls can get code of its own.
+        return None if layer_of(op) else _only_if(rewrite, edit, conditions_at(call, self._runs))
+
+    def _in_the_layer(self, rewrite: Rewrite, edit: Edit) -> Edit | None:
+        (op,) = edit.ops
+        if (layer := layer_of(op)) is None:
+            return None
+        module = self._modules.get(layer.path)
+        layer = replace(layer, also_at=tuple(p for p, m in self._modules.items() if m is module))
+        ops = [e for e in self._ops if (own := layer_of(e)) and own.path in layer.paths]
+        ops = [each for each in ops if each.name != "zeros"]
+        if not all(is_whole_layer(each, self._ops) for each in ops):
+            return None
+        # The new `forward` takes these, and has to be called with nothing else.
+        passed = [
+            n for n in used_tensors(edit.code, op) if not attribute_of(layer, op.tensors[n], "")
+        ]
+        calls = self._runs.arguments.get(layer.path, set())
+        if not {*passed} <= {"x", "hx"} or not calls <= {tuple(range(len(passed)))}:
+            return None
+        edit = replace(edit, layer=layer)
+        if _suits(rewrite, edit.code, ops):
+            return replace(edit, ops=tuple(ops))
+        return _only_if(rewrite, edit, conditions(ops, ["x"], {})) if passed == ["x"] else None
+
+
+def _suits(rewrite: Rewrite, code: Code, ops: Sequence[Op]) -> bool:
+    return all(each.has_known_shapes and rewrite.code_for(each) == code for each in ops)
+
+
+def _only_if(rewrite: Rewrite, edit: Edit, tests: Mapping[Op, str] | None) -> Edit | None:
+    if tests is None:
+        return None
+    condition = tests[edit.ops[0]]
+    ops = tuple(op for op, test in tests.items() if test == condition)
+    return replace(edit, ops=ops, condition=condition) if _suits(rewrite, edit.code, ops) else None
+
+
+def _effort(edit: Edit) -> tuple[bool, ...]:
+    """A changed line is the least to paste and to read."""
+    return edit.method is not None, edit.condition is not None, edit.call is None

@@ -1,28 +1,24 @@
 """All that is tried for one failure: other settings, and rewrites of the ops at fault."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...accuracy.wording import is_poor_anyway
-from ...backends import resolve_target
-from ...backends.target import SuggestsSettings
-from ...case import Case
 from ...graphs.exported import is_quantized
-from ...isolation.output import muted
-from ...model import ModelUnderTest, private_copy
-from ...placement.reasons import FLOAT_BIAS
 from ...result import Fix, Result, Status
 from ..failure import FailedCase, Trials, outcome_of
 from ..rescue.search import Rescue, rescue
+from ..wording import has_guards
 from .paste import Pastes
 from .search import Search
+from .settings import is_left_float, settings_for
 from .state import sharing_scales, taking_the_buffers, writing_back
+from .uint8 import taking_bytes
 
 MOST_TRIALS = 12
 # No trial begins later than this after the first.
 SECONDS = 180
+MOST_CHEAPER = 6
 
 
 @dataclass(frozen=True)
@@ -58,9 +54,11 @@ def _try(failed: FailedCase) -> Tried:
     settings = [
         *sharing_scales(failed, trials),
         *taking_the_buffers(failed, trials),
+        *taking_bytes(failed, trials),
         *_settings(failed, trials),
     ]
-    can_rewrite = failed.result.is_broken and not _needs_quantizing(failed)
+    has_other_cause = _needs_quantizing(failed) or has_guards(failed.result)
+    can_rewrite = failed.result.is_broken and not has_other_cause
     rewrites = list(_rewrites(failed, trials)) if can_rewrite else []
     return Tried((*rewrites, *settings), trials.cut_short)
 
@@ -79,6 +77,7 @@ def _settings(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
                 kind="setting",
                 summary=setting.summary,
                 code=setting.code,
+                goes=setting.goes,
                 definitions=setting.definitions,
                 helps=result.passed or is_a_start,
                 **outcome_of(result, failed.result),
@@ -88,6 +87,8 @@ def _settings(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
 def _rewrites(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
     search = Search(failed, trials)
     search.run()
+    # These have limits of their own, since a fix stands whether or not a cheaper one is found.
+    search.make_cheaper(Trials(failed, most=MOST_CHEAPER, seconds=SECONDS))
     pastes = Pastes(failed.session.root)
     for paste in pastes.of(search.kept):
         yield Fix(
@@ -102,71 +103,3 @@ def _rewrites(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
             )
             # Its faults are inside the new code, which has no place in the user's.
             yield replace(fix, remaining=())
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A setting other than the user's, with the model and case that have it."""
-
-    summary: str
-    code: str
-    model: ModelUnderTest
-    case: Case
-    definitions: tuple[str, ...] = ()
-
-
-def is_left_float(failed: FailedCase) -> bool:
-    recipe = failed.model.recipe
-    return not (recipe.quantize or recipe.lower or is_quantized(failed.program))
-
-
-def settings_for(failed: FailedCase) -> Iterator[Setting]:
-    failure, model, case = failed.result, failed.model, failed.case
-    # The user's own function has its settings inside it.
-    if model.recipe.lower:
-        return
-
-    def switched_on(summary: str, key: str) -> Setting:
-        values: dict[str, Any] = {key: True}
-        recipe = replace(model.recipe, **values)
-        return Setting(summary, f"{key}=True", replace(model, recipe=recipe), case)
-
-    suggests = case.target if isinstance(case.target, SuggestsSettings) else None
-    # A simulator and its runner are built for one NPU.
-    other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
-    if failure.spoilt_state and failure.status == Status.MISMATCH:
-        return
-    if failure.is_broken and is_left_float(failed) and case.target.traits.has_quantizer:
-        yield switched_on("a quantized model", "quantize")
-    elif failure.is_broken and other:
-        changed = replace(case, target=resolve_target(other))
-        yield Setting(f"another {case.target.traits.device}", f'target="{other}"', model, changed)
-    # Vela loses outputs among the transposes that an input in another order needs.
-    is_dropped = any(fault.kind == "interface" for fault in failure.device_faults)
-    if is_dropped and (failed.whole or model).described_in("channels_last") != failure.inputs:
-        changed = replace(case, layout="channels_last")
-        summary = "inputs that the firmware feeds in channels-last order"
-        yield Setting(summary, 'layouts="channels_last"', model, changed)
-    lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)
-    has_float_io = failure.memory and failure.memory.float_io_bytes
-    if lacks_ram and has_float_io and not is_left_float(failed):
-        yield switched_on("integer inputs and outputs", "quantized_io")
-    if any(op.reason == FLOAT_BIAS for op in failure.unwanted_ops) and not failed.whole:
-        yield from _with_integer_biases(model, case)
-
-
-_BIAS_PASS = (
-    "from executorch.backends.transforms import quantize_fused_convbn_bias_pass as bias_pass",
-)
-_BIAS_CODE = "model = bias_pass.QuantizeFusedConvBnBiasAtenPass()(model).graph_module"
-
-
-def _with_integer_biases(model: ModelUnderTest, case: Case) -> list[Setting]:
-    namespace = {"model": private_copy(model.module)}
-    # Older releases lack the pass, and it takes only a module that is converted as a whole.
-    with suppress(ImportError, AttributeError), muted():
-        exec("\n".join([*_BIAS_PASS, _BIAS_CODE]), namespace)
-        mended = replace(model, module=namespace["model"])
-        summary = "quantize the biases, after convert_pt2e"
-        return [Setting(summary, _BIAS_CODE, mended, case, _BIAS_PASS)]
-    return []

@@ -19,6 +19,12 @@ class Layer:
     caller: str
     # Tells apart the calls of one layer.
     call: str
+    # The paths under which the same layer is registered too.
+    also_at: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(sorted({self.path, *self.also_at}))
 
 
 def layer_of(op: Op) -> Layer | None:
@@ -45,4 +51,4 @@ def attribute_of(layer: Layer, argument: Any, owner: str) -> str | None:
     if not isinstance(argument, Node) or argument.op != "get_attr":
         return None
     path, _, name = str(argument.target).removeprefix(PREFIX).rpartition(".")
-    return f"{owner}.{name}" if path == layer.path else None
+    return f"{owner}.{name}" if path in layer.paths else None

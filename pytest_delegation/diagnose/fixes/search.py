@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from torch.fx import GraphModule
+
 from ...findings import CpuOp, DeviceFault, Divergence, Place, Stage
 from ...graphs.exported import short_name, size_ranges, upstream
 from ...graphs.sources import called_function, place_of
@@ -16,7 +18,9 @@ from ..ops import Op, ops_of
 from ..rewrites import BARRIERS, COPIES
 from ..rewrites.constants import is_finished_grid
 from .edits import Edit, Edits
-from .splice import REWRITTEN, computes_the_same, spliced
+from .floats import computes_the_same
+from .runs import Runs
+from .splice import REWRITTEN, spliced
 
 _STAGES = get_args(Stage)
 
@@ -31,9 +35,14 @@ class Search:
         self.refused: dict[Edit, Result | None] = {}
         self._failed = failed
         self._trials = trials
-        self._original = failed.module()
-        self._ops = ops_of(self._original.graph)
-        self._edits = Edits(self._ops, failed.model.users_module)
+        # A pasted fix changes every method that runs the line, so it is tried in all of them.
+        methods = failed.by_method
+        self._methods = [(each, each.module()) for each in methods if each.exported]
+        self._ops = [op for _, module in self._methods for op in ops_of(module.graph)]
+        runs = Runs([(each.as_exported.module, each.as_exported.example) for each in methods])
+        self._edits = Edits(self._ops, failed.model.users_module, runs)
+        # For each op that was suspected, all edits that were open to it.
+        self._choices: dict[Op, list[Edit]] = {}
         self._one_kind_at_a_time = False
 
     def run(self) -> None:
@@ -44,9 +53,29 @@ class Search:
             self.refused |= dict.fromkeys(self.kept, self.result)
             self.kept, self.result = [], failure
 
+    def make_cheaper(self, trials: Trials) -> None:
+        """Try the other rewrites of each mended op, and keep those that take fewer cycles."""
+        for code in dict.fromkeys(edit.code for edit in self.kept) if self.result.estimates else ():
+            alike = [edit for edit in self.kept if edit.code == code]
+            rest = [edit for edit in self.kept if edit.code != code]
+            for others in self._alternatives(alike):
+                outcome = self._check([*rest, *others], trials)
+                if outcome and outcome.estimates and _cost(outcome) < _cost(self.result):
+                    self.kept, self.result = [*rest, *others], outcome
+
+    def _alternatives(self, edits: list[Edit]) -> list[list[Edit]]:
+        """Each has one other rewrite for all of these edits."""
+        by_rewrite: dict[str, list[Edit]] = {}
+        for edit in edits:
+            choices = next(self._choices[op] for op in edit.ops if op in self._choices)
+            for other in choices:
+                if other != edit and other.ops == edit.ops and other not in self.refused:
+                    by_rewrite.setdefault(other.code.summary, []).append(other)
+        return [others for others in by_rewrite.values() if len(others) == len(edits)]
+
     def _mend(self) -> None:
         while self.result.is_broken and (batch := self._batch()):
-            outcome = self._check([*self.kept, *batch])
+            outcome = self._check([*self.kept, *batch], self._trials)
             if self._trials.cut_short:
                 return
             if outcome and (culprits := self._at_fault(batch, outcome)):
@@ -75,34 +104,50 @@ class Search:
                 continue
             taken = {each for edit in (*self.kept, *batch) for each in edit.ops}
             first = BARRIERS if op in miscompiled else COPIES if op in misread else ()
-            edits = self._edits.of(op, first=first)
+            edits = self._choices[op] = list(self._edits.of(op, first=first))
             free = (edit for edit in edits if taken.isdisjoint(edit.ops))
             batch += [edit for edit in free if edit not in self.refused][:1]
         if batch and (is_blind or self._one_kind_at_a_time):
             return [edit for edit in batch if edit.code.name == batch[0].code.name]
         return batch
 
-    def _check(self, edits: list[Edit]) -> Result | None:
-        model, case = self._failed.model, self._failed.case
-        laid_out = model.in_layout(case.layout)
-        # A rewrite may have the example's sizes written into it.
-        ranges = size_ranges(self._failed.program)
-        resized = at_extreme_sizes(laid_out.example, model.dynamic_dims, ranges)
-        samples = (laid_out.compared_samples() | resized).values()
-        try:
-            with muted():
-                module = spliced(self._failed.module(), edits)
-                if not computes_the_same(self._original, module, samples):
+    def _check(self, edits: list[Edit], trials: Trials) -> Result | None:
+        whole = self._failed.whole or self._failed.model
+        methods = dict(whole.by_method)
+        for failed, original in self._methods:
+            if any(op.result.graph is original.graph for edit in edits for op in edit.ops):
+                if (module := _mended(failed, original, edits)) is None:
                     return None
-        except Exception:
-            # The code does not suit these tensors, as when an index has become a float.
-            return None
-        return self._trials.check(replace(model, module=module), case)
+                methods[failed.model.method or "forward"] = replace(failed.model, module=module)
+        return trials.check(whole.with_methods(methods), self._failed.case)
 
     def _at_fault(self, batch: list[Edit], outcome: Result) -> list[Edit]:
         sources = {fault.source for fault in faults_of(outcome)}
         numbered = enumerate(batch, start=len(self.kept) + 1)
         return [edit for number, edit in numbered if f"{REWRITTEN}:{number}" in sources]
+
+
+def _mended(failed: FailedCase, original: GraphModule, edits: list[Edit]) -> GraphModule | None:
+    """One method with the edits in it, or None if they change its floats."""
+    laid_out = failed.model.in_layout(failed.case.layout)
+    # A rewrite may have the example's sizes written into it.
+    ranges = size_ranges(failed.program)
+    resized = at_extreme_sizes(laid_out.example, laid_out.dynamic_dims, ranges)
+    samples = (laid_out.compared_samples() | resized).values()
+    try:
+        with muted():
+            module = spliced(failed.module(), edits, original.graph)
+            return module if computes_the_same(original, module, samples) else None
+    except Exception:
+        # The code does not suit these tensors, as when an index has become a float.
+        return None
+
+
+def _cost(result: Result) -> tuple[object, ...]:
+    """Cycles count only among results that are as near to a pass. They leave out CPU ops."""
+    assert result.estimates is not None
+    nearness = _distance(result), result.is_broken, not result.passed, len(result.cpu_ops)
+    return *nearness, result.estimates.cycles, result.memory.ram_bytes if result.memory else 0
 
 
 def _distance(result: Result) -> tuple[int, int, int]:

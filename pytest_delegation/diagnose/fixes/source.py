@@ -7,16 +7,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
+from typing import TypeVar
 
 from torch import nn
+from torch.fx import GraphModule
 
-from ...graphs.exported import called_op, named_arguments
+from ...graphs.exported import named_arguments
 from ...graphs.sources import Frame, called_function, frame_of
 from ..ops import Op
 from .layers import Layer, attribute_of, is_whole_layer, layer_of
+from .runs import Run, Runs
+
+Around = TypeVar("Around", bound=ast.AST)
 
 _USUAL_MODULES = {"torch", "nn", "F"}
-_BRANCHES = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.DictComp)
+# The attributes of a tensor that are ops, with their names in ATen.
+_ATTRIBUTES = {"T": "numpy_T", "H": "matrix_H", "mT": "mT", "mH": "mH"}
 
 
 class SourceFile:
@@ -32,20 +39,25 @@ class SourceFile:
         }
 
     def expressions_at(self, frame: Frame) -> list[ast.expr]:
-        """The expressions that Python ascribes to the frame's line, in the order they run."""
+        """The expressions that Python ascribes to the frame's line."""
         if frame.text and frame.text.strip() != linecache.getline(self.path, frame.number).strip():
             return []
         expressions = (node for node in self.parents if isinstance(node, ast.expr))
-        found = [node for node in expressions if frame.number in _lines_of(node)]
-        return sorted(found, key=_order_of_running)
+        return [node for node in expressions if frame.number in _lines_of(node)]
+
+    @cached_property
+    def is_installed(self) -> bool:
+        """Whether an installer has put it there, and would undo an edit."""
+        has_record = any(any(folder.glob("*.dist-info")) for folder in Path(self.path).parents)
+        return has_record or bool(re.search(r"/(site|dist)-packages/", self.path))
 
     def ancestors(self, node: ast.AST) -> list[ast.AST]:
         parent = self.parents.get(node)
         return [parent, *self.ancestors(parent)] if parent else []
 
-    def is_run_once(self, expression: ast.expr) -> bool:
-        """Whether the expression runs exactly once each time that its statement does."""
-        return not any(isinstance(node, _BRANCHES) for node in self.ancestors(expression))
+    def around(self, node: ast.AST, kind: type[Around]) -> Around | None:
+        """The innermost function or class that the node is in."""
+        return next((each for each in self.ancestors(node) if isinstance(each, kind)), None)
 
     def is_module(self, expression: ast.expr) -> bool:
         """True for the `F` of `F.relu(x)`, and false for the `x` of `x.relu()`."""
@@ -66,6 +78,7 @@ class SourceFile:
     def assigns(self, name: str) -> bool:
         return any(
             (isinstance(node, ast.arg) and node.arg == name)
+            or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
             or (isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Store)
             for node in self.parents
         )
@@ -81,11 +94,9 @@ def _lines_of(node: ast.AST) -> tuple[int | None, ...]:
     if isinstance(node, ast.Call):
         # A method in a chain of several lines may count for the line of its name.
         return node.lineno, node.func.end_lineno
+    if isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES:
+        return node.lineno, node.end_lineno
     return (node.lineno,) if isinstance(node, ast.BinOp | ast.Subscript | ast.UnaryOp) else ()
-
-
-def _order_of_running(node: ast.expr) -> tuple[int | None, ...]:
-    return node.end_lineno, node.end_col_offset, -node.lineno, -node.col_offset
 
 
 _OPERATORS = {
@@ -105,53 +116,71 @@ class WrittenCall:
     arguments: dict[str, ast.expr]
     # All ops that the expression makes, as when it is in a loop or its module is used twice.
     ops: tuple[Op, ...]
+    # One for each op. A model that is itself a graph runs no source, and so has none.
+    runs: tuple[Run, ...]
 
 
 class WrittenCalls:
-    def __init__(self, ops: Sequence[Op], model: nn.Module) -> None:
+    def __init__(self, ops: Sequence[Op], model: nn.Module, runs: Runs) -> None:
         self._ops = ops
         self._model = model
-        self._frames = {op: frame_of(op.result) for op in ops}
-        self.file = cache(SourceFile)
+        self._has_graph = any(isinstance(each, GraphModule) for each in model.modules())
+        self._runs = runs
+        self._frames = _frames_of(ops, runs)
+        self._file = cache(SourceFile)
 
     def of(self, op: Op) -> WrittenCall | None:
         """The call that made the op, or None if editing it might not do what was tried."""
-        frame = self._frames[op]
-        if frame is None or (expression := self._expression(op)) is None:
+        if (frame := self._frames[op]) is None:
             return None
-        file = self.file(frame.file)
-        at_line = (each for each in self._ops if self._frames[each] == frame)
-        ops = tuple(each for each in at_line if self._expression(each) is expression)
-        if _writes_in_place(op) and not _result_is_all_that_counts(expression, file):
+        file, name, layer = self._file(frame.file), _name(op), layer_of(op)
+        candidates = tuple(each for each in file.expressions_at(frame) if name in _names(each))
+        alike = [each for each in self._ops if (self._frames[each], _name(each)) == (frame, name)]
+        runs = self._runs.of(file.path, candidates) if candidates else []
+        if len(runs) == len(alike):
+            expression = runs[alike.index(op)].expression
+            pairs = zip(alike, runs, strict=True)
+            ops = tuple(each for each, run in pairs if run.expression is expression)
+        elif self._has_graph and not runs and len(candidates) == 1 and layer is None:
+            # A graph runs no source. But unlike a layer's name, a function's is always one op.
+            expression, ops = candidates[0], tuple(alike)
+        else:
+            # The line also does something else, such as calling an `nn.Identity`.
             return None
-        if (layer := layer_of(op)) is None:
-            return WrittenCall(file, expression, _function_arguments(op, expression, file), ops)
-        if not all(is_whole_layer(each, self._ops) for each in ops) or self._calls_others(ops):
+        own = tuple(run for run in runs if run.expression is expression)
+        if op.writes_in_place and not _result_is_all_that_counts(expression, file):
+            return None
+        if layer is None:
+            arguments = _function_arguments(op, expression, file)
+            return WrittenCall(file, expression, arguments, ops, own)
+        if not all(is_whole_layer(each, self._ops) for each in ops):
+            return None
+        if self._has_idle_owner(file.around(expression, ast.ClassDef), own):
             return None
         assert isinstance(expression, ast.Call)
-        return WrittenCall(file, expression, _layer_arguments(op, layer, expression), ops)
+        return WrittenCall(file, expression, _layer_arguments(op, layer, expression), ops, own)
 
-    def _expression(self, op: Op) -> ast.expr | None:
-        frame = self._frames[op]
-        assert frame is not None
-        file, name = self.file(frame.file), _name(op)
-        candidates = [each for each in file.expressions_at(frame) if name in _names(each)]
-        if len(candidates) < 2:
-            return next(iter(candidates), None)
-        alike = [each for each in self._ops if (self._frames[each], _name(each)) == (frame, name)]
-        if len(alike) % len(candidates) or not all(map(file.is_run_once, candidates)):
-            return None
-        return candidates[alike.index(op) % len(candidates)]
+    def _has_idle_owner(self, kind: ast.ClassDef | None, runs: Sequence[Run]) -> bool:
+        """Whether a module has the line and did not run it, as a head for training does."""
+        owners = {run.owner for run in runs}
+        return kind is not None and any(
+            path not in owners and kind.name in (base.__name__ for base in type(module).__mro__)
+            for path, module in self._model.named_modules()
+        )
 
-    def _calls_others(self, ops: Sequence[Op]) -> bool:
-        """Whether the line also calls layers that left no op, as `nn.Identity` does."""
-        modules = dict(self._model.named_modules(remove_duplicate=False))
-        layers = [layer for op in ops if (layer := layer_of(op))]
-        known = [modules.get(layer.path) for layer in layers]
-        forward = getattr(type(modules.get(layers[0].caller)), "forward", None)
-        callers = [path for path, module in modules.items() if type(module).forward is forward]
-        called = [modules.get(f"{path}.{_attribute(layers[0])}".lstrip(".")) for path in callers]
-        return not called or any(module not in known for module in called)
+
+def _frames_of(ops: Sequence[Op], runs: Runs) -> dict[Op, Frame | None]:
+    """An export that is not strict names only lines of `forward`. The run shows its helpers'."""
+    frames = {op: frame_of(op.result) for op in ops}
+    alike: dict[tuple[str, Frame], list[Op]] = {}
+    for op, frame in frames.items():
+        if frame:
+            alike.setdefault((called_function(op.result), frame._replace(text="")), []).append(op)
+    for (name, frame), group in alike.items():
+        lines = runs.lines.get((name, frame), [])
+        if len(lines) == len(group) and set(lines) != {frame}:
+            frames.update(zip(group, lines, strict=True))
+    return frames
 
 
 def _attribute(layer: Layer) -> str:
@@ -159,8 +188,11 @@ def _attribute(layer: Layer) -> str:
 
 
 def _name(op: Op) -> str:
-    layer = layer_of(op)
-    return f"self.{_attribute(layer)}" if layer else called_function(op.result)
+    if layer := layer_of(op):
+        return f"self.{_attribute(layer)}"
+    if op.name in _ATTRIBUTES.values():
+        return op.name
+    return re.sub("^(special|linalg)_", "", called_function(op.result))
 
 
 def _names(expression: ast.expr) -> tuple[str, ...]:
@@ -169,6 +201,8 @@ def _names(expression: ast.expr) -> tuple[str, ...]:
         return _OPERATORS.get(type(expression.op), ())
     if isinstance(expression, ast.UnaryOp):
         return ("neg",) if isinstance(expression.op, ast.USub) else ()
+    if isinstance(expression, ast.Attribute):
+        return (_ATTRIBUTES[expression.attr],)
     if not isinstance(expression, ast.Call):
         return ("getitem",)
     called = ast.unparse(expression.func)
@@ -188,7 +222,7 @@ def _layer_arguments(op: Op, layer: Layer, call: ast.Call) -> dict[str, ast.expr
 
 
 def _function_arguments(op: Op, expression: ast.expr, file: SourceFile) -> dict[str, ast.expr]:
-    if isinstance(expression, ast.Subscript):
+    if isinstance(expression, ast.Subscript | ast.Attribute):
         return {"x": expression.value}
     if isinstance(expression, ast.UnaryOp):
         return {"x": expression.operand}
@@ -214,10 +248,6 @@ def _function_arguments(op: Op, expression: ast.expr, file: SourceFile) -> dict[
 
 def _plain(arguments: list[ast.expr]) -> list[ast.expr]:
     return [] if any(isinstance(each, ast.Starred) for each in arguments) else list(arguments)
-
-
-def _writes_in_place(op: Op) -> bool:
-    return called_op(op.result).rpartition(".")[0].endswith("_")
 
 
 def _result_is_all_that_counts(expression: ast.expr, file: SourceFile) -> bool:

@@ -1,6 +1,6 @@
-"""Put the code of rewrites into a graph, and confirm that its floats stay the same."""
+"""Put the code of rewrites into a graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -8,19 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from ...graphs.exported import as_module, traced_size
-from ...inputs.example import Inputs
-from ...model import private_copy
 from ..ops import Op, stored_value
 from .edits import Edit, used_tensors
 
 # What the new nodes give as their file. Their line is the position of their edit, from 1.
 REWRITTEN = "rewritten"
 _KEPT_META = ("nn_module_stack", "custom")
-_RELATIVE_ERROR = 1e-4
 
 
 class _Fragment(nn.Module):
@@ -32,8 +29,8 @@ class _Fragment(nn.Module):
         return tree_leaves(self.function(*tensors))
 
 
-def spliced(module: GraphModule, edits: Sequence[Edit]) -> GraphModule:
-    """Put the edits into `module`, whose nodes must have the same names as the edits' nodes."""
+def spliced(module: GraphModule, edits: Sequence[Edit], graph: Graph) -> GraphModule:
+    """Put into `module` the edits of the ops in `graph`, whose nodes have the same names."""
     # All definitions share one namespace, as they will in the user's file.
     namespace: dict[str, Any] = {"torch": torch, "F": F}
     for definition in (each for edit in edits for each in edit.code.definitions):
@@ -41,7 +38,7 @@ def spliced(module: GraphModule, edits: Sequence[Edit]) -> GraphModule:
     nodes = {node.name: node for node in module.graph.nodes}
     fragments: dict[object, GraphModule] = {}
     for number, edit in enumerate(edits, start=1):
-        for original in edit.ops:
+        for original in (each for each in edit.ops if each.result.graph is graph):
             op = Op(tuple(nodes[node.name] for node in original.nodes))
             names = used_tensors(edit.code, op)
             source = f"lambda {', '.join(names)}: {edit.code.expression}"
@@ -95,27 +92,3 @@ def _replace(
             pick.replace_all_uses_with(results[pick.args[1]])  # type: ignore[index]
     for node in reversed(op.nodes):
         graph.erase_node(node)
-
-
-def computes_the_same(one: nn.Module, other: nn.Module, samples: Iterable[Inputs]) -> bool:
-    # A call may change a buffer, so copies are run.
-    one, other = private_copy(one), private_copy(other)
-    with torch.no_grad():
-        return all(
-            _is_close(expected, actual)
-            for sample in samples
-            for expected, actual in zip(
-                tree_leaves(sample.pass_to(one)), tree_leaves(sample.pass_to(other)), strict=True
-            )
-        )
-
-
-def _is_close(expected: Any, actual: Any) -> bool:
-    if not isinstance(expected, Tensor):
-        return bool(expected == actual)
-    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-        return False
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(expected, actual)
-    largest = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(actual, expected, rtol=0, atol=_RELATIVE_ERROR * largest, equal_nan=True)

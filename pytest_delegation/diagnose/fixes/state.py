@@ -31,7 +31,8 @@ def writing_back(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
         paths = [module_name(f"self.{buffer}") for buffer in buffers]
         yield Fix(
             kind="rewrite",
-            summary=f"write the buffer back, in the first line of {model.method}",
+            summary="write the buffer back",
+            goes=f"Make this the first line of the method {model.method}",
             code="\n".join(f"{path}.copy_({path})" for path in paths),
             helps=not set(own) & set(result.unshared_buffers) and not result.error,
             **outcome_of(result, failed.result),
@@ -51,6 +52,7 @@ def sharing_scales(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
             kind="setting",
             summary=summary_of(plan),
             code=setting_of(code, failed),
+            goes=code.goes,
             definitions=code.definitions,
             helps=not is_left and not result.error,
             **outcome_of(result, failed.result),
@@ -113,6 +115,7 @@ def taking_the_buffers(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
             kind="setting",
             summary="take the buffers as inputs, and return them for the firmware to feed back",
             code=f"WithState(model).eval(), ({given}, {values}), state={state}",
+            goes="Give the check this, in place of the model and its inputs",
             definitions=("import torch", wrapper),
             helps=not result.error,
             **outcome_of(result, failed.result),

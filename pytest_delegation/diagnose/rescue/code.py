@@ -14,6 +14,7 @@ from ...backends.target import Target
 from ...recipe import Recipe
 from ..failure import FailedCase
 from ..rewrites.registry import names_in
+from ..wording import IN_THE_CHECK
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def summary_of(plan: Plan) -> str:
 class Code:
     # The argument for the check, or the line for the user's `lower`.
     setting: str
+    goes: str
     definitions: tuple[str, ...]
     # The last definition's name. It takes a quantizer, or the compile spec if it makes its own.
     name: str
@@ -64,15 +66,16 @@ def code_of(plan: Plan, recipe: Recipe, target: Target) -> Code:
     lines = [f"    {line}" for line in body.splitlines()]
     function = "\n".join([f"def {name}({'spec' if made else 'quantizer'}{data}):", *lines])
     needed = dict.fromkeys([*_needs(body), *(each for step in steps for each in step.imports)])
-    setting = f"quantizer={name}"
+    setting, goes = f"quantizer={name}", IN_THE_CHECK
     if recipe.lower:
         setting = f"quantizer = {name}(quantizer{data})"
+        goes = "In your function, put this before prepare_pt2e"
     elif not made:
         spec, making = _call_of(recipe)
         given = ", samples" if takes_samples or recipe.wants_samples else ""
         setting = f"quantizer=lambda {spec}{given}: {name}({making}{data})"
     ordered = sorted(needed, key=_imports_first)
-    return Code(setting, (*ordered, function), name, bool(made), takes_samples)
+    return Code(setting, goes, (*ordered, function), name, bool(made), takes_samples)
 
 
 def setting_of(code: Code, failed: FailedCase) -> str:

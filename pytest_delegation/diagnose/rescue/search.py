@@ -86,6 +86,7 @@ def _fix(plan: Plan, result: Result, failed: FailedCase) -> Fix:
         kind="setting",
         summary=summary_of(plan),
         code=setting_of(code, failed),
+        goes=code.goes,
         definitions=code.definitions,
         helps=result.status in (Status.DELEGATED, Status.OVER_BUDGET),
         accuracy=result.accuracy and replace(result.accuracy, worst_layers=(), layers=()),

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from ...figures import shown
 from ...findings import Accuracy
 from ...result import Fix, Result, Status
-from ...wording import Verbatim, at_most, indented, with_margin
-from ..wording import to_paste
+from ...wording import Paragraph, Snippet, Verbatim, at_most, indented, with_margin
+from ..wording import needed_by
 
 # A plan that does not pass is still worth its code if it gains this much.
 _WORTH_PASTING_DB = 3.0
 _MOST_TRIALS = 5
 
 
-def rescues(result: Result) -> Iterator[list[str]]:
+def rescues(result: Result) -> Iterator[Paragraph]:
     fixes = [fix for fix in result.fixes if fix.changes_quantizer]
     if fixes:
         yield _table(fixes, result)
@@ -71,15 +71,13 @@ def _table(fixes: Sequence[Fix], result: Result) -> list[str]:
     title = "Tried, cheapest first:"
     if not any(fix.status == Status.DELEGATED for fix in fixes):
         title = "Tried, and nothing passes. These came nearest:"
-    return [title, *(with_margin(line, "  ") for line in lines)]
+    note = ["Cycles leave out the ops on the CPU."] if cycles and result.cpu_ops else []
+    return [title, *(with_margin(line, "  ") for line in (*lines, *note))]
 
 
-def _how(fix: Fix, result: Result) -> list[str]:
+def _how(fix: Fix, result: Result) -> Paragraph:
     verdict = "passes" if fix.status == Status.DELEGATED else "mends a part"
-    place = "Give the check"
-    if fix.code.startswith("quantizer = "):
-        place = "In your function, put this before prepare_pt2e"
-    lines = [f"The marked one {verdict}. {place}:", *to_paste(fix)]
+    lines = [f"The marked one {verdict}. {fix.goes}:", Snippet(fix.code), *needed_by([fix])]
     if "samples" in fix.definitions[-1]:
         lines += indented(["In an export script, samples are the tuples that you calibrate with."])
     if result.accuracy and result.accuracy.data != "evaluation":

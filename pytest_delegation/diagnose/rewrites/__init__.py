@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from . import (
     activations,
+    aliases,
     arithmetic,
     constants,
     convolution,

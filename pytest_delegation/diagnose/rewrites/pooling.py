@@ -3,7 +3,9 @@
 from itertools import zip_longest
 
 import torch
+from torch.fx import Node
 
+from ...graphs.exported import named_arguments, short_name
 from ..ops import Op
 from .registry import rewrite
 from .shapes import every_nth  # noqa: F401 (named in the code of a rewrite)
@@ -81,6 +83,32 @@ def pool_with_stride(op: Op) -> str | None:
     windows = _windows(op)
     is_left_out = windows and not op["stride"] and max(windows[1]) <= _LARGEST_STRIDE
     return _in_2d(op, [windows]) if windows and is_left_out else None
+
+
+def _is_never_negative(node: Node) -> bool:
+    name = short_name(node)
+    if name in ("cat", "max_pool2d", "dropout"):
+        return all(map(_is_never_negative, node.all_input_nodes))
+    is_bounded = name == "hardtanh" and named_arguments(node).get("min_val", -1) >= 0
+    return is_bounded or name in ("relu", "relu6", "sigmoid", "hardsigmoid")
+
+
+@rewrite("without ceil_mode", "max_pool2d")
+def pool_without_ceil_mode(op: Op) -> str | None:
+    if not op["ceil_mode"] or max(op.sizes("dilation", 2)) > 1:
+        return None
+    kernel, padding = op.sizes("kernel_size", 2), op.sizes("padding", 2)
+    stride = op.sizes("stride", 2) or kernel
+    # How far the last window reaches beyond the padding.
+    rows, columns = (
+        max(0, (op.result_shape[n] - 1) * stride[n] + kernel[n] - op.shape[n] - 2 * padding[n])
+        for n in (-2, -1)
+    )
+    # A zero never wins against values that are not negative.
+    if (rows or columns) and not _is_never_negative(op.tensors["x"]):
+        return None
+    padded = f"F.pad(x, (0, {columns}, 0, {rows}))" if rows or columns else "x"
+    return f"F.max_pool2d({padded}, {_pair(kernel)}, {_pair(stride)}, {_pair(padding)})"
 
 
 @rewrite("as an adaptive pool", "avg_pool2d")

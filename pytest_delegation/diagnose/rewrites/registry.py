@@ -3,12 +3,45 @@
 import ast
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..ops import Op
 
 ANY_OP = "*"
+# By another name of an op, which takes the same arguments, the usual one.
+ALIASES = {
+    **{f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    **{
+        f"special_{name}": name
+        for name in (
+            *("erf", "erfc", "exp2", "expm1", "log1p", "log_softmax", "logit", "logsumexp"),
+            *("round", "softmax"),
+        )
+    },
+    "absolute": "abs",
+    "broadcast_to": "expand",
+    "clip": "clamp",
+    "divide": "div",
+    "fix": "trunc",
+    "ger": "outer",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "linalg_matmul": "matmul",
+    "multiply": "mul",
+    "narrow_copy": "narrow",
+    "negative": "neg",
+    "not_equal": "ne",
+    "special_expit": "sigmoid",
+    "subtract": "sub",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "true_divide": "div",
+    "unsafe_chunk": "chunk",
+    "unsafe_split": "split",
+}
 
 # It gives an expression in `x` and the op's other tensors, or None if it does not apply. Lines
 # before the expression define constants. The code may use `torch`, `F`, and any function that the
@@ -32,14 +65,18 @@ class Rewrite:
     ops: tuple[str, ...]
 
     def code_for(self, op: Op) -> Code | None:
-        text = self.write(op) if {op.name, ANY_OP} & {*self.ops} else None
+        text = None
+        if op.name in self.ops or ANY_OP in self.ops:
+            text = self.write(op)
+        elif ALIASES.get(op.name) in self.ops:
+            text = self.write(replace(op, renamed=ALIASES[op.name]))
         if text is None:
             return None
         constants, _, expression = text.rpartition("\n")
         helpers = dict.fromkeys(_helpers(text, self.write.__globals__))
         summary = f"{op.name.strip('_')} {self.summary}"
-        definitions = (*helpers, constants) if constants else (*helpers,)
-        return Code(self.write.__name__, summary, expression, definitions)
+        each = (str(ast.get_source_segment(constants, node)) for node in ast.parse(constants).body)
+        return Code(self.write.__name__, summary, expression, (*helpers, *each))
 
 
 # Where several apply to an op, the first is tried first.

@@ -28,10 +28,11 @@ def flip_by_slices(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
     return x
 
 
-@rewrite("as slices in reverse", "flip")
+@rewrite("as slices in reverse", "flip", "flipud", "fliplr")
 def flip_as_slices(op: Op) -> str | None:
-    is_short = all(op.shape[dim] <= MOST_SLICES for dim in op["dims"])
-    return f"flip_by_slices(x, {op['dims']})" if is_short else None
+    dims = {"flipud": [0], "fliplr": [1]}.get(op.name) or op["dims"]
+    is_short = all(op.shape[dim] <= MOST_SLICES for dim in dims)
+    return f"flip_by_slices(x, {dims})" if is_short else None
 
 
 @rewrite("as slices in reverse", "rot90")

@@ -1,0 +1,212 @@
+"""Run the model as a debugger would, to see what an expression in its source really does.
+
+An exported graph cannot show that: a call of `nn.Identity`, for one, leaves nothing in it.
+"""
+
+import ast
+import dis
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ...graphs.method import MethodOf
+from ...graphs.sources import Frame, users_frame
+from ...inputs.example import Inputs
+from ...model import private_copy
+from .floats import computes_the_same
+
+# The instructions with which Python 3.11 and later carry out each kind of expression.
+_INSTRUCTIONS: dict[type[ast.expr], tuple[str, ...]] = {
+    ast.Call: ("CALL", "CALL_KW", "CALL_FUNCTION_EX"),
+    ast.BinOp: ("BINARY_OP",),
+    ast.Subscript: ("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP"),
+    ast.UnaryOp: ("UNARY_NEGATIVE",),
+    ast.Attribute: ("LOAD_ATTR",),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One time that an expression ran."""
+
+    expression: ast.expr
+    # What the watched expressions were just then, or None if they could not be evaluated.
+    values: tuple[Any, ...] | None
+    # The function that it is in, and the path of the module whose method that is.
+    code: CodeType
+    owner: str | None
+
+
+class Runs:
+    def __init__(self, calls: Sequence[tuple[nn.Module, Inputs]]) -> None:
+        """`calls` has each method of the model, with its example."""
+        self._calls = calls
+        self.of = cache(self._of)
+        self.relies_on_writing = cache(self._relies_on_writing)
+
+    def _of(
+        self, path: str, expressions: tuple[ast.expr, ...], watched: tuple[ast.expr, ...] = ()
+    ) -> list[Run]:
+        """In the order of the graph's ops. A model that is itself a graph has none."""
+        values = compile(f"[{', '.join(map(ast.unparse, watched))}]", path, "eval")
+        runs: list[Run] = []
+        for copy, example in self._copies():
+            paths = {id(each): name for name, each in _users(copy).named_modules()}
+
+            def note(expression: ast.expr, frame: FrameType, paths: Any = paths) -> None:
+                function = _function_around(frame)
+                owner = paths.get(id(function.f_locals.get("self")))
+                runs.append(Run(expression, _evaluated(values, frame), function.f_code, owner))
+
+            with torch.no_grad(), suppress(Exception), _stops_at(path, expressions, note):
+                example.pass_to(copy)
+        return runs
+
+    @cached_property
+    def lines(self) -> dict[tuple[str, Frame], list[Frame]]:
+        """By a torch function's name and a line of a `forward`, the lines that called it there."""
+        callers = _Callers()
+        for copy, example in self._copies():
+            with torch.no_grad(), suppress(Exception), callers:
+                example.pass_to(copy)
+        return callers.lines
+
+    @cached_property
+    def arguments(self) -> dict[str, set[tuple[int | str, ...]]]:
+        """By a layer's path, the positions and the keywords of its arguments in each call."""
+        found: dict[str, set[tuple[int | str, ...]]] = {}
+
+        def note(path: str, module: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> None:
+            found.setdefault(path, set()).add((*range(len(args)), *named))
+
+        for copy, example in self._copies():
+            for path, module in _users(copy).named_modules(remove_duplicate=False):
+                with suppress(RuntimeError):  # A scripted module takes no hook.
+                    module.register_forward_pre_hook(partial(note, path), with_kwargs=True)
+            with torch.no_grad(), suppress(Exception):
+                example.pass_to(copy)
+        return found
+
+    def _copies(self) -> list[tuple[nn.Module, Inputs]]:
+        return [(private_copy(module), example) for module, example in self._calls]
+
+    def _relies_on_writing(self, name: str) -> bool:
+        """Whether the outputs change if this in-place op returns its result, and writes nothing."""
+        try:
+            return not all(
+                computes_the_same(module, _OutOfPlace(module, name), [example])
+                for module, example in self._calls
+            )
+        except Exception:
+            return True
+
+
+def _users(module: nn.Module) -> nn.Module:
+    return module.whole if isinstance(module, MethodOf) else module
+
+
+def _function_around(frame: FrameType) -> FrameType:
+    """A comprehension can have a frame of its own."""
+    while frame.f_code.co_name.startswith("<") and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _evaluated(code: CodeType, frame: FrameType) -> tuple[Any, ...] | None:
+    with suppress(Exception):
+        return tuple(eval(code, {**frame.f_globals, **frame.f_locals}))
+    return None
+
+
+@contextmanager
+def _stops_at(
+    path: str, expressions: Sequence[ast.expr], note: Callable[[ast.expr, FrameType], None]
+) -> Iterator[None]:
+    @cache
+    def stops_in(code: CodeType) -> dict[int, ast.expr]:
+        steps = dis.get_instructions(code)
+        return {step.offset: each for step in steps for each in expressions if _does(step, each)}
+
+    def on_step(frame: FrameType, event: str, _: object) -> Any:
+        if event == "opcode" and (expression := stops_in(frame.f_code).get(frame.f_lasti)):
+            note(expression, frame)
+        return on_step
+
+    def on_call(frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code.co_filename != path or not stops_in(frame.f_code):
+            return None
+        # Python 3.13 reports single instructions only for a frame that has its tracer by now.
+        frame.f_trace = on_step
+        frame.f_trace_opcodes = True
+        return on_step
+
+    # Python 3.12 reports them only if some frame has asked before tracing begins.
+    sys._getframe().f_trace_opcodes = True
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def _does(step: dis.Instruction, expression: ast.expr) -> bool:
+    at = step.positions
+    if at is None or step.opname not in _INSTRUCTIONS[type(expression)]:
+        return False
+    ends_there = (at.end_lineno, at.end_col_offset) == (
+        expression.end_lineno,
+        expression.end_col_offset,
+    )
+    begins_there = (at.lineno, at.col_offset) == (expression.lineno, expression.col_offset)
+    # In a chain of several lines, Python has a method or an attribute begin at its name.
+    return ends_there and (begins_there or isinstance(expression, ast.Call | ast.Attribute))
+
+
+class _Callers(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[tuple[str, Frame], list[Frame]] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        frames = [(code.co_name, Frame(code.co_filename, line)) for code, line in reversed(stack)]
+        forward = users_frame(frame for name, frame in frames if name == "forward")
+        if forward and (line := users_frame(frame for _, frame in frames)):
+            self.lines.setdefault((function.__name__.strip("_"), forward), []).append(line)
+        return function(*args, **(kwargs or {}))
+
+
+class _OutOfPlace(nn.Module):
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self.name = model, name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _OnACopy(self.name):
+            return self.model(*args, **kwargs)
+
+
+class _OnACopy(TorchFunctionMode):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("inplace") or function.__name__.strip("_") == self._name:
+            args = (args[0].clone(), *args[1:])
+        return function(*args, **kwargs)

@@ -14,7 +14,7 @@ class Status(StrEnum):
     # The value, its mark in the matrix, the mark's legend, and the middle of a failure's headline.
     DELEGATED = "delegated", "ok", "passed"
     REGRESSED = "regressed", "WORSE", "worse than the baseline", "is worse than its baseline on"
-    OVER_BUDGET = "over_budget", "OVER", "over budget", "is over budget on"
+    OVER_BUDGET = "over_budget", "OVER", "needs more than a budget allows", "is over budget on"
     DEGRADED = (
         "degraded",
         "LOSSY",

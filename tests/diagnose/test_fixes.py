@@ -91,10 +91,16 @@ def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
 
 
 def test_the_cheapest_rewrite_that_passes_is_offered(check, make_session, monkeypatch, no_settings):
+    def rewrite(summary, expression):
+        def squared(op):
+            return expression
+
+        return Rewrite(squared, summary, ("square",))
+
     rewrites = [
-        Rewrite(lambda op: "(x * x + x) - x", "the long way", ("square",)),
-        Rewrite(lambda op: "x * x", "the short way", ("square",)),
-        Rewrite(lambda op: "x.clone().square()", "on the CPU", ("square",)),
+        rewrite("the long way", "(x * x + x) - x"),
+        rewrite("the short way", "x * x"),
+        rewrite("on the CPU", "x.clone().square()"),
     ]
     monkeypatch.setattr("pytest_delegation.diagnose.fixes.edits.REWRITES", rewrites)
     failure = check(Squares(), image(), fixes=True, session=make_session())

@@ -130,7 +130,7 @@ def tab_to(page, wanted):
     pytest.fail(f"The keyboard does not reach {wanted}.")
 
 
-@pytest.mark.parametrize("width", [360, 1130])
+@pytest.mark.parametrize("width", [360, 1190])
 @pytest.mark.parametrize("verdict", RUNS)
 def test_nothing_runs_off_the_page(show, verdict, width):
     page = show(RUNS[verdict], width)

@@ -17,7 +17,7 @@ from .source import SourceFile, WrittenCall, is_dotted_name
 from .syntax import filled_in, imports_for, parsed, replaced, spelled_for
 
 _BINDS_TIGHTLY = (ast.Attribute, ast.BinOp, ast.Subscript, ast.UnaryOp)
-_WHERE_IT_IS_BUILT = "Put this where you build the model, with its name in place of `model`"
+_WHERE_IT_IS_BUILT = 'Put this where you build the model, with its name in place of "model"'
 
 
 @dataclass(frozen=True)

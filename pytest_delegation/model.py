@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from .backends.target import Lowered, Target
 from .case import Case
 from .errors import DelegationSetupError
-from .graphs.method import MethodOf
+from .graphs.method import without_wrapper
 from .graphs.run import Program
 from .inputs.data import spread
 from .inputs.dynamic import DynamicDims
@@ -114,7 +114,7 @@ class ModelUnderTest:
 
     @property
     def users_module(self) -> nn.Module:
-        return self.module.whole if isinstance(self.module, MethodOf) else self.module
+        return without_wrapper(self.module)
 
     @property
     def buffer_names(self) -> list[str]:

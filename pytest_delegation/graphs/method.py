@@ -41,6 +41,10 @@ def method_of(model: nn.Module, method: str, written_back: tuple[str, ...] = ())
     return kind(model, method, written_back)
 
 
+def without_wrapper(module: nn.Module) -> nn.Module:
+    return module.whole if isinstance(module, MethodOf) else module
+
+
 def forget_wrapper(program: ExportedProgram) -> None:
     """Give each op the module path that it has in the model. Quantizers choose ops by that."""
     for node in all_nodes(program):

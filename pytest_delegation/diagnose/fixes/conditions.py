@@ -43,14 +43,15 @@ def _can_vary(part: ast.expr) -> bool:
 def conditions_at(call: WrittenCall, runs: Runs) -> dict[Op, str] | None:
     """For each op of a function's call, a test on `parameters_of` that holds for it."""
     others = {n: part for n, part in parameters_of(call).items() if n not in call.arguments}
-    found = runs.of(call.file.path, (call.expression,), tuple(others.values()))
-    values = [run.values for run in found] if others else [()] * len(call.ops)
-    is_unpacked = any(isinstance(part, ast.Starred) for part in others.values())
-    if is_unpacked or len(values) != len(call.ops):
+    if any(isinstance(part, ast.Starred) for part in others.values()):
         return None
-    if not all(each is not None and _is_plain(each) for each in values):
-        return None
-    columns = {name: [(each or ())[n] for each in values] for n, name in enumerate(others)}
+    columns = {}
+    if others:
+        found = runs.of(call.file.path, (call.expression,), tuple(others.values()))
+        rows = [run.values for run in found if run.values is not None]
+        if not len(rows) == len(found) == len(call.ops) or not _is_plain(rows):
+            return None
+        columns = dict(zip(others, zip(*rows, strict=True), strict=True))
     return conditions(call.ops, [*call.arguments], columns)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from torch import nn
 
@@ -9,7 +10,7 @@ from ..ops import Op
 from ..rewrites import REWRITES, Code, Rewrite
 from ..rewrites.registry import names_in
 from .conditions import conditions, conditions_at
-from .installed import InstalledMethod, installed_method
+from .installed import InstalledMethod, installed_method, is_installed
 from .layers import Layer, attribute_of, is_whole_layer, layer_of
 from .runs import Runs
 from .source import WrittenCall, WrittenCalls
@@ -38,7 +39,9 @@ class Edits:
         self._model = model
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._runs = runs
-        self._calls = WrittenCalls(ops, model, runs)
+        self._is_installed = cache(is_installed)
+        # Each rewrite of an op asks for the same call.
+        self._call_of = cache(WrittenCalls(ops, model, runs).of)
 
     def of(self, op: Op, *, first: Sequence[Rewrite] = ()) -> Iterator[Edit]:
         """`first` are rewrites for the op's kind of fault, which go before the registered ones."""
@@ -58,13 +61,14 @@ class Edits:
 
     def _at_the_call(self, rewrite: Rewrite, edit: Edit) -> Edit | None:
         (op,) = edit.ops
-        call = self._calls.of(op)
+        call = self._call_of(op)
         if call is None or not {*used_tensors(edit.code, op)} <= call.arguments.keys():
             return None
-        method = installed_method(call, self._model) if call.file.is_installed else None
-        if call.file.is_installed and method is None:
-            return None
-        edit = replace(edit, call=call, method=method)
+        edit = replace(edit, call=call)
+        if self._is_installed(call.file.path):
+            edit = replace(edit, method=installed_method(call, self._model))
+            if edit.method is None:
+                return None
         if _suits(rewrite, edit.code, call.ops):
             return replace(edit, ops=call.ops)
         # Each layer that a line calls can get code of its own.

@@ -6,12 +6,19 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import nn
 
 from ..rewrites.registry import names_in
 from .source import WrittenCall
 from .syntax import parsed, replaced
+
+
+def is_installed(path: str) -> bool:
+    """Whether an installer has put the file there, and would undo an edit."""
+    has_record = any(any(folder.glob("*.dist-info")) for folder in Path(path).parents)
+    return has_record or bool(re.search(r"/(site|dist)-packages/", path))
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,8 @@ class InstalledMethod:
 
     def _global(self, name: str) -> bool:
         code = self._function.__code__
-        return name in self._function.__globals__.keys() - {*code.co_varnames, *code.co_cellvars}
+        is_local = name in (*code.co_varnames, *code.co_cellvars)
+        return name in self._function.__globals__ and not is_local
 
 
 def _import_of(module: str, name: str) -> str:

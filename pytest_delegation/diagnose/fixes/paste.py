@@ -12,6 +12,7 @@ from ...graphs.sources import Frame, frame_of, place_of, users_site
 from ..rewrites.registry import names_in
 from .conditions import parameters_of
 from .edits import Edit, used_tensors
+from .installed import is_installed
 from .layers import attribute_of
 from .source import SourceFile, WrittenCall, is_dotted_name
 from .syntax import filled_in, imports_for, parsed, replaced, spelled_for
@@ -158,7 +159,7 @@ class Pastes:
         goes = f"Call this in place of {op.name.strip('_')}, for a tensor of shape {op.shape}"
         if op.writes_in_place:
             goes += ". It writes nothing in place, so use its result wherever the tensor is read"
-        if (frame := frame_of(op.result)) and SourceFile(frame.file).is_installed:
+        if (frame := frame_of(op.result)) and is_installed(frame.file):
             goes = f"That code is in an installed package, so copy it to a file of yours. {goes}"
         return self._anywhere(edits, spelled_for(None, function), [*code.definitions], goes)
 

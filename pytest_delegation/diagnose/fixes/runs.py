@@ -8,9 +8,9 @@ import dis
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ...graphs.method import MethodOf
+from ...graphs.method import without_wrapper
 from ...graphs.sources import Frame, users_frame
 from ...inputs.example import Inputs
 from ...model import private_copy
@@ -52,6 +52,30 @@ class Runs:
         self._calls = calls
         self.of = cache(self._of)
         self.relies_on_writing = cache(self._relies_on_writing)
+        callers = _Callers()
+        # By a torch function's name and a line of a `forward`, the lines that called it there.
+        self.lines = callers.lines
+        # By a layer's path, the positions and the keywords of its arguments in each call.
+        self.arguments: dict[str, set[tuple[int | str, ...]]] = {}
+
+        def with_hooks(model: nn.Module) -> _Callers:
+            for path, layer in model.named_modules(remove_duplicate=False):
+                with suppress(RuntimeError):  # A scripted module takes no hook.
+                    layer.register_forward_pre_hook(partial(self._note, path), with_kwargs=True)
+            return callers
+
+        self._run_copies(with_hooks)
+
+    def _note(self, path: str, _: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> None:
+        self.arguments.setdefault(path, set()).add((*range(len(args)), *named))
+
+    def _run_copies(self, watch: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+        """Run each method on a copy of the model, inside what `watch` makes for that copy."""
+        for module, example in self._calls:
+            copy = private_copy(module)
+            watching = watch(without_wrapper(copy))
+            with torch.no_grad(), suppress(Exception), watching:
+                example.pass_to(copy)
 
     def _of(
         self, path: str, expressions: tuple[ast.expr, ...], watched: tuple[ast.expr, ...] = ()
@@ -59,45 +83,19 @@ class Runs:
         """In the order of the graph's ops. A model that is itself a graph has none."""
         values = compile(f"[{', '.join(map(ast.unparse, watched))}]", path, "eval")
         runs: list[Run] = []
-        for copy, example in self._copies():
-            paths = {id(each): name for name, each in _users(copy).named_modules()}
 
-            def note(expression: ast.expr, frame: FrameType, paths: Any = paths) -> None:
+        def with_stops(model: nn.Module) -> AbstractContextManager[None]:
+            paths = {id(each): name for name, each in model.named_modules()}
+
+            def note(expression: ast.expr, frame: FrameType) -> None:
                 function = _function_around(frame)
                 owner = paths.get(id(function.f_locals.get("self")))
                 runs.append(Run(expression, _evaluated(values, frame), function.f_code, owner))
 
-            with torch.no_grad(), suppress(Exception), _stops_at(path, expressions, note):
-                example.pass_to(copy)
+            return _stops_at(path, expressions, note)
+
+        self._run_copies(with_stops)
         return runs
-
-    @cached_property
-    def lines(self) -> dict[tuple[str, Frame], list[Frame]]:
-        """By a torch function's name and a line of a `forward`, the lines that called it there."""
-        callers = _Callers()
-        for copy, example in self._copies():
-            with torch.no_grad(), suppress(Exception), callers:
-                example.pass_to(copy)
-        return callers.lines
-
-    @cached_property
-    def arguments(self) -> dict[str, set[tuple[int | str, ...]]]:
-        """By a layer's path, the positions and the keywords of its arguments in each call."""
-        found: dict[str, set[tuple[int | str, ...]]] = {}
-
-        def note(path: str, module: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> None:
-            found.setdefault(path, set()).add((*range(len(args)), *named))
-
-        for copy, example in self._copies():
-            for path, module in _users(copy).named_modules(remove_duplicate=False):
-                with suppress(RuntimeError):  # A scripted module takes no hook.
-                    module.register_forward_pre_hook(partial(note, path), with_kwargs=True)
-            with torch.no_grad(), suppress(Exception):
-                example.pass_to(copy)
-        return found
-
-    def _copies(self) -> list[tuple[nn.Module, Inputs]]:
-        return [(private_copy(module), example) for module, example in self._calls]
 
     def _relies_on_writing(self, name: str) -> bool:
         """Whether the outputs change if this in-place op returns its result, and writes nothing."""
@@ -108,10 +106,6 @@ class Runs:
             )
         except Exception:
             return True
-
-
-def _users(module: nn.Module) -> nn.Module:
-    return module.whole if isinstance(module, MethodOf) else module
 
 
 def _function_around(frame: FrameType) -> FrameType:

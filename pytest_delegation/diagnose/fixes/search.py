@@ -55,7 +55,9 @@ class Search:
 
     def make_cheaper(self, trials: Trials) -> None:
         """Try the other rewrites of each mended op, and keep those that take fewer cycles."""
-        for code in dict.fromkeys(edit.code for edit in self.kept) if self.result.estimates else ():
+        if self.result.estimates is None:
+            return
+        for code in dict.fromkeys(edit.code for edit in self.kept):
             alike = [edit for edit in self.kept if edit.code == code]
             rest = [edit for edit in self.kept if edit.code != code]
             for others in self._alternatives(alike):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 from typing import TypeVar
 
 from torch import nn
@@ -44,12 +43,6 @@ class SourceFile:
             return []
         expressions = (node for node in self.parents if isinstance(node, ast.expr))
         return [node for node in expressions if frame.number in _lines_of(node)]
-
-    @cached_property
-    def is_installed(self) -> bool:
-        """Whether an installer has put it there, and would undo an edit."""
-        has_record = any(any(folder.glob("*.dist-info")) for folder in Path(self.path).parents)
-        return has_record or bool(re.search(r"/(site|dist)-packages/", self.path))
 
     def ancestors(self, node: ast.AST) -> list[ast.AST]:
         parent = self.parents.get(node)

@@ -16,7 +16,7 @@ from ...pipeline.state import with_state
 from ...result import Fix
 from ...wording import module_name
 from ..failure import FailedCase, Trials, outcome_of
-from ..rescue.code import Step, code_of, setting_of, summary_of
+from ..rescue.code import Step, fix_of
 from ..rescue.trials import QuickTrials
 
 
@@ -46,17 +46,8 @@ def sharing_scales(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
     pairs = {each.input: each.output for each in own if each.takes and each.takes.scale}
     plan = (Step("one scale for a state's input and output", f"share_scales(quantizer, {pairs})"),)
     if result := trials.check(QuickTrials(failed).variant(plan), failed.case):
-        code = code_of(plan, failed.model.recipe, failed.case.target)
         is_left = any(s.changes_scale and s.method == failed.model.method for s in result.state)
-        yield Fix(
-            kind="setting",
-            summary=summary_of(plan),
-            code=setting_of(code, failed),
-            goes=code.goes,
-            definitions=code.definitions,
-            helps=not is_left and not result.error,
-            **outcome_of(result, failed.result),
-        )
+        yield fix_of(plan, result, failed, helps=not is_left and not result.error)
 
 
 _WRAPPER = """class WithState(torch.nn.Module):

@@ -8,8 +8,8 @@ import torch
 from ...backends.target import SuggestsSettings
 from ...graphs.exported import is_quantized
 from ...result import Fix
-from ..failure import FailedCase, Trials, outcome_of
-from ..rescue.code import Step, code_of
+from ..failure import FailedCase, Trials
+from ..rescue.code import Step, fix_of
 from ..rescue.trials import QuickTrials
 from ..wording import casts_uint8
 
@@ -36,18 +36,9 @@ def taking_bytes(failed: FailedCase, trials: Trials) -> Iterator[Fix]:
     floats = replace(floats, recipe=replace(model.recipe, quantized_io=True))
     variant = QuickTrials(replace(failed, model=floats)).variant(plan)
     if result := trials.check(variant, failed.case):
-        code = code_of(plan, model.recipe, target)
-        taken = {
-            (each.dtype, each.scale, each.zero_point) for each in result.program_inputs if each
-        }
+        taken = {(t.dtype, t.scale, t.zero_point) for t in result.program_inputs if t}
+        helps = taken == {("uint8", 1.0, 0)} and not result.error and not casts_uint8(result)
+        fix = fix_of(plan, result, failed, helps=helps)
         is_one = len(model.example.leaves) == 1 and not model.inputs_are_a_tuple
         inputs = "inputs.float()" if is_one else "tuple(x.float() for x in inputs)"
-        yield Fix(
-            kind="setting",
-            summary=plan[0].summary,
-            code=f"{inputs}, {code.setting}, quantized_io=True",
-            goes=_GOES,
-            definitions=code.definitions,
-            helps=taken == {("uint8", 1.0, 0)} and not result.error and not casts_uint8(result),
-            **outcome_of(result, failed.result),
-        )
+        yield replace(fix, code=f"{inputs}, {fix.code}, quantized_io=True", goes=_GOES)

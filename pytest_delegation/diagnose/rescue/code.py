@@ -12,7 +12,8 @@ from typing import Any
 
 from ...backends.target import Target
 from ...recipe import Recipe
-from ..failure import FailedCase
+from ...result import Fix, Result
+from ..failure import FailedCase, outcome_of
 from ..rewrites.registry import names_in
 from ..wording import IN_THE_CHECK
 
@@ -78,7 +79,21 @@ def code_of(plan: Plan, recipe: Recipe, target: Target) -> Code:
     return Code(setting, goes, (*ordered, function), name, bool(made), takes_samples)
 
 
-def setting_of(code: Code, failed: FailedCase) -> str:
+def fix_of(plan: Plan, result: Result, failed: FailedCase, *, helps: bool) -> Fix:
+    """`result` is what the whole check gave with the plan."""
+    code = code_of(plan, failed.model.recipe, failed.case.target)
+    return Fix(
+        kind="setting",
+        summary=summary_of(plan),
+        code=_setting_of(code, failed),
+        goes=code.goes,
+        definitions=code.definitions,
+        helps=helps,
+        **outcome_of(result, failed.result),
+    )
+
+
+def _setting_of(code: Code, failed: FailedCase) -> str:
     """With several methods, the code is for one of them. The others keep their quantizers."""
     if failed.whole is None:
         return code.setting

@@ -10,8 +10,8 @@ from ...backends.target import SuggestsSettings
 from ...inputs.data import spread
 from ...options import DEFAULT_MIN_SQNR, SOUND_SQNR
 from ...result import Fix, QuickTrial, Result, Status
-from ..failure import FailedCase, Trials, outcome_of
-from .code import Plan, Step, code_of, setting_of, summary_of
+from ..failure import FailedCase, Trials
+from .code import Plan, Step, fix_of, summary_of
 from .trials import QuickTrials, Trial
 from .widths import Tensors, Widening, narrow_layers, widen_all, worth_widening
 
@@ -81,17 +81,11 @@ def _rank(fix: Fix) -> tuple[bool, bool, bool, int]:
 
 
 def _fix(plan: Plan, result: Result, failed: FailedCase) -> Fix:
-    code = code_of(plan, failed.model.recipe, failed.case.target)
-    return Fix(
-        kind="setting",
-        summary=summary_of(plan),
-        code=setting_of(code, failed),
-        goes=code.goes,
-        definitions=code.definitions,
-        helps=result.status in (Status.DELEGATED, Status.OVER_BUDGET),
+    helps = result.status in (Status.DELEGATED, Status.OVER_BUDGET)
+    return replace(
+        fix_of(plan, result, failed, helps=helps),
         accuracy=result.accuracy and replace(result.accuracy, worst_layers=(), layers=()),
         changes_quantizer=True,
-        **outcome_of(result, failed.result),
     )
 
 

@@ -1,5 +1,6 @@
 """The pytest hooks. Loading them and collecting tests imports neither torch nor ExecuTorch."""
 
+import os
 import signal
 import uuid
 from collections.abc import Generator
@@ -42,6 +43,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A broken conftest.py or a bad option ends the run before any other hook can do this.
     withdraw_reports(early_report_files(early_config))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # torch's idle threads would spin on the other workers' cores. This changes no number, as
+        # fewer threads would. It must be set before a conftest.py imports torch.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.hookimpl(trylast=True)

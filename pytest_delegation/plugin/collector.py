@@ -67,6 +67,19 @@ class Collector:
     def pytest_configure_node(self, node: Any) -> None:
         self._announced.listen_to(node)
 
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_xdist_make_scheduler(
+        self, config: pytest.Config, log: Any
+    ) -> Generator[None, Any, Any]:
+        from xdist.scheduler import LoadScheduling
+
+        from .scheduling import LayoutsTogether
+
+        # Any other is one that the user has chosen.
+        scheduler = yield
+        is_default = type(scheduler) is LoadScheduling
+        return LayoutsTogether(config, log, self._announced) if is_default else scheduler
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
             # With pytest-rerunfailures, only a test's last run counts.

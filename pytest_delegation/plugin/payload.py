@@ -111,6 +111,8 @@ class Announcer:
         # It is taken out, because other plugins expect only plain data there.
         self._channel = workerinput.pop(_CHANNEL, None)
 
+    # The controller starts to schedule once xdist has told it of the collection.
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = {
             item.nodeid: asdict(payload_of(item, parameter.case))

@@ -511,6 +511,8 @@ class Facts:
     graph: tuple[GraphNode, ...] = ()
     # Whether the findings came from the cache.
     reused: bool = False
+    # Why a rerun cannot take them from there at once, with the line.
+    not_cached: str | None = None
 
     @property
     def target_has_delegates(self) -> bool:

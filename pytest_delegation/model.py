@@ -74,7 +74,8 @@ class OwnLowering:
 
     methods: Mapping[str, OwnMethod]
     files: Mapping[str, bytes]
-    lowered: Lowered
+    # None if it was skipped, because the cache has seen it.
+    lowered: Lowered | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from .case import Case
 from .diagnose.failure import FailedCase
 from .diagnose.steps import diagnose
 from .errors import DelegationSetupError, StageFailure
-from .findings import TransientError
+from .findings import Findings, TransientError
 from .isolation.blame import bugs_as_internal_errors
 from .isolation.global_state import global_state_restored
 from .isolation.output import muted
@@ -26,12 +26,12 @@ from .pipeline.compare import compare, expected_outputs
 from .pipeline.export import export_methods
 from .pipeline.files import NO_FILES, StageFiles
 from .pipeline.lower import lower
-from .pipeline.own_function import call_own_function
+from .pipeline.own_function import MustLower, call_own_function
 from .pipeline.prepare import prepared
 from .pipeline.quantize import quantize
 from .pipeline.run import for_closed_loop, run
 from .pipeline.serialize import serialize
-from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
+from .pipeline.shortcuts import fewer_collections, shortcuts, with_room_on_the_stack
 from .result import Result
 from .session import Session
 from .verdict import judge_case
@@ -55,16 +55,42 @@ def run_case(
 
     A variant is a changed model or case that `diagnose` tries. Its own failure is not diagnosed.
     """
-    given, model = model, model.for_case(case)
+    try:
+        findings = _findings(model.for_case(case), case, session, files, may_skip_lowering=True)
+    except MustLower:
+        findings = _findings(model.for_case(case), case, session, files, may_skip_lowering=False)
+
+    result = judge_case(findings, model, case)
+    if result.passed or is_variant:
+        return result
+    run_variant = partial(run_case, session=session, is_variant=True)
+    failed = FailedCase(result, model, case, session, run_variant)
+    # After a crash or a time-out, a second lowering that passes would prove nothing.
+    return diagnose(failed, files, find_causes=not isinstance(findings.error, TransientError))
+
+
+def _findings(
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+    files: StageFiles,
+    *,
+    may_skip_lowering: bool,
+) -> Findings:
     quantized = script = closed_loop = None
-    # The cache holds no files, so a case whose files are wanted goes through every stage.
-    with session.cache_for(model, case, enabled=not files.wants_program) as cache, shortcuts():
+    cache = session.cache_for(model, case, wants_files=files.wants_program)
+    with cache, fewer_collections(), ExitStack() as on_a_miss:
         try:
             findings = cache.before_export()
             if findings is None:
+                # These import much of torch, which a run from the cache does without.
+                on_a_miss.enter_context(shortcuts())
                 if model.recipe.lower:
                     # The user's own function goes first, since it decides how to export.
-                    model = call_own_function(model, case, session, files)
+                    key = cache.lowering_key(may_skip=may_skip_lowering)
+                    with cache.noting_files():
+                        model = call_own_function(model, case, session, files, key)
+                    cache.go_on_with(model)
                 # From here on, each stage hands on a dict by method. Most models have only one.
                 exported = export_methods(model, case, session, files)
                 findings = cache.after_export(exported)
@@ -86,14 +112,27 @@ def run_case(
     if quantized and model.metric is not None:
         # No key covers the user's metric, so it is called on every run.
         findings = with_metric(findings, quantized, model, session.root)
+    return cache.explained(findings)
 
-    result = judge_case(findings, given, case)
-    if result.passed or is_variant:
-        return result
-    run_variant = partial(run_case, session=session, is_variant=True)
-    failed = FailedCase(result, given, case, session, run_variant)
-    # After a crash or a time-out, a second lowering that passes would prove nothing.
-    return diagnose(failed, files, find_causes=not isinstance(findings.error, TransientError))
+
+@with_room_on_the_stack
+def _run_program(given: ModelUnderTest, case: Case, session: Session, files: StageFiles) -> Result:
+    """A case that comes with its finished program. Nothing is lowered, so it gets no fixes."""
+    assert given.program is not None
+    files.keep({"model.pte": given.program.pte})
+    # A file has no layout. So all cases of a test come to the same findings, and share them.
+    model = given.on(case.target).in_layout(case.target.traits.best_layout)
+    with session.cache_for(model, case) as cache, fewer_collections():
+        findings = cache.before_export()
+        if findings is None:
+            # It imports ExecuTorch, which a run that finds everything in the cache never needs.
+            with muted():
+                from .run_program import findings_of_program
+
+            with shortcuts(), cache.noting_files():
+                findings = findings_of_program(model, case, session)
+            cache.store(findings)
+    return judge_case(cache.explained(findings), given, case)
 
 
 def run_and_record(
@@ -110,13 +149,7 @@ def run_and_record(
     """
     with bugs_as_internal_errors(), global_state_restored():
         files = StageFiles(are_wanted=folder is not None, wants_program=bundles is not None)
-        if model.program:
-            # It imports ExecuTorch, which a run that finds everything in the cache never needs.
-            from .run_program import run_program
-
-            result = run_program(model, case, session, files)
-        else:
-            result = run_case(model, case, session, files)
+        result = (_run_program if model.program else run_case)(model, case, session, files)
         if not result.passed and session.had_timeout and not result.reused:
             result = result.with_warnings(_AFTER_TIMEOUT)
         if against_baseline:

@@ -19,10 +19,8 @@ from .model import ModelUnderTest
 from .numerics.expected import Leaves, fixed_shapes_assumed
 from .numerics.program_run import first_difference
 from .pipeline.as_model import NotTheSame, ProgramAsModel
-from .pipeline.files import StageFiles
 from .pipeline.finished import findings_of
 from .pipeline.sharing import shared_buffers, unshared_buffers
-from .pipeline.shortcuts import shortcuts, with_room_on_the_stack
 from .pipeline.state import with_fed_back
 from .pipeline.twin import (
     after_calls,
@@ -34,11 +32,9 @@ from .pipeline.twin import (
     with_varied_data,
 )
 from .programs import Quantized
-from .result import Result
 from .runtime.calls import Serialized
 from .session import Session
 from .stage_errors import errors_blamed_on
-from .verdict import judge_case
 
 _NOT_RUN = (
     "{} cannot be held against the model, because it does not run on the host: {}. "
@@ -46,22 +42,7 @@ _NOT_RUN = (
 )
 
 
-@with_room_on_the_stack
-def run_program(given: ModelUnderTest, case: Case, session: Session, files: StageFiles) -> Result:
-    """Nothing is lowered, so a failure gets no fixes."""
-    assert given.program is not None
-    files.keep({"model.pte": given.program.pte})
-    # A file has no layout. So all cases of a test come to the same findings, and share them.
-    model = given.on(case.target).in_layout(case.target.traits.best_layout)
-    with session.cache_for(model, case) as cache, shortcuts():
-        findings = cache.before_export()
-        if findings is None:
-            findings = _findings(model, case, session)
-            cache.store(findings)
-    return judge_case(findings, given, case)
-
-
-def _findings(model: ModelUnderTest, case: Case, session: Session) -> Findings:
+def findings_of_program(model: ModelUnderTest, case: Case, session: Session) -> Findings:
     program, findings = model.program, Findings()
     assert program is not None
     try:

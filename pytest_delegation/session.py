@@ -48,10 +48,12 @@ class Session:
         self._cleanup.callback(store.trim)
         return store
 
-    def cache_for(self, model: ModelUnderTest, case: Case, *, enabled: bool = True) -> CaseCache:
+    def cache_for(
+        self, model: ModelUnderTest, case: Case, *, wants_files: bool = False
+    ) -> CaseCache:
         from .cache.keys import CaseCache
 
-        return CaseCache(model, case, self.store if enabled else None, self.root, self.run_id)
+        return CaseCache(model, case, self.store, self.root, self.run_id, wants_files=wants_files)
 
     def note_timeout(self) -> None:
         self.had_timeout = True

@@ -14,6 +14,7 @@ from hypothesis import settings
 
 import pytest_delegation
 import ready_findings
+from pytest_delegation.cache import patches
 from pytest_delegation.options import Options
 from pytest_delegation.run_case import run_and_record
 from pytest_delegation.session import Session
@@ -50,6 +51,15 @@ def only_real_tests_lower(request, monkeypatch):
 
     if not request.node.get_closest_marker("real"):
         monkeypatch.setattr("pytest_delegation.pipeline.export.export_module", refuse)
+
+
+@pytest.fixture(autouse=True)
+def injected_faults_are_no_patch(monkeypatch):
+    """They stay for good, and would turn the cache of `lower` off for every later test."""
+    is_users = patches._is_users
+    monkeypatch.setattr(
+        patches, "_is_users", lambda file, name: name != "injected_fault" and is_users(file, name)
+    )
 
 
 @pytest.fixture(autouse=True)

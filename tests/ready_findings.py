@@ -40,6 +40,7 @@ def findings_for(model, case):
         "Costly": passing,
         "TwoInTwoOut": passing,
         "Identity": passing,
+        "Unfollowed": replace(passing, not_cached=os.environ.get("NOT_CACHED")),
         "Sorts": replace(passing, cpu_ops=(CpuOp(op="aten.sort.default"),)),
         "Miscompiled": replace(passing, numerics=numerics(case, steps_off=90)),
         "Coarse": replace(passing, accuracy=accuracy(6.0)),

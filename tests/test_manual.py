@@ -88,4 +88,5 @@ def test_links_outside_the_site_lead_somewhere(page):
     for path, anchor in links:
         assert (ROOT / path).exists(), path
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in (ROOT / path).read_text().lower()
+            text = (ROOT / path).read_text().lower().replace("`", "")
+            assert f"# {anchor.replace('-', ' ')}\n" in text

@@ -27,7 +27,7 @@ from pytest_delegation.backends.ethos_u.lowering import (
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
 from pytest_delegation.diagnose.rescue.trials import quantizer_changed
 from pytest_delegation.inputs.layouts import dim_order_of
-from pytest_delegation.pipeline import shortcuts, watch
+from pytest_delegation.pipeline import known_lowering, shortcuts, watch
 from pytest_delegation.placement.reasons import rejections_noted
 from pytest_delegation.plugin.capture.activity import module_calls_through
 from pytest_delegation.plugin.options import unknown_ini_keys
@@ -45,6 +45,8 @@ def patched_things():
         _program._gen_edge_manager_for_partitioners,
         torch.export.ExportedProgram.run_decompositions,
         EdgeProgramManager.to_executorch,
+        known_lowering.decorated_by(_program.to_edge).cell_contents,
+        known_lowering.decorated_by(_program.to_edge_transform_and_lower).cell_contents,
         torch.fx.Node.replace_all_uses_with,
         tosa_backend.process_call_function,
         EthosUBackend._compile_tosa_flatbuffer,
@@ -68,6 +70,7 @@ def test_every_patch_applies_and_is_undone(monkeypatch):
         patches.enter_context(delegates_reported(print))
         patches.enter_context(nodes_reported(print))
         patches.enter_context(watch.QuantizationWatch().watching())
+        patches.enter_context(known_lowering.Chain(None, print).following())
         patches.enter_context(quantizer_changed(print))
         patches.enter_context(watch.lowerings_reported(print))
         patches.enter_context(watch.serializations_reported(print))

@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
-from importlib import import_module, metadata, util
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from ..graphs.exported import all_nodes, called_op, traced_size
+from ..graphs.exported import all_nodes, called_op, is_quantize, traced_size, user_inputs
 from ..inputs.layouts import dim_order_of
+from .opaque import Opaque
 
 _CORE_TOOLS = {name: name for name in ("executorch", "torch", "torchao", "numpy", "flatbuffers")}
 # An op in any other namespace is the user's own. Its code can change unseen, so it is not cached.
@@ -38,10 +39,7 @@ PLAIN_TYPES = (
     torch.layout, torch.memory_format, torch.qscheme,
 )  # fmt: skip
 _WRITTEN_OUT = (*PLAIN_TYPES, slice, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-class Opaque(Exception):
-    """The value cannot be fingerprinted soundly."""
+_ODD_TENSOR = "The model or its data has a tensor that is not a plain one on the CPU"
 
 
 def digest(*parts: object) -> str:
@@ -49,11 +47,13 @@ def digest(*parts: object) -> str:
     hasher = hashlib.sha256()
 
     def feed(value: Any) -> None:
-        if isinstance(value, _WRITTEN_OUT):
+        if type(value) is bytes:
+            hasher.update(b"%d bytes:%b" % (len(value), value))
+        elif isinstance(value, _WRITTEN_OUT):
             hasher.update(f"{value!r};".encode(errors="backslashreplace"))
         elif isinstance(value, Tensor):
-            if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
-                raise Opaque
+            if not is_plain(value):
+                raise Opaque(_ODD_TENSOR)
             feed(f"{value.dtype}{tuple(value.shape)}")
             dense = value.detach().clone(memory_format=torch.contiguous_format)
             hasher.update(dense.view(-1).view(torch.uint8).numpy().data)
@@ -64,13 +64,30 @@ def digest(*parts: object) -> str:
             hasher.update(b"]")
         elif isinstance(value, Mapping):
             feed(iter(value.items()))
-        elif dataclasses.is_dataclass(value):
-            feed(vars(value))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            feed({each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)})
         else:
-            raise Opaque
+            kind = type(value).__name__
+            raise Opaque(f"The model or its data holds a {kind}, which the cache cannot compare")
 
     feed(parts)
     return hasher.hexdigest()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its bytes, its dtype and its shape say all about it."""
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and _is_dense(tensor)
+    return is_ordinary and tensor.is_cpu and not tensor.is_quantized
+
+
+def require_dense(tensor: Tensor) -> None:
+    """Any other has no strides."""
+    if not _is_dense(tensor):
+        raise Opaque(_ODD_TENSOR)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def code_and_weights(program: ExportedProgram) -> str:
@@ -78,7 +95,7 @@ def code_and_weights(program: ExportedProgram) -> str:
     state = {**program.state_dict, **program.constants}
     first_name: dict[int, str] = {}
     weights = [
-        (name, value, value.stride(), first_name.setdefault(value.data_ptr(), name))
+        (name, digest(value), value.stride(), first_name.setdefault(value.data_ptr(), name))
         if isinstance(value, Tensor)
         else (name, value)
         for name, value in state.items()
@@ -95,17 +112,28 @@ def traced_strides(program: ExportedProgram, by_dim_order: Collection[Node] = ()
 
     def strides(node: Node) -> list[object]:
         tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, Tensor)]
-        if node in by_dim_order and all(traced := [*map(traced_size, tensors[0].stride())]):
+        for tensor in tensors:
+            require_dense(tensor)
+        # An input may be a plain number.
+        by_order = tensors and node in by_dim_order
+        if by_order and all(traced := [*map(traced_size, tensors[0].stride())]):
             return [dim_order_of(traced)]
         return [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
 
     return digest(map(strides, all_nodes(program)))
 
 
+def as_lowered(program: ExportedProgram) -> str:
+    """Many layouts are alike in this, since an input's quantize op makes its output dense."""
+    inputs = user_inputs(program)
+    only_quantized = [node for node in inputs if node.users and all(map(is_quantize, node.users))]
+    return digest(code_and_weights(program), traced_strides(program, by_dim_order=only_quantized))
+
+
 def _describe(node: Node) -> tuple[object, ...]:
     op = called_op(node)
     if op and op.partition(".")[0] not in _UPSTREAM_NAMESPACES:
-        raise Opaque
+        raise Opaque(f"The model calls the custom op {op}")
     attribute = None
     if node.op == "get_attr":
         attribute = getattr(node.graph.owning_module, str(node.target), object())
@@ -135,6 +163,11 @@ def tool_versions(target_tools: Mapping[str, str]) -> list[str] | None:
     known = [version for version in versions if version]
     system = [platform.python_version(), platform.system(), platform.machine()]
     return [*known, *system, _own_source()] if len(known) == len(versions) else None
+
+
+def unreleased_tools(target_tools: Mapping[str, str]) -> list[str]:
+    tools = _CORE_TOOLS | dict(target_tools)
+    return [name for name, module in tools.items() if not _released_version(name, module)]
 
 
 @cache
@@ -184,7 +217,7 @@ def ambient_settings() -> list[object]:
     """The process's settings. The user's export script shares them, so they are not pinned."""
     # Such a mode can change what any op does. `torch.set_default_device` is one.
     if torch.overrides.has_torch_function((torch.empty(0),)) or is_in_torch_dispatch_mode():
-        raise Opaque
+        raise Opaque("A torch function or dispatch mode is on, as after torch.set_default_device")
     attention = torch.backends.cuda
     mkldnn: Any = torch.backends.mkldnn
     return [
@@ -214,9 +247,11 @@ def _flushes_denormals() -> bool:
 
 
 def _changed_settings(name: str) -> list[str]:
-    config = import_module(name)
+    # Nobody can have changed it without importing it.
+    if (config := sys.modules.get(name)) is None:
+        return []
     return [
         f"{key}={value!r}"
         for key, entry in config._config.items()
-        if (value := getattr(config, key)) != entry.default and entry.alias is None
+        if entry.alias is None and (value := getattr(config, key)) != entry.default
     ]

@@ -3,8 +3,8 @@
 The later a key is made, the more layouts and edits share it, and the less a hit on it saves.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, wraps
 from itertools import chain
@@ -16,39 +16,55 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ..case import Case
+from ..errors import InternalError
 from ..findings import Findings, TransientError
-from ..graphs.exported import all_nodes, is_quantize, short_name, size_ranges, user_inputs
+from ..graphs.exported import all_nodes, short_name, size_ranges, user_inputs
 from ..graphs.run import Program, Run
-from ..graphs.sources import site_of
+from ..graphs.sources import Frame, called_function, place_of, site_of, users_site
 from ..inputs.example import Inputs
 from ..inputs.layouts import dim_order_of
+from ..isolation.blame import is_our_bug
+from ..isolation.opened_files import OpenedFiles, files_noted
 from ..model import ModelUnderTest, private_copy
 from ..programs import Exported, Quantized, Script
+from ..runtime.calls import Finished
 from .fingerprint import (
-    Opaque,
     ambient_settings,
+    as_lowered,
     code_and_weights,
     digest,
     tool_versions,
     traced_strides,
+    unreleased_tools,
 )
+from .lowering import LoweringKey, require_only_reading
+from .opaque import Opaque, Origin
+from .patches import require_unpatched
 from .reach import Reach, describe_model
 from .store import Sites, Store
+from .trusted import EXPORT_FUNCTION
 
 P = ParamSpec("P")
 _Point = Literal["before export", "after export", "without gaps", "after quantizing"]
+# A digest, or why there is none.
+_Key = str | Opaque
 
 
-def _key(parts: Callable[P, object]) -> Callable[P, str | None]:
-    """Make a method return the digest of its parts, or None if they cannot be pinned down."""
+def _key(parts: Callable[P, object]) -> Callable[P, _Key]:
+    """Make a method return the digest of its parts, or why they cannot be pinned down."""
 
     @wraps(parts)
-    def key(*args: P.args, **kwargs: P.kwargs) -> str | None:
+    def key(*args: P.args, **kwargs: P.kwargs) -> _Key:
         try:
             return digest(parts.__name__, parts(*args, **kwargs))
-        except Exception:
-            # Any error counts, since if the model fails here, its own stage will say so better.
-            return None
+        except Opaque as reason:
+            # Without its traceback, it keeps no copy of the model alive.
+            return Opaque(str(reason), reason.line)
+        except Exception as error:
+            if isinstance(error, InternalError) or is_our_bug(error):
+                raise
+            # If the model is at fault, its own stage will say so better.
+            return Opaque(f"Copying or running the model raised {type(error).__name__}")
 
     return key
 
@@ -57,27 +73,69 @@ class CaseCache(ExitStack):
     """A lookup that misses holds its key until this is closed, so that other workers wait."""
 
     def __init__(
-        self, model: ModelUnderTest, case: Case, store: Store | None, root: Path, run_id: str
+        self,
+        model: ModelUnderTest,
+        case: Case,
+        store: Store | None,
+        root: Path,
+        run_id: str,
+        *,
+        wants_files: bool,
     ) -> None:
         super().__init__()
         self._model, self._case, self._store = model, case, store
-        self._root, self._run_id = root, run_id
+        self._root, self._run_id, self._wants_files = root, run_id, wants_files
         # The keys that missed, by their points.
         self._missed: dict[_Point, str] = {}
+        # Why a rerun will not find this case before export.
+        self._why_slow: Opaque | None = None
         # These two are taken right after export, because quantizing changes the graph.
-        self._graph: str | None = None
+        self._graph: _Key = Opaque("The model has not been exported")
         self._sites: Sites = ()
+        self._opened = OpenedFiles()
+        self._lowering: LoweringKey | None = None
 
     def before_export(self) -> Findings | None:
-        return self._look_up("before export", self._key_before_export())
+        key = self._key_before_export()
+        if isinstance(key, Opaque):
+            self._why_slow = key
+        elif tools := unreleased_tools(self._case.target.tools):
+            self._why_slow = Opaque(f"{tools[0]} is editable or shadowed, so it may have changed")
+        return self._look_up("before export", key)
+
+    @contextmanager
+    def noting_files(self) -> Iterator[None]:
+        """What is stored before export holds only while the files that are read in here do."""
+        if "before export" not in self._missed:
+            yield
+            return
+        with files_noted() as self._opened:
+            yield
+
+    def lowering_key(self, *, may_skip: bool) -> LoweringKey | None:
+        """For the call of the user's `lower` function."""
+        settings = self._settings_of_lowering()
+        if self._store and isinstance(settings, str):
+            self._lowering = LoweringKey(self._store, settings, self._root, may_skip=may_skip)
+        return self._lowering
+
+    def go_on_with(self, model: ModelUnderTest) -> None:
+        """The user's `lower` function has decided on the model's mode, data and shapes."""
+        self._model = model
+        for name in ("_settings", "_values"):
+            vars(self).pop(name, None)
 
     def after_export(self, exported: Mapping[str, Exported]) -> Findings | None:
         self._graph = self._describe_graph(exported)
         programs = [each.program for each in exported.values()]
-        if self._graph:
+        if isinstance(self._graph, str):
             nodes = (node for program in programs for node in all_nodes(program))
             blocks = (sites for each in exported.values() for sites in each.mode_blocks.values())
-            self._sites = [*(site_of(node, self._root) for node in nodes), *chain(*blocks)]
+            own = self._lowering.sites if self._lowering else ()
+            self._sites = [*(site_of(node, self._root) for node in nodes), *chain(*blocks), *own]
+        if self._model.recipe.lower:
+            # It has been quantized by now, so these two would save nothing.
+            return None
         found = self._look_up("after export", self._key_after_export(programs))
         return found or self._look_up("without gaps", self._key_without_gaps(programs))
 
@@ -85,7 +143,7 @@ class CaseCache(ExitStack):
         self, quantized: Mapping[str, Quantized], script: Script
     ) -> Findings | None:
         program = self._describe_quantized(quantized, script)
-        if program is None or script.failure:
+        if isinstance(program, Opaque) or script.failure:
             return None
         has_reference = any(each.reference for each in quantized.values())
         has_accuracy = has_reference and self._model.measures_accuracy(self._case)
@@ -97,29 +155,63 @@ class CaseCache(ExitStack):
 
     def store(self, findings: Findings) -> None:
         """Put the findings under each key that missed, if that key covers all that led to them."""
-        if self._store is None or not self._missed or isinstance(findings.error, TransientError):
+        if self._store is None:
             return
-        # A hit before quantizing skips the user's quantizer, so it must have had no side effects.
-        can_skip_quantizer = self._describe_quantizer() == self._quantizer
+        if isinstance(findings.error, TransientError):
+            self._why_slow = Opaque("Its error may not recur, so it is not stored")
+            return
+        # A hit before quantizing skips the user's functions, so they must have had no side effects.
+        skips_first = bool({"before export", "after export"} & self._missed.keys())
+        side_effect = self._side_effect() if skips_first else None
         # Such an error may quote a line that the first key does not cover, such as a quantizer's.
         failed_early = findings.error and findings.error.stage in ("eager", "export", "quantize")
+        if failed_early:
+            self._why_slow = Opaque("It fails before it is lowered")
+        self._why_slow = self._why_slow or side_effect
         holds_at = {
-            "before export": can_skip_quantizer and not failed_early,
-            "after export": can_skip_quantizer,
+            "before export": not side_effect and not failed_early,
+            "after export": not side_effect,
             # If all is delegated, nothing but a quantize op reads the inputs and sees their gaps.
             "without gaps": not findings.cpu_ops and findings.error is None,
             "after quantizing": True,
         }
         for point, key in self._missed.items():
             if holds_at[point]:
-                self._store.put(key, self._sites_at(point), findings)
+                files = self._opened.read if point == "before export" else None
+                self._store.put(key, self._sites_at(point), findings, files)
+        if self._lowering:
+            is_there = findings.reused or "after quantizing" in self._missed
+            self._lowering.remember(has_findings=is_there)
 
-    @_key
-    def key_for_all_layouts(self, exported: Exported) -> object:
-        return _known(self._describe_graph({"": exported})), self._quantizing, self._values
+    def explained(self, findings: Findings) -> Findings:
+        """The findings with `not_cached`. Whoever turns the cache off needs no reason."""
+        if self._store is None or self._why_slow is None:
+            return findings
+        reasons = [self._why_slow, self._lowering and self._lowering.why_none]
+        worded = (self._with_its_line(each) for each in reasons if each)
+        return replace(findings, not_cached="; ".join(dict.fromkeys(worded)))
 
-    def _look_up(self, point: _Point, key: str | None) -> Findings | None:
-        if self._store is None or key is None:
+    def key_for_all_layouts(self, exported: Exported) -> str | None:
+        # It could not cover the files that a `lower` function reads.
+        key = None if self._model.recipe.lower else self._key_for_all_layouts(exported)
+        return key if isinstance(key, str) else None
+
+    def _with_its_line(self, reason: Opaque) -> str:
+        source = users_site([Frame(*reason.line)], self._root).source if reason.line else None
+        return f"{reason}, at {source}" if source else str(reason)
+
+    def _side_effect(self) -> Opaque | None:
+        origin = Origin("lower" if self._model.recipe.lower else "quantizer")
+        if self._describe_functions() != self._functions:
+            return origin.opaque("changes an object outside itself, so it must run each time")
+        try:
+            require_only_reading(self._opened, origin)
+        except Opaque as reason:
+            return reason
+        return None
+
+    def _look_up(self, point: _Point, key: _Key) -> Findings | None:
+        if self._store is None or isinstance(key, Opaque):
             return None
         self.enter_context(self._store.claim(key, patience=self._case.options.timeout))
         if (found := self._get(key, self._sites_at(point))) is None:
@@ -137,17 +229,29 @@ class CaseCache(ExitStack):
     @_key
     def _key_before_export(self) -> object:
         """Layouts with equal strides share this key."""
-        model = self._model
+        model, quantizing = self._model, self._quantizing
         methods = model.by_method.values()
         if model.dynamic_dims:
-            raise Opaque
+            raise Opaque("A model with dynamic shapes has to be exported")
+        lowered_by = None
+        if model.recipe.lower:
+            require_unpatched()
+            lowered_by = self._reach_of_lower()
         return (
-            self._quantizing,
-            [describe_model(private_copy(m.module), m.example, self._root) for m in methods],
+            quantizing,
+            [
+                describe_model(private_copy(each.module), each.example, self._root, lowered_by)
+                for each in methods
+            ],
             ([str(each.example.structure) for each in methods], self._values, self._strides),
+            [each.inputs_are_a_tuple for each in methods] if lowered_by else None,
             # Limits on accuracy are refused for a converted model without rounded activations.
             bool(self._case.accuracy_limits),
         )
+
+    @_key
+    def _key_for_all_layouts(self, exported: Exported) -> object:
+        return _known(self._describe_graph({"": exported})), self._quantizing, self._values
 
     @_key
     def _key_after_export(self, programs: list[ExportedProgram]) -> object:
@@ -159,13 +263,17 @@ class CaseCache(ExitStack):
         """A slice shares this key with its dense copy."""
         model, traits = self._model, self._case.target.traits
         if model.recipe.quantizer or model.methods or not traits.quantizer_ignores_gaps:
-            raise Opaque
+            raise Opaque("The quantizer may see the gaps of a slice")
         (program,) = programs
         return (
             (_known(self._graph), self._quantizing, self._values),
             traced_strides(program, by_dim_order=user_inputs(program)),
             self._describe_data(FirstLayers(program).describe),
         )
+
+    @_key
+    def _settings_of_lowering(self) -> object:
+        return self._settings, self._values
 
     @_key
     def _describe_graph(self, exported: Mapping[str, Exported]) -> object:
@@ -176,23 +284,29 @@ class CaseCache(ExitStack):
 
     @_key
     def _describe_quantized(self, quantized: Mapping[str, Quantized], script: Script) -> object:
-        """Many layouts are alike in this, since an input's quantize op makes its output dense."""
-        methods = []
-        for each in quantized.values():
-            inputs = user_inputs(each.program)
-            only_quantized = [n for n in inputs if n.users and all(map(is_quantize, n.users))]
-            methods += [
-                code_and_weights(each.program),
-                traced_strides(each.program, by_dim_order=only_quantized),
-                # A quantizer function may have changed this. The graph shows the rest of its work.
-                repr(getattr(each.compile_spec, "__dict__", None)),
-                each.exported.findings.warnings,
+        graph = _known(self._graph)
+        lowered: object
+        if self._model.recipe.lower:
+            if (lowered := self._lowering and self._lowering.key) is None:
+                raise Opaque("It is not known how the function lowered")
+        else:
+            # A quantizer function may have changed the spec. The graph shows the rest of its work.
+            lowered = [
+                (as_lowered(each.program), repr(getattr(each.compile_spec, "__dict__", None)))
+                for each in quantized.values()
             ]
-        return _known(self._graph), methods, ambient_settings(), script, self._values
+        warnings = [each.exported.findings.warnings for each in quantized.values()]
+        return graph, lowered, warnings, ambient_settings(), script, self._values
 
     @_key
-    def _describe_quantizer(self) -> object:
-        return Reach(tuple(each.recipe.quantizer for each in self._model.by_method.values())).digest
+    def _describe_functions(self) -> object:
+        if self._model.recipe.lower:
+            return self._reach_of_lower().digest
+        quantizers = tuple(each.recipe.quantizer for each in self._model.by_method.values())
+        return Reach(quantizers, subject="quantizer").digest if any(quantizers) else None
+
+    def _reach_of_lower(self) -> Reach:
+        return Reach(self._model.recipe.lower, subject="lower", trust=EXPORT_FUNCTION)
 
     def _describe_data(self, describe: Callable[[Inputs], object]) -> str:
         return digest(
@@ -212,18 +326,24 @@ class CaseCache(ExitStack):
         """What every key covers."""
         model, target, recipe = self._model, self._case.target, self._model.recipe
         numerics, program = self._case.options.numerics, model.program
-        # No key covers the code of the user's passes, or the FVP and its runner ELF.
-        if self._store is None or recipe.transform_passes or recipe.lower or numerics == "fvp":
-            raise Opaque
+        if self._store is None:
+            raise Opaque("The cache is off")
+        if self._wants_files:
+            raise Opaque("Artifacts and bundles need the files, which the cache does not hold")
+        if recipe.transform_passes:
+            raise Opaque("No key covers the code of transform_passes")
+        if numerics == "fvp":
+            raise Opaque("No key covers the FVP and its runner")
+        if (board := target.fingerprint()) is None:
+            raise Opaque("No key covers the functions of a Backend")
         return digest(
             tool_versions(target.tools) or self._run_id,
-            _known(target.fingerprint()),
+            board,
             (recipe.quantize, recipe.quantized_io, recipe.strict, model.gradients),
+            bool(recipe.lower),
             ambient_settings(),
             numerics,
-            # A finished program also names ini files and source lines, so this holds for one run.
-            program and (self._run_id, program.name, program.pte, tuple(program.ptds)),
-            program and [(each.method, each.inputs, each.outputs) for each in program.vectors],
+            program and _describe_program(program, self._root),
             # The program's own ranges do not tell a least size of 1 from one of 2.
             [{n: dim.min for n, dim in dims.items()} for dims in model.dynamic_dims],
         )
@@ -231,16 +351,15 @@ class CaseCache(ExitStack):
     @cached_property
     def _quantizing(self) -> str:
         """What a key must cover besides, if a hit on it skips quantizing."""
-        # A metric needs the quantized model in every run.
+        settings = self._settings
         if self._model.metric is not None:
-            raise Opaque
-        measures = self._model.measures_accuracy(self._case)
-        return digest(self._settings, _known(self._quantizer), measures)
+            raise Opaque("The metric runs each time, and needs the quantized model")
+        return digest(settings, _known(self._functions), self._model.measures_accuracy(self._case))
 
     @cached_property
-    def _quantizer(self) -> str | None:
-        """The user's quantizer function as it was before it was called."""
-        return self._describe_quantizer()
+    def _functions(self) -> _Key:
+        """The user's `quantizer` or `lower` function as it was before it was called."""
+        return self._describe_functions()
 
     @cached_property
     def _values(self) -> str:
@@ -253,10 +372,19 @@ class CaseCache(ExitStack):
         )
 
 
-def _known(part: str | None) -> str:
-    if part is None:
-        raise Opaque
+def _known(part: _Key) -> str:
+    if isinstance(part, Opaque):
+        raise Opaque(str(part), part.line)
     return part
+
+
+def _describe_program(program: Finished, root: Path) -> object:
+    """The ini files that it names are noted as they are read."""
+    vectors = [(each.method, each.inputs, each.outputs) for each in program.vectors]
+    # Findings quote the places in a manager's graphs. A file has none.
+    nodes = (node for graph in program.graphs.values() for node in all_nodes(graph))
+    places = [(place_of(node, root), called_function(node)) for node in nodes]
+    return program.name, program.pte, tuple(program.ptds), vectors, places
 
 
 # The quantizer leaves these whole, and puts a quantize op before them, whose output has no gaps.
@@ -272,7 +400,7 @@ class FirstLayers:
     def __init__(self, exported: ExportedProgram) -> None:
         readers = [user for node in user_inputs(exported) for user in node.users]
         if size_ranges(exported) or any(short_name(node) not in _FIRST_LAYERS for node in readers):
-            raise Opaque
+            raise Opaque("A first layer may see the gaps of a slice")
         self._program = Program(exported)
         self._layers = {user for node in self._program.inputs for user in node.users}
 

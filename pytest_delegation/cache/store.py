@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +15,7 @@ import cattrs
 from filelock import FileLock
 
 from ..findings import Findings
+from ..isolation.opened_files import content_of, unnoted
 
 SIZE_LIMIT = 64 * 2**20
 
@@ -23,6 +24,8 @@ _CHECKSUM_LINE = re.compile(rb"[0-9a-f]{64}\n")
 
 # For each node of the exported graph, its source location and the text of that line.
 Sites = Sequence[tuple[str | None, str | None]]
+# By path, the digest of a file that was read on the way to an entry, which no key could foresee.
+Files = Mapping[str, str | None]
 
 
 class Store:
@@ -40,13 +43,29 @@ class Store:
 
     def get(self, key: str, sites: Sites | None) -> Findings | None:
         """The findings, with their lines moved to `sites`. Without those, the key covers lines."""
-        stored = self.read(key)
-        if stored and sites is not None:
+        if (stored := self.read_if_files_hold(key)) is None:
+            return None
+        if sites is not None:
             return _relocated(stored["entry"], stored["sites"], sites)
-        return cattrs.structure(stored["entry"], Findings) if stored else None
+        return cattrs.structure(stored["entry"], Findings)
 
-    def put(self, key: str, sites: Sites | None, entry: Findings) -> None:
-        self.write(key, {"entry": asdict(entry), "sites": sites})
+    def put(
+        self, key: str, sites: Sites | None, entry: Findings, files: Files | None = None
+    ) -> None:
+        self.write_with_files(key, {"entry": asdict(entry), "sites": sites}, files or {})
+
+    def read_if_files_hold(self, key: str) -> Any:
+        """The entry, unless one of the `files` that it was made from has changed."""
+        stored = self.read(key)
+        if stored is None or not stored["files"]:
+            return stored
+        is_same = (content_of(path) == content for path, content in stored["files"].items())
+        # From another folder, a relative path would lead to another file.
+        return stored if stored["working_folder"] == str(Path.cwd()) and all(is_same) else None
+
+    def write_with_files(self, key: str, entry: dict[str, object], files: Files) -> None:
+        working_folder = str(Path.cwd()) if files else None
+        self.write(key, {**entry, "files": files, "working_folder": working_folder})
 
     def read(self, key: str) -> Any:
         file = self._folder / f"{key}.json"
@@ -106,7 +125,9 @@ def _begins_like_an_entry(file: Path) -> bool:
 
 def _verified_body(file: Path) -> bytes | None:
     try:
-        checksum, _, body = file.read_bytes().partition(b"\n")
+        # An entry is read in the middle of a `lower` function, and is none of its files.
+        with unnoted():
+            checksum, _, body = file.read_bytes().partition(b"\n")
     except OSError:
         return None
     return body if checksum == _checksum(file.stem, body) else None

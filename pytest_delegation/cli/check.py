@@ -80,7 +80,9 @@ def run_check(arguments: Namespace) -> bool:
     ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
     by_size = [target for _, target in ranked]
     print("", *target_table(entries, by_size), "", *terminal.failures_and_verdict(run), sep="\n")
-    for line in describe_written(files, unwritten):
+    # Without a folder for the cache, no rerun is quick.
+    slow = terminal.not_cached(run) if options.cache_dir else ()
+    for line in (*slow, *describe_written(files, unwritten)):
         print(line)
     for entry in entries:
         if options.bundle and entry.bundle:

@@ -22,12 +22,10 @@ from ..numerics.alone import run_alone
 from ..options import Options
 from ..placement.dataflow import find_fallbacks
 from ..placement.graph import read_graph
-from ..runtime.calls import Finished, NotRunnable
+from ..runtime.calls import BUNDLED_PTE, PTE, Finished, NotRunnable
 from ..stage_errors import errors_blamed_on
 from .program import Pte, manager_in, ptds_of, pte_of, read_pte, to_executorch
 
-# The formats' identifiers, without their version digits.
-_PTE, _BUNDLED_PTE = b"ET", b"BP"
 _OWN_CONFIG = (
     "The program was serialized with the default config, since only that shows what the device "
     "runs. If it needs another, pass what your own to_executorch() returns."
@@ -52,7 +50,7 @@ def open_program(given: Any) -> Finished:
         manager = _serialized(copy.deepcopy(manager))
     ptds, graphs = ptds_of(manager), pte_of(manager).graphs
     file = pte.open_file(manager.buffer, ptds)
-    return Finished(type(given).__name__, manager.buffer, file, ptds, graphs)
+    return Finished(type(given).__name__, manager.buffer, lambda: file, ptds, graphs)
 
 
 def open_or_refuse(given: Any) -> Finished:
@@ -78,21 +76,26 @@ def _open_file(path: Path) -> Finished:
         data = path.read_bytes()
     except OSError as error:
         raise DelegationSetupError(f"Cannot read the .pte file {path}: {error.strerror}.") from None
-    if data[4:6] not in (_PTE, _BUNDLED_PTE):
+    if data[4:6] not in (PTE, BUNDLED_PTE):
         raise DelegationSetupError(
             f"{path} is not an ExecuTorch .pte file: it lacks the format's identifier. "
             "Write it from to_executorch().buffer; if Git LFS holds it, run git lfs pull."
         )
     with damage_refused(str(path)):
         vectors: list[Vector] = []
-        if data[4:6] == _BUNDLED_PTE:
+        if data[4:6] == BUNDLED_PTE:
             data, vectors = read_bpte(data)
         file, ptds = pte.open_file(data), list[bytes]()
         # A program does not name its `.ptd` files.
         if lacks_data(file):
             ptds = [each.read_bytes() for each in sorted(path.parent.glob("*.ptd"))]
             file = pte.open_file(data, ptds)
-    return Finished(path.name, data, file, ptds, vectors=vectors)
+    return Finished(path.name, data, lambda: file, ptds, vectors=vectors)
+
+
+def parsed_or_refused(data: bytes, path: Path) -> pte.File:
+    with damage_refused(str(path)):
+        return pte.open_file(data)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from ..programs import Quantized, findings_of
 from ..session import Session
 from ..stage_errors import errors_blamed_on
 from .files import StageFiles
+from .own_function import MustLower
 from .shortcuts import forward_compiled_on_use
 
 _NO_REASON = "the partitioner did not take it, and gave no reason"
@@ -48,7 +49,8 @@ def lower(
     writes = [each for q in quantized.values() for each in _writes(q.exported.program, root)]
     with _cycles_blamed_on(writes), errors_blamed_on("lower", root, findings):
         if model.own_lowering:
-            lowered = model.own_lowering.lowered
+            if (lowered := model.own_lowering.lowered) is None:
+                raise MustLower
         else:
             with rejections_noted(), flatc_found(), forward_compiled_on_use():
                 programs = {name: each.program for name, each in quantized.items()}

@@ -4,9 +4,10 @@ This imports ExecuTorch only once it is called, since a run from the cache never
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ..backends.target import Target
+from ..cache.lowering import LoweringKey
 from ..case import Case
 from ..errors import DelegationSetupError, StageFailure
 from ..graphs.exported import user_outputs
@@ -38,11 +40,29 @@ if TYPE_CHECKING:
     from .watch import Watched
 
 
+# Neither is an `Exception`, which a backend would take for a failure of the function.
+
+
+class MustLower(BaseException):
+    """The lowering was skipped, and is needed after all. The case has to begin again."""
+
+
+class _Skipped(BaseException):
+    """The function has returned a stand-in, which the backend must not get."""
+
+
 def call_own_function(
-    model: ModelUnderTest, case: Case, session: Session, files: StageFiles
+    model: ModelUnderTest,
+    case: Case,
+    session: Session,
+    files: StageFiles,
+    key: LoweringKey | None = None,
 ) -> ModelUnderTest:
-    """The model with `own_lowering`, and the function's eval mode, data, dims and strides."""
-    call = _Call(model, case.target, session, files)
+    """The model with `own_lowering`, and the function's eval mode, data, dims and strides.
+
+    With a `key`, a lowering that the cache knows is skipped. Raises `MustLower` if that went wrong.
+    """
+    call = _Call(model, case.target, session, files, key)
     try:
         with errors_blamed_on("lower", session.root, mute=False):
             own = call.run()
@@ -107,7 +127,12 @@ class _Call:
     """One call of the function, watched for what it gives to torchao and ExecuTorch."""
 
     def __init__(
-        self, model: ModelUnderTest, target: Target, session: Session, files: StageFiles
+        self,
+        model: ModelUnderTest,
+        target: Target,
+        session: Session,
+        files: StageFiles,
+        key: LoweringKey | None,
     ) -> None:
         from .watch import QuantizationWatch
 
@@ -122,6 +147,7 @@ class _Call:
         self._sources: list[tuple[str, OwnMethod]] = []
         self._serializations: list[Any] = []
         self._manager: Any = None
+        self._key = key
 
     def run(self) -> OwnLowering:
         """A lowering that failed is returned too, if it is clear which program went into it."""
@@ -134,7 +160,10 @@ class _Call:
             lowerings_reported(self._note_source),
             serializations_reported(self._serializations.append),
         ):
-            lowered = self._target.lower_by(self._make_edge, self._session.child)
+            try:
+                lowered = self._target.lower_by(self._make_edge, self._session.child)
+            except _Skipped:
+                return OwnLowering(dict(self._sources), {}, None)
         is_misuse = isinstance(lowered.error, DelegationSetupError)
         if lowered.error and (is_misuse or not self._lowered_each_method_once()):
             raise lowered.error
@@ -161,7 +190,9 @@ class _Call:
         named = {"kwargs": kwargs} if kwargs else {}
         seed_all()
         with torch.set_grad_enabled(model.gradients):
-            returned = call_out(model.recipe.lower, self.module, inputs, **named)
+            returned = self._followed(
+                partial(call_out, model.recipe.lower, self.module, inputs, **named)
+            )
         edge = self._edge_of(returned)
         for delegate in chain(*delegates_by_method(edge).values()):
             if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
@@ -170,6 +201,24 @@ class _Call:
                     "Give your function and the check the same target and board."
                 )
         return edge
+
+    def _followed(self, call: Callable[[], object]) -> object:
+        from .known_lowering import Chain
+
+        if self._key is None:
+            return call()
+        chain = Chain(self._key, self._note_source)
+        try:
+            with chain.following():
+                chain.finish(returned := call())
+        except Exception:
+            # It is the real lowering's failure that is reported.
+            if chain.has_skipped:
+                raise MustLower from None
+            raise
+        if chain.has_skipped:
+            raise _Skipped if self._key.key else MustLower
+        return returned
 
     def _edge_of(self, returned: object) -> Any:
         from executorch.exir import EdgeProgramManager

@@ -1,10 +1,12 @@
 """Validate what the user gave, and bring it into the form that the stages take."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ from ..isolation.global_state import global_state_restored
 from ..isolation.output import muted
 from ..model import ModelUnderTest
 from ..recipe import Recipe
-from ..runtime.calls import Finished
+from ..runtime.calls import PTE, Finished
 from ..session import Session
 from ..wording import in_method
 from .by_method import for_each_method, require_methods
@@ -180,11 +182,30 @@ def _opened(program: Any, recipe: Recipe, cases: Sequence[Case]) -> Finished:
                 f"{name} cannot be checked on a finished program, which does not say how long it "
                 "takes. Set it where the model is checked without program."
             )
+    # These import ExecuTorch, which a run that finds everything in the cache never needs.
+    if isinstance(program, str | os.PathLike) and (data := _lone_pte(path := Path(program))):
+
+        def parse() -> Any:
+            with muted():
+                from .finished import parsed_or_refused
+
+                return parsed_or_refused(data, path)
+
+        return Finished(path.name, data, parse)
     with muted():
-        # It imports ExecuTorch, which a run that finds everything in the cache never needs.
         from .finished import open_or_refuse
 
         return open_or_refuse(program)
+
+
+def _lone_pte(path: Path) -> bytes | None:
+    """The file's bytes, if they are all that there is to the program."""
+    with suppress(OSError):
+        # A pipe could not be read a second time.
+        data = path.read_bytes() if path.is_file() else b""
+        if data[4:6] == PTE and not any(path.parent.glob("*.ptd")):
+            return data
+    return None
 
 
 def _example_of(program: ExportedProgram) -> Any:

@@ -10,7 +10,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
-from ..cache.fingerprint import Opaque, digest
+from ..cache.fingerprint import digest
+from ..cache.opaque import Opaque
 from ..errors import DelegationSetupError, StageFailure
 from ..graphs.exported import all_nodes, called_op, is_quantized, module_of, named_arguments
 from ..graphs.sources import place_of

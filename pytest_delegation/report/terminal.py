@@ -1,11 +1,12 @@
 """The terminal summary, in 80 columns."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..baseline.keys import describe_keys
 from ..figures import FIGURES
-from ..wording import Verbatim, at_most
+from ..wording import Verbatim, at_most, counted
 from .failure import failure_body
 from .figures import BY_TEST, FigureTable
 from .run import (
@@ -37,7 +38,11 @@ _HEADINGS = {
 
 
 def render(run: Run) -> list[str]:
-    return [*_wrapped([*_matrix(run), *_figures(run)]), *failures_and_verdict(run)]
+    return [
+        *_wrapped([*_matrix(run), *_figures(run)]),
+        *failures_and_verdict(run),
+        *not_cached(run),
+    ]
 
 
 def failures_and_verdict(run: Run) -> list[str]:
@@ -62,9 +67,18 @@ def failures_and_verdict(run: Run) -> list[str]:
 def notices(run: Run) -> list[str]:
     """What is shown even without `--delegation-report`, since a bare pass would hide it."""
     update = [run.baseline_update] if run.baseline_update else []
-    return _wrapped(
-        [*_caught(run), *_warnings(run), *_against_baseline(run), *update, *run.narrowing]
-    )
+    lines = [*_caught(run), *_warnings(run), *_against_baseline(run), *update]
+    return _wrapped([*lines, *not_cached(run), *run.narrowing])
+
+
+def not_cached(run: Run) -> Iterator[str]:
+    """One line, with the reason of the most cases. Those with an error have greater worries."""
+    reasons = Counter(entry.not_cached for entry in run.entries if not entry.error)
+    del reasons[None]
+    for reason, count in reasons.most_common(1):
+        others = reasons.total() - count
+        more = f" (and {others} for other reasons: see not_cached in the JSON report)"
+        yield Verbatim(f"Not cached, {counted(count, 'case')}: {reason}{more if others else ''}")
 
 
 def _note(text: str, entries: list[Entry]) -> list[str]:

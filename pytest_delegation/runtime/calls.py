@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -41,13 +42,17 @@ class Serialized:
         # It imports ExecuTorch, which a run that finds everything in the cache never needs.
         from ..graphs.pte import open_file
 
-        return Finished("model.pte", self.pte, open_file(self.pte, self.ptds), self.ptds)
+        return Finished("model.pte", self.pte, partial(open_file, self.pte, self.ptds), self.ptds)
 
 
 # The name of a method, and its flat list of inputs.
 MethodCall = tuple[str, list[Any]]
 # It loads a program once, and makes each call in turn.
 Runner = Callable[[Serialized, list[MethodCall]], list[Call]]
+
+
+# The formats' identifiers, without their version digits.
+PTE, BUNDLED_PTE = b"ET", b"BP"
 
 
 @dataclass(frozen=True)
@@ -57,12 +62,17 @@ class Finished:
     # The file's name, or the class of the manager.
     name: str
     pte: bytes
-    file: File
+    # It is called on first use. A run that finds the program in the cache never parses it.
+    parse: Callable[[], File]
     ptds: Sequence[bytes] = ()
     # By method, the graph that was serialized. A file has none.
     graphs: Mapping[str, Any] = field(default_factory=dict)
     # Only a `.bpte` has them.
     vectors: Sequence[Vector] = ()
+
+    @cached_property
+    def file(self) -> File:
+        return self.parse()
 
 
 class RunsMethods(Protocol):

@@ -23,6 +23,7 @@ from pytest_delegation import EthosU, run_case
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.cache import fingerprint
 from pytest_delegation.cache.fingerprint import ambient_settings
+from pytest_delegation.cache.opaque import Opaque
 from pytest_delegation.cache.store import Store
 from records import CpuOp, Findings
 from small_models import KeywordSpotter
@@ -294,13 +295,15 @@ def test_editable_executorch_is_not_reused_across_runs(known, monkeypatch):
     monkeypatch.setattr(metadata.PathDistribution, "read_text", as_editable)
     monkeypatch.setattr(fingerprint, "_released_version", fingerprint._released_version.__wrapped__)
     assert passes_anew(known())
-    assert passes_anew(known())
+    assert passes_anew(result := known())
+    assert result.not_cached.startswith("executorch is editable")
 
 
 def test_users_passes_are_never_reused(known):
     passes = [lambda module: torch.fx.passes.infra.pass_base.PassResult(module, False)]
     assert passes_anew(known(transform_passes=passes))
-    assert passes_anew(known(transform_passes=passes))
+    assert passes_anew(result := known(transform_passes=passes))
+    assert result.not_cached == "No key covers the code of transform_passes"
 
 
 def test_a_quantizer_is_reused_by_what_it_did(known, tmp_path):
@@ -331,7 +334,7 @@ def test_users_operator_cannot_be_fingerprinted():
         def forward(self, x):
             return twice(x)
 
-    with pytest.raises(fingerprint.Opaque):
+    with pytest.raises(Opaque, match=r"custom op user\.twice"):
         fingerprint.code_and_weights(torch.export.export(Custom(), (image(),)))
 
 
@@ -452,9 +455,32 @@ def test_workers_share_one_lowering(run, pytester):
         run_case.quantize = quantize_late
     """)
     code = """
-        @marked("ethos-u55-128", layouts=["given", "contiguous"])
-        def test_a(delegation): delegation.check(Conv(), image())
+        @once
+        @pytest.mark.parametrize("twice", [1, 2])
+        def test_a(delegation, twice): delegation.check(Conv(), image())
     """
     done = run(code, "-n", "2", separately=True)
     done.result.assert_outcomes(passed=2)
     assert sorted(case["reused"] for case in done.cases) == [False, True]
+
+
+def test_one_line_says_why_cases_are_not_cached(run):
+    reason = "Detector.forward reads the environment, at a/very/long/way/down/to/the/models.py:31"
+    code = f"""
+        class Unfollowed(Conv): pass
+        @marked("ethos-u55-128", layouts=["given", "permute"])
+        @pytest.mark.parametrize("reason", [{reason!r}, {reason!r}, "Another"], ids="abc")
+        def test_a(delegation, reason, monkeypatch):
+            monkeypatch.setenv("NOT_CACHED", reason)
+            delegation.check(Unfollowed(), image())
+        @once
+        def test_b(delegation): delegation.check(Conv(), image())
+    """
+    for options in ([], ["--delegation-report"]):
+        done = run(code, *options)
+        assert [line for line in done.output.splitlines() if "Not cached" in line] == [
+            f"Not cached, 4 cases: {reason} "
+            "(and 2 for other reasons: see not_cached in the JSON report)"
+        ]
+    assert [case["not_cached"] for case in done.cases[-3:]] == ["Another", "Another", None]
+    assert "Not cached" not in run(code, "-k", "test_b").output

@@ -98,4 +98,4 @@ def test_cold_warm_and_uncached_findings_agree(check, make_session, seed):
         pytest.skip("this release cannot lower the model that was drawn")
     assert any(result.reused and not result.error for result in warm)
     for results in (cold, warm):
-        assert [replace(result, reused=False) for result in results] == expected
+        assert [replace(result, reused=False, not_cached=None) for result in results] == expected

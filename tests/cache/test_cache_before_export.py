@@ -1,13 +1,18 @@
 """The key that needs no export misses, or steps aside, whenever export could find otherwise."""
 
+import enum
 import gc
 import importlib
+import logging
 import math
 import os
 import sys
-from collections import OrderedDict
+import threading
+import weakref
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -19,8 +24,8 @@ from torch._subclasses import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 from mlperf_tiny import ARCHITECTURES
-from pytest_delegation import run_case
-from pytest_delegation.cache.fingerprint import Opaque
+from pytest_delegation import DelegationSetupError, run_case
+from pytest_delegation.cache.opaque import Opaque
 from pytest_delegation.cache.reach import Reach, describe_model
 from pytest_delegation.inputs.example import Inputs
 from pytest_delegation.model import private_copy
@@ -31,7 +36,9 @@ pytestmark = pytest.mark.plumbing
 
 SORTS = False
 PER_CHANNEL = False
+CHECKPOINT = Path("runs/best.pt")
 helper = None
+log = logging.getLogger(__name__)
 
 
 def sort(x):
@@ -361,3 +368,180 @@ def test_the_key_leaves_a_profiler_alone():
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
+
+
+class Size(enum.IntEnum):
+    SMALL = 1
+    LARGE = enum.auto()
+
+    def doubled(self):
+        return 2 * self.value
+
+
+def asserts(x):
+    assert isinstance(x, torch.Tensor)
+    assert x.ndim == 2, f"{x.shape}"
+    return x
+
+
+def logs(x):
+    log.debug("Shape %s", x.shape)
+    logging.getLogger("other").info("Called")
+    return x
+
+
+def with_enum(value):
+    mode = enum.Enum("Mode", {"ON": value, "OFF": 0})
+    return calling(lambda x: x if mode.ON.value else -x)
+
+
+NO_OBSTACLE = {
+    "an assert": lambda: calling(asserts),
+    "a log call": lambda: calling(logs),
+    "an enum": lambda: calling(lambda x: x * Size.LARGE.doubled(), size=Size(1)),
+    "a flag": lambda: calling(torch.relu, flags=enum.Flag("Flags", "A B")(3)),
+    "a Path": lambda: calling(lambda x: x if CHECKPOINT.suffix else -x, folder=Path("runs")),
+}
+
+
+@pytest.mark.parametrize("what", NO_OBSTACLE)
+def test_no_obstacle(what):
+    assert key(NO_OBSTACLE[what]()) == key(NO_OBSTACLE[what]())
+
+
+@pytest.mark.parametrize(
+    ("build", "one", "other"),
+    [
+        (with_closure, Size.SMALL, Size.LARGE),
+        (with_enum, 1, 2),
+        (with_closure, Path("a"), Path("b")),
+    ],
+)
+def test_the_key_covers_an_enum_and_a_path(build, one, other):
+    assert key(build(one)) == key(build(one)) != key(build(other))
+
+
+def test_the_key_covers_the_methods_of_an_enum(monkeypatch):
+    model = calling(lambda x: x if x.ndim else x * Size.LARGE.doubled())
+    before = key(model)
+    monkeypatch.setattr(Size, "doubled", lambda self: 3)
+    assert key(model) != before
+
+
+def asserts_of_the_environment(x):
+    assert "CI_NEVER_SETS_THIS" not in os.environ
+    return x
+
+
+class Slotted(type(Path())):
+    pass
+
+
+REASONS = {
+    "A lambda reads the environment": lambda x: x if os.getenv("A") else -x,
+    "asserts_of_the_environment reads the environment": asserts_of_the_environment,
+    "A lambda uses .exists, and can reach a Path": lambda x: x if CHECKPOINT.exists() else -x,
+    "A lambda uses .read_text, and can reach a Path": lambda x: x if x.ndim else Path().read_text(),
+    "A lambda uses .level, and can reach a logger": lambda x: x if log.level else -x,
+    "A lambda uses np.tanh, which the cache cannot follow": lambda x: x * np.tanh(1),
+    "A lambda reads .requires_grad": lambda x: -x if x.requires_grad else x,
+    "catches has an except or a finally": catches,
+    "imports imports torch.compiler as it runs": imports,
+}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+def test_the_reason_and_its_line(reason):
+    with pytest.raises(Opaque) as raised:
+        key(calling(function := REASONS[reason]))
+    file, number = raised.value.line
+    assert (str(raised.value), file) == (reason, __file__)
+    assert number in {line for _, _, line in function.__code__.co_lines()}
+
+
+class Hostile:
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+@dataclass(slots=True)
+class Scores:
+    values: torch.Tensor
+
+
+ODD_VALUES = {
+    "a lock": threading.Lock,
+    "a sparse tensor": lambda: torch.eye(2).to_sparse(),
+    "a meta tensor": lambda: torch.empty(2, device="meta"),
+    "a quantized tensor": lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+    "a nested tensor": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "a lazy layer": lambda: nn.LazyLinear(2),
+    "an array of objects": lambda: np.array([None]),
+    "a mock": Mock,
+    "a proxy": lambda: weakref.proxy(Calls),
+    "a generator": lambda: (n for n in ()),
+    "a set of objects": lambda: {Size.SMALL},
+    "slots": lambda: Scores(torch.ones(1)),
+    "a subclass of Path": Slotted,
+    "an exception": lambda: ValueError("hidden"),
+    "a class of C": lambda: deque([1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("value", [*ODD_VALUES.values(), Hostile], ids=[*ODD_VALUES, "hostile"])
+def test_an_odd_value_is_a_reason_and_no_error(value):
+    with pytest.raises(Opaque, match=r"^Calls\.odd holds "):
+        Reach(calling(torch.relu, odd=value()), only_named_methods=True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [torch.empty(0, 3), torch.tensor(True), torch.ones(2, dtype=torch.cfloat).conj(), np.empty(0)],
+)
+def test_an_unusual_plain_value_has_a_key(value):
+    assert key(with_closure(value)) != key(with_closure(1))
+
+
+class Detector(Conv):
+    def forward(self, x):
+        return self.conv(x) if not os.environ.get("UNSET") else x
+
+
+def test_a_case_says_why_it_is_not_cached(check):
+    result = check(Detector(), image())
+    line = Detector.forward.__code__.co_firstlineno + 1
+    place = f"tests/cache/test_cache_before_export.py:{line}"
+    assert result.not_cached == f"Detector.forward reads the environment, at {place}"
+
+
+def test_the_four_are_no_obstacle_to_a_rerun(check, exports):
+    class Ordinary(Conv):
+        size, checkpoint = Size.LARGE, CHECKPOINT
+
+        def forward(self, x):
+            assert x.ndim == 4
+            log.debug("From %s", self.checkpoint)
+            return self.conv(x) * self.size.value
+
+    model, x = Ordinary(), image()
+    first, second = (check(model, x, strict=False) for _ in range(2))
+    assert (first.status, first.not_cached) == ("delegated", None)
+    assert (second.reused, exports.call_count) == (True, 1)
+
+
+def test_on_an_untested_python_the_graph_is_still_reused(check, exports, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.cache.bytecode.TESTED_PYTHONS", ())
+    model, x = Conv(), image(size=5)
+    first, second = (check(model, x) for _ in range(2))
+    assert (first.reused, second.reused, exports.call_count) == (False, True, 2)
+    assert "has not been tested with the bytecode of CPython 3." in second.not_cached
+
+
+def test_a_bug_in_a_key_shows(start_check, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.cache.reach._PARTS", None)
+    with pytest.raises(DelegationSetupError, match=r"(?s)a bug in pytest-delegation.*reach\.py"):
+        start_check(Conv(), image())

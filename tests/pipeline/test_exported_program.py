@@ -20,7 +20,7 @@ def test_findings_are_those_of_its_module(check):
         check(*given, layout="permute") for given in [(program, None), (model, x)]
     )
     assert (of_program.model, of_program.status) == ("Sorts", "fallback")
-    assert replace(of_program, reused=False) == replace(of_module, reused=False)
+    assert replace(of_program, reused=False, not_cached=None) == replace(of_module, reused=False)
 
 
 def test_example_inputs_are_the_default_and_can_be_replaced(check):

@@ -15,6 +15,7 @@ from ...errors import DelegationSetupError, ToolError, require_known
 from ...findings import CpuOp, DelegateMemory, DeviceFault, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
+from ...isolation.opened_files import note_read
 from ...options import Options
 from ...placement.roles import ChecksSteps, Delegate, Operand, Role, Step
 from ..cortex_m.roles import why_misread
@@ -103,7 +104,10 @@ class EthosUTarget(
 
     def _locate_ini(self, given: str) -> Path:
         is_boards = given == vela_config.given_ini(self._board)
-        return vela_config.locate_ini(given, self._working_folder if is_boards else Path.cwd())
+        ini = vela_config.locate_ini(given, self._working_folder if is_boards else Path.cwd())
+        # A `lower` function or a finished program may name another than the board's.
+        note_read(ini)
+        return ini
 
     def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         if "u65" in self.name:

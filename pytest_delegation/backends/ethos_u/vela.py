@@ -15,6 +15,7 @@ from ...errors import ToolError
 from ...findings import Estimate, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
+from ...isolation.opened_files import note_read
 from ..target import OpCost
 from .board import Flags, parse_flags
 from .tosa_graph import TosaGraph
@@ -109,6 +110,10 @@ class VelaSession:
             *([f"--config={ini_for_child}"] if config else []),
             *after.split(),
         ]
+        # A `lower` function can name more files among its flags.
+        for value in (word.rpartition("=")[2] for word in arguments):
+            if Path(value).is_absolute():
+                note_read(value)
         self.last_input = (folder / "out.tosa").read_bytes()
         self._last = self._call(arguments, flags, ini, folder)
 

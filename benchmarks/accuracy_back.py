@@ -15,8 +15,9 @@ import torch
 import lossy_models
 from pytest_delegation import check
 from pytest_delegation.report.failure import describe_failure
+from scale import scaled
 
-SEEDS = range(6)
+SEEDS = range(scaled(6, 1))
 # The search was developed on the first two alone.
 PRETRAINED = (
     *("mobilenetv3_small_050.lamb_in1k", "mobilenetv3_small_100.lamb_in1k"),
@@ -86,6 +87,6 @@ if __name__ == "__main__":
         for name in arguments.names or PRETRAINED:
             search(name, *pretrained(name), arguments.show)
     else:
-        for make in (lossy_models.loud_channels, lossy_models.mixed_units):
+        for make in (lossy_models.loud_channels, lossy_models.mixed_units)[: scaled(2, 1)]:
             for seed in SEEDS:
                 search(f"{make.__name__}({seed})", *make(seed), arguments.show)

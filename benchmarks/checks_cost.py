@@ -14,8 +14,8 @@ from unittest.mock import patch
 import torch
 
 import one_case  # noqa: F401 (puts the examples on the path)  # isort: split
-from mlperf_tiny import ARCHITECTURES, initialised
 from pytest_delegation import check
+from workload import LAYOUTS, MODELS, TARGET, build
 
 TIMED = {
     "pipeline.quantize.Program": "copies of the programs",
@@ -55,12 +55,9 @@ def main(calibration_samples):
                 patch(target, timed(pkgutil.resolve_name(target), name, of_the_file))
             )
         start = time.perf_counter()
-        for architecture in ARCHITECTURES:
-            torch.manual_seed(0)
-            shape = architecture.input_shape
-            data = torch.randn(calibration_samples, *shape) if calibration_samples else None
-            model = initialised(architecture(), shape)
-            results = check(model, torch.randn(shape), target="ethos-u55-128", calibration=data)
+        for model, example in map(build, MODELS):
+            data = torch.randn(calibration_samples, *example.shape) if calibration_samples else None
+            results = check(model, example, target=TARGET, layouts=LAYOUTS, calibration=data)
             assert {result.status for result in results} == {"delegated"}
         rest = time.perf_counter() - start - seconds.total()
     for part, spent in [*seconds.items(), ("all of them", seconds.total())]:

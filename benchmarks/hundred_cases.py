@@ -11,9 +11,10 @@ import psutil
 import pytest
 import torch
 
+from scale import scaled
 from small_models import KeywordSpotter
 
-CASES = 100
+CASES = scaled(100, 3)
 TARGET = "ethos-u55-128"
 
 

@@ -18,14 +18,16 @@ from tosa.TosaGraph import TosaGraph
 
 from one_case import ROOT, check_once, open_session  # isort: split
 
-from mlperf_tiny import ARCHITECTURES, initialised
+from mlperf_tiny import initialised
 from pytest_delegation import run_case
 from pytest_delegation.backends.ethos_u import lowering
 from pytest_delegation.backends.ethos_u.tosa_graph import _listed
 from pytest_delegation.graphs.sources import place_of
 from pytest_delegation.numerics.tolerance import with_numerics
+from scale import scaled
+from workload import MODELS
 
-FAULTS_PER_MODEL = 50
+FAULTS_PER_MODEL = scaled(50, 3)
 SMALL_STEPS = 2
 
 
@@ -133,7 +135,7 @@ def inject_faults(architecture, session, counts):
 if __name__ == "__main__":
     counts = {True: Counter(), False: Counter()}
     with open_session() as session:
-        for architecture in ARCHITECTURES:
+        for architecture in MODELS:
             inject_faults(architecture, session, counts)
     for is_large, tally in counts.items():
         print(

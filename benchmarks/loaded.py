@@ -18,6 +18,7 @@ from pytest_delegation.errors import InternalError
 from pytest_delegation.options import Options
 from pytest_delegation.pipeline.prepare import prepared
 from pytest_delegation.run_case import run_and_record
+from scale import scaled
 from shipped import ModelInputs, ModelUnderTest
 
 LAYOUTS = {"ethos-u55-128": "contiguous", "cortex-m55": "channels_last", "xnnpack": "contiguous"}
@@ -30,7 +31,8 @@ def exported(session, target, folder):
     return folder / "model.pte"
 
 
-def seconds_per_call(function, calls=200):
+def seconds_per_call(function):
+    calls = scaled(200, 1)
     function(*ModelInputs)
     start = time.perf_counter()
     with torch.no_grad():
@@ -63,7 +65,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=300)
     trials = parser.parse_args().trials
     with open_session() as session, tempfile.TemporaryDirectory() as folder:
-        for target in LAYOUTS:
+        for target in scaled(LAYOUTS, ["ethos-u55-128"]):
             file = exported(session, target, Path(folder))
             own, plain = seconds_per_call(load(file)), seconds_per_call(ModelUnderTest)
             print(f"{target}: 1,000 calls in {1000 * own:.1f} s, {own / plain:.1f} times PyTorch's")

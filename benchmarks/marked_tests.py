@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from workload import LAYOUTS, MODELS, TARGET, build
+from workload import LAYOUTS, MODELS, TARGET, build, file_of
+
+WAY = os.getenv("WAY", "recipe")
 
 
 def plain_quantizer(spec):
@@ -15,13 +17,34 @@ def plain_quantizer(spec):
 
 def opaque_quantizer(spec):
     """No key can tell what this does before it has quantized the model."""
-    return plain_quantizer(spec) if os.getenv("QUANTIZER") else None
+    return plain_quantizer(spec) if os.getenv("WAY") else None
 
 
-QUANTIZER = {"plain": plain_quantizer, "opaque": opaque_quantizer}.get(os.getenv("QUANTIZER"))
+# Only a test file with an export script imports ExecuTorch as it is collected.
+if WAY.endswith("lower"):
+    from plain_recipe import lower
+
+
+def plain_lower(model, example):
+    return lower(model, example, TARGET).to_executorch()
+
+
+def opaque_lower(model, example):
+    """No key can follow this, so it is called each time."""
+    return plain_lower(model, example) if os.getenv("WAY") else None
+
+
+ARGUMENTS = {
+    "recipe": {},
+    "quantizer": {"quantizer": plain_quantizer},
+    "opaque quantizer": {"quantizer": opaque_quantizer},
+    "lower": {"lower": plain_lower},
+    "opaque lower": {"lower": opaque_lower},
+}
 
 
 @pytest.mark.fully_delegated(TARGET, layouts=LAYOUTS)
 @pytest.mark.parametrize("make_model", MODELS)
 def test_model(delegation, make_model):
-    delegation.check(*build(make_model), quantizer=QUANTIZER)
+    arguments = {"program": file_of(make_model)} if WAY == "program" else ARGUMENTS[WAY]
+    delegation.check(*build(make_model), **arguments)

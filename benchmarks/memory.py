@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 from processes import pytest, python
+from scale import scaled
 
-WARM_UP = 10
+WARM_UP = scaled(10, 0)
 
 
 def growth_per_case(log: Path) -> float:

@@ -2,9 +2,11 @@
 
 from plain_recipe import lower
 from pytest_delegation.inputs.layouts import apply_layout
-from workload import LAYOUTS, MODELS, TARGET, build
+from workload import LAYOUTS, MODELS, TARGET, build, file_of
 
 for make_model in MODELS:
     model, example = build(make_model)
     for layout in LAYOUTS:
-        lower(model, apply_layout(layout, example), TARGET).to_executorch()
+        program = lower(model, apply_layout(layout, example), TARGET).to_executorch()
+        if layout == "contiguous":
+            file_of(make_model).write_bytes(program.buffer)

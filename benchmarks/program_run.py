@@ -26,6 +26,7 @@ from pytest_delegation.backends.ethos_u.tosa_model import outputs_of
 from pytest_delegation.graphs import pte
 from pytest_delegation.npu import interpreter
 from pytest_delegation.npu.stream import read_stream
+from scale import scaled
 from swept_ops import Swept, swept_ops
 
 OUTCOMES = {False: "mismatch", None: "not run", True: "same outputs"}
@@ -57,12 +58,20 @@ def cpu_seconds(function, *arguments):
     return time.process_time() - start
 
 
-def speed(session):
-    from torchvision.models import mobilenet_v2
+def one_convolution():
+    return nn.Sequential(nn.Conv2d(3, 8, 3)), (1, 3, 12, 12)
 
+
+def mobilenet_v2():
+    from torchvision import models
+
+    return models.mobilenet_v2(), (1, 3, 224, 224)
+
+
+def speed(session):
     print("MobileNetV2 at 224 px. CPU time against the reference model's, the median of 5 rounds:")
-    for target in ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256"):
-        _, graph, program, _ = checked(session, mobilenet_v2(), (1, 3, 224, 224), target)
+    for target in ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256")[: scaled(None, 1)]:
+        _, graph, program, _ = checked(session, *scaled(mobilenet_v2, one_convolution)(), target)
         commands, described = npu_program_in(program), TosaGraph(graph)
         x = np.random.default_rng(0).integers(
             -128, 128, described.shape_of(*described.inputs), "i1"
@@ -102,10 +111,10 @@ def parts_of(program):
 
 def flips(session, trials):
     models = {
-        "one convolution": (nn.Sequential(nn.Conv2d(3, 8, 3)), (1, 3, 12, 12)),
+        "one convolution": one_convolution(),
         "DS-CNN": (DSCNN(), DSCNN.input_shape),
     }
-    for name, (model, shape) in models.items():
+    for name, (model, shape) in list(models.items())[: scaled(None, 1)]:
         run_file, _, program, samples = checked(session, model, shape)
         for kind, positions in parts_of(program).items():
             draw, counts = random.Random(0), Counter()
@@ -121,7 +130,7 @@ def ops(session):
     """Many of these stay on the CPU, so this tries the kernels as well as the commands."""
     for target in ("ethos-u55-128", "ethos-u85-256"):
         counts = Counter()
-        for text, shape in swept_ops():
+        for text, shape in swept_ops()[: scaled(None, 1)]:
             torch.manual_seed(0)
             result = check_once(session, Swept(text, shape), torch.randn(shape), target)
             run, fault = result.program_run, result.compiler_fault

@@ -12,7 +12,6 @@ run without it and one with it, in which the work that it avoids is timed itself
 
 import argparse
 import gc
-import os
 import random
 import time
 from collections import Counter
@@ -21,14 +20,13 @@ from unittest.mock import patch
 
 import torch
 
-os.environ.setdefault("WORKLOAD", "all")
-
 from one_case import check_once, open_session  # isort: split
 
+from pytest_delegation import run_case
 from pytest_delegation.cache import reach
 from pytest_delegation.cache.keys import CaseCache
+from pytest_delegation.cache.opaque import Opaque
 from pytest_delegation.pipeline import lower, quantize, shortcuts
-from pytest_delegation.run_case import run_case
 from workload import LAYOUTS, MODELS, build
 
 PATCHES = [
@@ -48,12 +46,15 @@ LOOKUPS = {
 def without(name):
     patches = ExitStack()
     if name in LOOKUPS:
-        patches.enter_context(patch.object(CaseCache, LOOKUPS[name], lambda *arguments: None))
+        patches.enter_context(
+            patch.object(CaseCache, LOOKUPS[name], lambda *arguments: Opaque("Left out"))
+        )
     elif name == "with_room_on_the_stack":
-        patches.callback(setattr, run_case, "__code__", run_case.__code__)
-        run_case.__code__ = run_case.__code__.replace(co_stacksize=100)
+        function = run_case.run_case
+        patches.callback(setattr, function, "__code__", function.__code__)
+        function.__code__ = function.__code__.replace(co_stacksize=100)
     elif name:
-        for module in (shortcuts, quantize, lower):
+        for module in (shortcuts, quantize, lower, run_case):
             patches.enter_context(patch.object(module, name, nullcontext, create=True))
     return patches
 

@@ -6,54 +6,67 @@ import tempfile
 from pathlib import Path
 
 from processes import Measured, pytest, python
+from scale import scaled
 
-ROUNDS = 3
+ROUNDS = scaled(3, 1)
+# Each is a name, a WAY of marked_tests.py, a cache, and options for pytest. A round takes them in
+# this order, so a cache is empty only for the first run that names it. One without a name fills it.
+RUNS = [
+    ("Empty cache, one process", "recipe", "recipe"),
+    ("Nothing changed", "recipe", "recipe"),
+    ("Empty cache, -n 2", "recipe", "two workers", "-n2"),
+    (None, "quantizer", "recipe"),
+    ("Nothing changed, with a quantizer", "quantizer", "recipe"),
+    ("The same, if it reads the environment", "opaque quantizer", "recipe"),
+    ("Empty cache, with lower", "lower", "lower"),
+    ("Nothing changed, with lower", "lower", "lower"),
+    ("Empty cache, if lower reads the environment", "opaque lower", "opaque lower"),
+    ("Nothing changed, if lower reads the environment", "opaque lower", "opaque lower"),
+    (None, "program", "program"),
+    ("Nothing changed, with program", "program", "program"),
+]
 
 
-def plain(workload: str) -> Measured:
-    return python("plain_loop.py", WORKLOAD=workload)
+def plain(workload: str, folder: Path) -> Measured:
+    (programs := folder / workload).mkdir(parents=True)
+    return python("plain_loop.py", WORKLOAD=workload, PROGRAMS=str(programs))
 
 
-def plugin(workload: str, cache: Path, *options: str, quantizer: str = "") -> Measured:
-    return pytest("marked_tests.py", cache, *options, WORKLOAD=workload, QUANTIZER=quantizer)
+def plugin(workload: str, folder: Path, way: str, cache: str, *options: str) -> Measured:
+    variables = {"WORKLOAD": workload, "WAY": way, "PROGRAMS": str(folder / workload)}
+    return pytest("marked_tests.py", folder / "caches" / cache, *options, **variables)
 
 
-def one_round(caches: Path, with_quantizer: Path) -> dict[str, float]:
-    baseline = plain("all")
+def one_round(folder: Path) -> dict[str, float]:
+    baseline = plain("all", folder)
     print(f"The plain loop took {baseline.seconds:.0f} s", flush=True)
-    runs = {
-        "Empty cache, one process": (cold := plugin("all", caches / "serial")),
-        "Nothing changed": plugin("all", caches / "serial"),
-        "Nothing changed, with a quantizer": plugin("all", with_quantizer, quantizer="plain"),
-        "The same, if it reads the environment": plugin("all", with_quantizer, quantizer="opaque"),
-        "Empty cache, -n 2": plugin("all", caches / "load", "-n2"),
-        "The same, with --dist worksteal": plugin(
-            "all", caches / "steal", "-n2", "--dist=worksteal"
-        ),
+    runs = {name: plugin("all", folder, *how) for name, *how in scaled(RUNS, RUNS[:2])}
+    found = {
+        f"{name} (times faster)": baseline.seconds / run.seconds
+        for name, run in runs.items()
+        if name
     }
-    ratios = {
-        f"{name} (times faster)": baseline.seconds / run.seconds for name, run in runs.items()
-    }
-    one = plugin("one", caches / "one").seconds / plain("one").seconds
-    return ratios | {
-        "One model, one layout (times the time)": one,
-        "Peak memory, children included (times the memory)": cold.peak_memory
-        / baseline.peak_memory,
-    }
+    for workload in scaled(["one"], []):
+        alone = plugin(workload, folder, "recipe", "one").seconds / plain(workload, folder).seconds
+        found["One model, one layout (times the time)"] = alone
+    memory = runs[RUNS[0][0]].peak_memory / baseline.peak_memory
+    return found | {"Peak memory, children included (times the memory)": memory}
 
 
-def ratios(caches: Path) -> None:
-    # Both functions quantize alike, so this fills the cache for both. It also warms the disk's.
-    plugin("all", filled := caches / "quantizer", quantizer="plain")
-    rounds = [one_round(caches / f"round-{number}", filled) for number in range(ROUNDS)]
+def ratios(folder: Path) -> None:
+    rounds = [one_round(folder / f"round-{number}") for number in range(ROUNDS)]
     for name in rounds[0]:
         found = [each[name] for each in rounds]
-        print(f"{name:<58}{statistics.median(found):6.2f}  ({min(found):.2f} to {max(found):.2f})")
+        print(f"{name:<64}{statistics.median(found):6.2f}  ({min(found):.2f} to {max(found):.2f})")
 
 
-def depth(caches: Path) -> None:
-    for state in ("empty cache", "nothing changed"):
-        shallow, deep = plugin("shallow", caches / "shallow"), plugin("deep", caches / "deep")
+def depth(folder: Path) -> None:
+    for state in scaled(["empty cache", "nothing changed"], ["empty cache"]):
+        # In a smoke test both are the model of `ratios`, so its cache makes them quick.
+        shallow, deep = (
+            plugin(name, folder / "round-0", "recipe", scaled(name, "recipe"))
+            for name in ("shallow", "deep")
+        )
         print(f"Ten times as deep, {state}: {deep.seconds / shallow.seconds:.2f} times the time")
 
 

@@ -12,13 +12,15 @@ import torch
 from one_case import check_once, open_session
 
 # isort: split
-from mlperf_tiny import ARCHITECTURES, initialised
+from mlperf_tiny import initialised
 from pytest_delegation.baseline.compare import changes_between, worse_and_better
 from pytest_delegation.figures import figures_of
 from pytest_delegation.options import Options
+from scale import scaled
+from workload import MODELS
 
-SAMPLES = (1, 4, 16)
-TRIALS = 6
+SAMPLES = scaled((1, 4, 16), (4,))
+TRIALS = scaled(6, 2)
 LAST_BITS = 1e-6
 
 
@@ -55,6 +57,6 @@ def measure(architecture, session):
 
 if __name__ == "__main__":
     with open_session() as session:
-        for architecture in ARCHITECTURES:
+        for architecture in MODELS:
             if architecture.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 measure(architecture, session)

@@ -23,16 +23,11 @@ from pytest_delegation.isolation.output import muted
 from pytest_delegation.options import Options
 from pytest_delegation.pipeline.prepare import prepared
 from pytest_delegation.run_case import run_and_record
+from scale import scaled
+from workload import OneConvolution
 
 TARGET = "ethos-u55-128"
-CHANGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
-
-
-class OneConvolution(nn.Conv2d):
-    input_shape = (1, 3, 8, 8)
-
-    def __init__(self):
-        super().__init__(3, 8, 3)
+CHANGES = scaled((0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5), (0.5,))
 
 
 class OneScore(nn.Sequential):
@@ -85,7 +80,8 @@ def measure(architecture, session, folder):
     example = torch.randn(architecture.input_shape)
     files = {}
     print(architecture.__name__)
-    for number, (name, recipe) in enumerate(recipes(example).items()):
+    for number, name in enumerate(scaled(recipes(example), ["32 other samples"])):
+        recipe = recipes(example)[name]
         files[name] = exported(model, example, folder / f"{number}.pte", **recipe)
         result = check_once(session, model, example, files[name])
         found = result.against_model

@@ -78,16 +78,15 @@ def measure(architecture, session, folder):
     torch.manual_seed(1)
     model = initialised(architecture(), architecture.input_shape)
     example = torch.randn(architecture.input_shape)
-    files = {}
+    files, by_name = {}, recipes(example)
     print(architecture.__name__)
-    for number, name in enumerate(scaled(recipes(example), ["32 other samples"])):
-        recipe = recipes(example)[name]
-        files[name] = exported(model, example, folder / f"{number}.pte", **recipe)
+    for number, name in enumerate(scaled(by_name, ["32 other samples"])):
+        files[name] = exported(model, example, folder / f"{number}.pte", **by_name[name])
         result = check_once(session, model, example, files[name])
         found = result.against_model
         room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB, {found.max_steps:g} steps"
         print(f"  fresh, {name:<17}{'passes' if found.matches else 'FAILS':<8}{room}", flush=True)
-    data = recipes(example)["32 other samples"]
+    data = by_name["32 other samples"]
     for given, arguments in {"the example": {}, "the calibration data": data}.items():
         for share in CHANGES:
             other = changed(model, share)

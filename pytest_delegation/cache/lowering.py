@@ -15,11 +15,11 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from ..graphs.exported import all_nodes
-from ..graphs.sources import Frame, Site, site_of, users_frame
+from ..graphs.sources import Site, is_users_file, site_of
 from ..isolation.opened_files import OpenedFiles, note_read
 from .bytecode import without_lines
 from .fingerprint import PLAIN_TYPES, ambient_settings, as_lowered, digest
-from .opaque import Opaque, Origin, subject_for
+from .opaque import Opaque, Origin, origin_in
 from .patches import require_unpatched
 from .reach import Reach
 from .store import Store
@@ -111,7 +111,7 @@ def require_only_reading(opened: OpenedFiles, origin: Origin) -> None:
 
 def where_the_user_is() -> Origin:
     for frame, number in _users_frames():
-        return Origin(subject_for(frame.f_code.co_qualname), (frame.f_code.co_filename, number))
+        return origin_in(frame.f_code, number)
     return Origin("lower")
 
 
@@ -119,7 +119,7 @@ def _users_frames() -> list[Any]:
     """Those of the `lower` function and its helpers, from the innermost on."""
     frames = traceback.walk_stack(None)
     inside = takewhile(lambda each: each[0].f_code.co_name != "call_own_function", frames)
-    return [each for each in inside if users_frame([Frame(each[0].f_code.co_filename, 0)])]
+    return [each for each in inside if is_users_file(each[0].f_code.co_filename)]
 
 
 def _marks(program: ExportedProgram) -> list[object]:

@@ -1,5 +1,6 @@
 """Why something has no key, in words for the user."""
 
+from types import CodeType
 from typing import NamedTuple
 
 
@@ -24,6 +25,7 @@ class Origin(NamedTuple):
         return Opaque(f"{self.subject} {predicate}", self.line)
 
 
-def subject_for(qualified_name: str) -> str:
-    name = qualified_name.rpartition("<locals>.")[2]
-    return "A lambda" if name.endswith("<lambda>") else name
+def origin_in(code: CodeType, line: int, name: str | None = None) -> Origin:
+    function = code.co_qualname.rpartition("<locals>.")[2]
+    subject = "A lambda" if function.endswith("<lambda>") else function
+    return Origin(subject, (code.co_filename, line), name)

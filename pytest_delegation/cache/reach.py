@@ -36,14 +36,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ..graphs.method import MethodOf
-from ..graphs.sources import Frame, users_frame, users_site
+from ..graphs.sources import Frame, is_users_file, users_site
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
 from ..isolation.global_state import collecting_after, seed_all
 from ..model import in_eval_mode
 from .bytecode import Use, closure_of, codes_in, require_tested_python, uses_of, without_lines
 from .fingerprint import PLAIN_TYPES, digest, is_plain, require_dense
-from .opaque import Opaque, Origin, subject_for
+from .opaque import Opaque, Origin, origin_in
 from .trusted import MODEL, Trust, is_upstreams
 
 # The key has the versions of these packages, so their code need not be followed.
@@ -72,7 +72,7 @@ def describe_model(
     # Code ran that the model does not reach, such as a global hook or a patched method of torch.
     reached = set(reach.codes)
     if code := next((each for each in ran if each not in reached), None):
-        origin = Origin(subject_for(code.co_qualname), (code.co_filename, code.co_firstlineno))
+        origin = origin_in(code, code.co_firstlineno)
         raise origin.opaque("runs with the model, though no code of the model names it")
     # Findings quote the source. Once a line has moved, the key after export finds it again.
     codes = [*reach.codes, *(lowered_by.codes if lowered_by else ())]
@@ -304,11 +304,10 @@ class Reach:
         self.codes += codes
         self.has_users_code = True
         # What stands in the way inside Python's own library is blamed on the line that led there.
-        is_users = users_frame([Frame(code.co_filename, 0)]) is not None
-        subject = subject_for(code.co_qualname)
+        is_users = is_users_file(code.co_filename)
         for use in uses_of(function):
             if is_users:
-                self._origin = Origin(subject, (code.co_filename, use.line), use.name)
+                self._origin = origin_in(code, use.line, use.name)
             if obstacle := self._obstacle_in(use):
                 raise self._origin.opaque(obstacle) if is_users else self._cannot_follow(name)
             if use.kind == "value":
@@ -318,9 +317,7 @@ class Reach:
                 for kind, attributes in self._trust.ways_out.items():
                     if use.name in attributes:
                         self._ways_out.setdefault(kind, self._origin._replace(name=use.name))
-        self._origin = (
-            Origin(subject, (code.co_filename, code.co_firstlineno)) if is_users else outside
-        )
+        self._origin = origin_in(code, code.co_firstlineno) if is_users else outside
         # It may write to a variable of its closure that it never reads.
         closure = closure_of(function)
         cells = [v for n, v in closure.items() if type(v) is not ModuleType and n != "__class__"]

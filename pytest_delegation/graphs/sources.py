@@ -34,9 +34,14 @@ def frames_in(traceback: str) -> list[Frame]:
     return [Frame(file, int(number), text) for file, number, text in _FRAME.findall(traceback)]
 
 
+def is_users_file(file: str) -> bool:
+    """Whether it is neither upstream's nor the plugin's."""
+    return not _NOT_THE_USERS.search(file)
+
+
 def users_frame(frames: Iterable[Frame]) -> Frame | None:
-    """The innermost frame that is neither upstream's nor the plugin's."""
-    own = [frame for frame in frames if not _NOT_THE_USERS.search(frame.file)]
+    """The innermost frame in a file of the user's."""
+    own = [frame for frame in frames if is_users_file(frame.file)]
     return own[-1] if own else None
 
 

@@ -17,8 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import DelegationSetupError
 from ..isolation.blame import call_out
+from ..wording import counted
 from .dynamic import DynamicDims, admits
 from .example import Inputs, as_tensor, dtype_name, value_problem
+
+# A sample's labels can have the input's shape, as the clean frames of a denoiser do.
+_MOST_TARGETS = 2
 
 
 class Spool:
@@ -87,12 +91,18 @@ class _Reader:
         self._role = role
         self._example = example
         self._dims = dims or [{} for _ in example.tensors]
-        self._args, self._kwargs = example.arguments()
-        self._names = list(inspect.signature(model.forward).parameters)
+        self._args, kwargs = example.arguments()
+        self._slots = [*self._args, *kwargs.values()]
+        parameters = [*inspect.signature(model.forward).parameters, *[""] * len(self._slots)]
+        self._names = [*parameters[: len(self._args)], *kwargs]
         self._rows: list[list[Tensor | None]] = []
-        self._state_slots = _slots_within([*self._args, *self._kwargs.values()], state)
+        self._state_slots = _slots_within(self._slots, state)
+        frames = (each for n, each in enumerate(self._slots) if n not in self._state_slots)
+        self._first_frame = next(frames) if self._args else None
 
     def samples(self, data: object) -> Iterator[list[Tensor]]:
+        if isinstance(data, tuple) and self._holds_samples(data):
+            data = list(data)
         stacked, source, size = is_stacked(data), Source(data, self._role), 0
         for number, item in enumerate(source):
             name = f"{self._role.capitalize()} sample {number}"
@@ -112,21 +122,61 @@ class _Reader:
             # Repeating rows fills the last batch and leaves the observed range as it is.
             yield self._batch(list(islice(cycle(self._rows), self._example.batch_size)))
 
+    def _holds_samples(self, items: tuple[Any, ...]) -> bool:
+        """Whether a tuple is many samples, as from `split`, and not arguments and labels."""
+        if not (surplus := self._surplus_inputs(items)):
+            return False
+        # A pair may be the input and the target of a denoiser, unless it was cut from one tensor.
+        is_clear = len(items) > 2 or _share_a_storage(items)
+        if is_clear and surplus == len(items) - len(self._given(items)):
+            with suppress(_Unfit):
+                self._match(items[0])
+                return True
+        raise DelegationSetupError(
+            f"The {self._role} data is a tuple of {len(items)} items. A tuple holds the model's "
+            f"arguments and then labels, but {counted(surplus, 'item')} beyond the arguments "
+            f"{'looks' if surplus == 1 else 'look'} like an input. Put several samples in a list, "
+            "and leave out labels of the input's shape."
+        )
+
+    def _surplus_inputs(self, items: Sequence[Any]) -> int:
+        """How many of the items beyond the model's arguments look like one of the arguments."""
+        used = len(self._given(items))
+        taken = [self._kind(array) for array in _arrays(items[:used])]
+        return sum(
+            any(self._kind(array) in taken for array in _arrays(item)) for item in items[used:]
+        )
+
+    def _kind(self, array: Any) -> object:
+        """Equal for two batches of one argument."""
+        sizes = array.shape[array.ndim > 1 :] if not any(self._dims) else ()
+        return array.ndim, tuple(sizes), "float" in str(array.dtype)
+
+    def _given(self, item: Any) -> dict[int, Any]:
+        """By the position of an argument, the part of the item that is meant for it."""
+        slots = self._slots
+        frames = [slot for slot in range(len(slots)) if slot not in self._state_slots]
+        if isinstance(item, Mapping) and not isinstance(self._first_frame, Mapping):
+            return {slot: item[name] for slot, name in enumerate(self._names) if name in item}
+        if not self._is_arguments(item):
+            return {frames[0]: item}
+        has_state = all(_fills(item[n : n + 1], slots[n]) for n in self._state_slots)
+        places = range(len(slots)) if has_state and len(item) >= len(self._args) else frames
+        positional = len(self._args) or len(slots)
+        return {slot: x for slot, x in zip(places, item, strict=False) if slot < positional}
+
+    def _is_arguments(self, item: Any) -> bool:
+        is_list = isinstance(item, list) and not _is_like(item, self._first_frame)
+        return isinstance(item, tuple) or is_list
+
     def _match(self, item: Any) -> list[Any]:
         """One array per tensor of the example, or None where the example's own value stays."""
-        slots = [*self._args, *self._kwargs.values()]
-        names = [*self._names, *[""] * len(slots)][: len(self._args)] + list(self._kwargs)
-        frames = [slot for slot in range(len(slots)) if slot not in self._state_slots]
-        first = slots[frames[0]] if self._args else None
-        if isinstance(item, Mapping) and not isinstance(first, Mapping):
-            given = {slot: item[name] for slot, name in enumerate(names) if name in item}
-        elif isinstance(item, tuple) or (isinstance(item, list) and not _is_like(item, first)):
-            has_state = all(_fills(item[n : n + 1], slots[n]) for n in self._state_slots)
-            places = range(len(slots)) if has_state and len(item) >= len(self._args) else frames
-            positional = len(self._args) or len(slots)
-            given = {slot: x for slot, x in zip(places, item, strict=False) if slot < positional}
-        else:
-            given = {frames[0]: item}
+        slots, names, given = self._slots, self._names, self._given(item)
+        if self._is_arguments(item) and (surplus := self._surplus_inputs(item)) > _MOST_TARGETS:
+            raise _Unfit(
+                f"has {surplus} items beyond the model's arguments that look like inputs, and "
+                "would not be read. Make each of them an item of the data."
+            )
         arrays: list[Any] = []
         for slot, wanted in enumerate(slots):
             count = len(_arrays(wanted))
@@ -201,6 +251,12 @@ def _slots_within(slots: Sequence[Any], state: Collection[int]) -> list[int]:
     ends = pairwise(accumulate((len(tree_leaves(slot)) for slot in slots), initial=0))
     found = [n for n, (a, b) in enumerate(ends) if a < b and {*range(a, b)} <= {*state}]
     return found if len(found) < len(slots) else []
+
+
+def _share_a_storage(items: Sequence[Any]) -> bool:
+    if not all(isinstance(each, Tensor) and each.layout == torch.strided for each in items):
+        return False
+    return len({each.untyped_storage().data_ptr() for each in items}) == 1
 
 
 def _fills(given: object, wanted: object) -> bool:

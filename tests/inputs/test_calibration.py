@@ -50,6 +50,12 @@ FORMS = {
     "dicts": lambda: DataLoader([{"label": 1, "x": row} for row in DATA], batch_size=5),
     "stacked": lambda: DATA,
     "tuple with labels": lambda: (DATA, LABELS),
+    "split": lambda: DATA.split(1),
+    "split in two": lambda: DATA.split(4),
+    "unbind": lambda: DATA.unbind(),
+    "tuple of arrays": lambda: tuple(row.numpy().copy() for row in DATA),
+    "tuple of labelled": lambda: tuple(zip(DATA, LABELS, strict=True)),
+    "with clean frames": lambda: TensorDataset(DATA, DATA + 1),
     "float64": lambda: DATA.double().numpy(),
     "big-endian": lambda: DATA.numpy().astype(">f4"),
     "read-only": read_only,
@@ -195,3 +201,26 @@ def test_calibration_sets_the_scales_and_is_read_once(check):
     steps = [result.numerics.comparisons[0].step_size for result in (narrow, wide)]
     assert 8 < steps[1] / steps[0] < 12
     assert [c.sample for c in wide.numerics.comparisons][1] == "the first calibration sample"
+
+
+def test_all_of_a_split_is_judged(checked_cases):
+    check(Conv(), DATA[:1], evaluation=DATA.split(1), target="xnnpack", layouts="given")
+    assert torch.equal(torch.cat([each.tensors[0] for each in checked_cases[-1].evaluation]), DATA)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((DATA, DATA + 1), "tuple of 2 items.* 1 item beyond the arguments looks like an input"),
+        ((DATA, DATA + 1, LABELS), "Put several samples in a list"),
+        ([DATA.split(1)], "sample 0 has 5 items beyond the model's arguments"),
+    ],
+)
+def test_surplus_inputs_are_never_dropped_in_silence(read, data, message):
+    with pytest.raises(DelegationSetupError, match=message):
+        read(data)
+
+
+def test_a_split_is_no_sample_of_a_model_with_two_inputs(read):
+    with pytest.raises(DelegationSetupError, match="4 items beyond the arguments look like"):
+        read(DATA.split(1), (DATA[:1], DATA[:1]), TwoInTwoOut())

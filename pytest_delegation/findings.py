@@ -286,6 +286,15 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Outlier:
+    """A sample whose SQNR is far below the median."""
+
+    # Each row of a batch counts as a sample.
+    sample: int
+    sqnr_db: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputAccuracy:
     """One output, or one part of it: the quantized model against the float model."""
 
@@ -295,6 +304,8 @@ class OutputAccuracy:
     sqnr_db: float
     # How many values it was measured on, over all samples.
     values: int = 0
+    # The worst first. No other sample can be far below a limit that the median meets.
+    outliers: tuple[Outlier, ...] = ()
     # The one value that quantization left of it, as text.
     collapsed_to: str | None = None
     # The float output has itself vanished, or the only input is a constant.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -45,6 +45,14 @@ class JudgedData:
     filler_rows: int = 0
     # The numbers of the samples that come late in a run with state.
     late: frozenset[int] = frozenset()
+    # If the samples are only some of the user's, the number that each has there.
+    numbers: Sequence[int] = ()
+
+    def first_row(self, number: int, rows_before: int) -> int:
+        """Where a sample begins in the user's data, in which each row of a batch counts."""
+        return (
+            self.numbers[number] * (self.sample(0).batch_size or 1) if self.numbers else rows_before
+        )
 
     def with_real_rows(self) -> Iterator[tuple[Inputs, int]]:
         last = sum(1 for _ in self.samples) - 1
@@ -206,8 +214,8 @@ class ModelUnderTest:
         if self.evaluation is not None:
             return JudgedData("evaluation", self.evaluation, self.filler_rows)
         if self.calibration is not None:
-            samples = [sample for _, sample in spread(self.calibration, _MOST_JUDGED)]
-            return JudgedData("calibration", samples)
+            samples = dict(spread(self.calibration, _MOST_JUDGED))
+            return JudgedData("calibration", list(samples.values()), numbers=list(samples))
         return JudgedData("example", [self.example])
 
     def judged_in_order(self) -> JudgedData:

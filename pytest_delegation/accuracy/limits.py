@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..errors import DelegationSetupError
-from ..findings import Accuracy, OutputAccuracy
+from ..findings import Accuracy, Outlier, OutputAccuracy
 from ..options import DEFAULT_MIN_SQNR, POOR_SQNR
 from ..result import Shortfall
 
@@ -13,12 +13,34 @@ _METRIC_DECIMALS = 9
 _FLOAT32_ERROR = 2**-23
 
 
+# A sample is far below a limit if it is this many dB below, or ruined.
+_FAR_DB = 10.0
+# This share of the samples may be so.
+_MOST_OUTLIERS = 1 / 20
+
+
+def far_below(limit: float) -> float:
+    """The SQNR under which a sample is far below `limit`: 10 dB for 20, and 1.5 dB for 3."""
+    return max(limit - _FAR_DB, min(limit / 2, DEFAULT_MIN_SQNR, limit))
+
+
+def outliers_of(output: OutputAccuracy, limit: float) -> list[Outlier]:
+    return [each for each in output.outliers if each.sqnr_db < far_below(limit)]
+
+
+def judged_sqnr(output: OutputAccuracy, samples: int, limit: float) -> float:
+    """The median. If that hides too many outliers, the worst sample beyond those allowed."""
+    outliers, allowed = outliers_of(output, limit), int(samples * _MOST_OUTLIERS)
+    is_hidden = output.sqnr_db >= limit and len(outliers) > allowed
+    return outliers[allowed].sqnr_db if is_hidden else output.sqnr_db
+
+
 def shortfalls(accuracy: Accuracy, limits: Mapping[str, float]) -> tuple[Shortfall, ...]:
     least = limits.get("min_sqnr", DEFAULT_MIN_SQNR)
     # Whoever asks for more than the default has said that the weights and data are real.
     judged = [o for o in accuracy.outputs if least > DEFAULT_MIN_SQNR or not o.proves_little]
     missed = []
-    if judged and (worst := min(output.sqnr_db for output in judged)) < least:
+    if judged and (worst := min(judged_sqnr(o, accuracy.samples, least) for o in judged)) < least:
         missed.append(Shortfall(name="min_sqnr", limit=least, figure=worst))
     if "min_agreement" in limits and accuracy.agreement is not None:
         limit = limits["min_agreement"]

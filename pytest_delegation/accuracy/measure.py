@@ -27,6 +27,7 @@ from ..wording import in_method
 from .closed_loop import FileCall, as_measured, roll_out
 from .culprits import every_layer, most_harmful
 from .harm import Harm
+from .limits import judged_sqnr
 from .parts import parts_of
 from .ranges import Span, calibration_problem, calibration_warnings, float_spans
 from .tally import Tally, second_looks
@@ -191,13 +192,23 @@ def _with_causes(
         on_example = cache(partial(worst_sqnr, *programs, [(*model.example.leaves, *buffers)]))
         warnings = calibration_warnings(calibrated, model.example, on_example, model.state or ())
     if outputs:
-        tally = outputs[worst_of(outputs)]
-        accuracy = _with_layers(accuracy, quantized, tally, subject.data, calibrated, root)
+        tally, number = _most_telling(outputs, accuracy.samples)
+        accuracy = _with_layers(accuracy, quantized, tally, number, subject.data, calibrated, root)
     return accuracy, warnings
 
 
-def worst_of(outputs: Iterable[OutputAccuracy]) -> OutputAccuracy:
-    return min(outputs, key=lambda each: (each.proves_little, each.sqnr_db, each.part is None))
+def _most_telling(outputs: Mapping[OutputAccuracy, Tally], samples: int) -> tuple[Tally, int]:
+    """The output and the call on which layers are blamed: a typical one, or a typical outlier."""
+
+    def least_sqnr(output: OutputAccuracy) -> float:
+        return judged_sqnr(output, samples, output.sqnr_db)
+
+    worst = min(outputs, key=lambda o: (o.proves_little, least_sqnr(o), o.part is None))
+    tally = outputs[worst]
+    if least_sqnr(worst) == worst.sqnr_db:
+        return tally, tally.median()[1]
+    outliers = tally.outliers()
+    return tally, outliers[len(outliers) // 2][1].sample
 
 
 # An example that fills less than this share of an input's range is taken for a placeholder.
@@ -223,16 +234,16 @@ def _with_layers(
     accuracy: Accuracy,
     quantized: Quantized,
     tally: Tally,
+    number: int,
     data: JudgedData,
     calibrated: Mapping[int, Span],
     root: Path,
 ) -> Accuracy:
-    """Add the layers that do the most harm to the output of `tally`."""
+    """Add the layers that do the most harm to the output of `tally`, in the call `number`."""
 
     def run_on(sample: Inputs) -> Unrounded:
         return Unrounded(quantized.runnable, sample.leaves, tally.output, quantized.originals)
 
-    number = tally.median()[1]
     typical = data.sample(number)
     run = run_on(typical)
     count = min(_MOST_SAMPLES, _ENOUGH_VALUES // (tally.select(run.output).numel() or 1))
@@ -270,12 +281,13 @@ def measure(
         calls
     ):
         _add_masks(tallies, float_program, sample, exact)
-        batch = sample.batch_size or 1
+        batch, first = sample.batch_size or 1, data.first_row(number, samples)
         samples += rows
         for tally in tallies:
             # The size of an output such as that of `nonzero` can change with its values.
             if exact[tally.output].shape == getattr(rounded[tally.output], "shape", None):
-                tally.add(number, exact[tally.output], rounded[tally.output], batch, rows)
+                pair = exact[tally.output], rounded[tally.output]
+                tally.add(number, *pair, batch, range(first, first + rows))
         agreeing += _agreement(exact_first, rounded_first, batch)[:rows]
     tallies += [tally.of_samples(data.late, LATE_STEPS) for tally in tallies if tally.is_whole]
     tallies = [tally for tally in tallies if tally.is_worth_reporting]

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..findings import OutputAccuracy
+from ..findings import Outlier, OutputAccuracy
 from ..graphs.exported import traced_size
 from ..numerics.sqnr import decibels, energy, error
 from ..options import DEFAULT_MIN_SQNR, POOR_SQNR
+from .limits import far_below
 from .ranges import Span
 
 # The smallest scale that the common quantizers choose is 2 ** -12.
@@ -25,7 +26,10 @@ _SHARE_OF_TYPICAL = 1 / 16
 
 @dataclass(frozen=True)
 class Row:
+    # The number of its call.
     sample: int
+    # Those of the rows of the data that it stands for: one, unless the output has no batch dim.
+    numbers: range
     signal: float
     noise: float
 
@@ -45,8 +49,10 @@ class Tally:
         mask = self.masks.get(output.shape)
         return output if mask is None else output[mask]
 
-    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
-        """Each row of a batch counts as a sample of its own."""
+    def add(
+        self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: range
+    ) -> None:
+        """Each row of a batch counts as a sample of its own. `real_rows` are their numbers."""
         rows = batch if exact.shape[:1] == (batch,) else 1
         mask = (
             self.masks.get(exact.shape) if self.masks else torch.ones_like(exact, dtype=torch.bool)
@@ -54,11 +60,12 @@ class Tally:
         if mask is None:
             # The part was not found at this size.
             return
-        split = (tensor.reshape(rows, -1)[:real_rows] for tensor in (exact, rounded, mask))
-        for exact_row, rounded_row, kept in zip(*split, strict=True):
+        split = (tensor.reshape(rows, -1)[: len(real_rows)] for tensor in (exact, rounded, mask))
+        for row, (exact_row, rounded_row, kept) in enumerate(zip(*split, strict=True)):
             one, other = exact_row[kept], rounded_row[kept]
             if one.numel():
-                self._rows.append(Row(sample, energy(one), energy(error(one, other))))
+                numbers = real_rows[row : row + 1] if rows > 1 else real_rows
+                self._rows.append(Row(sample, numbers, energy(one), energy(error(one, other))))
                 self._values += one.numel()
                 self._exact |= Span.of(one)
                 self._rounded |= Span.of(other)
@@ -93,15 +100,29 @@ class Tally:
 
     def median(self) -> tuple[float, int]:
         """The median SQNR, which no one sample can sway, and the sample that has it."""
-        least = self._least_signal
+        least = self._signal_floor()
+        rows = [row for row in self._rows if row.signal] or self._rows
+        return statistics.median_low((_sqnr(row, least), row.sample) for row in rows)
+
+    def _signal_floor(self) -> float:
         if self._exact.low >= 0 and 0.5 <= self._exact.high <= 1:
             # A probability is rightly lost where it is near zero, which may be on most samples.
-            least = max(least, statistics.fmean(row.signal for row in self._rows))
-        rows = [row for row in self._rows if row.signal] or self._rows
-        return statistics.median_low(
-            (round(decibels(max(row.signal, least), row.noise), 1) + 0.0, row.sample)
-            for row in rows
+            return max(self._least_signal, statistics.fmean(row.signal for row in self._rows))
+        return self._least_signal
+
+    def outliers(self) -> list[tuple[float, Row]]:
+        """The rows far below the median with their SQNR, the worst first.
+
+        A quiet sample has as much noise as any other, and less signal. So that is no outlier:
+        each is taken to have at least the signal of the median row.
+        """
+        signals = [row.signal for row in self._rows if row.signal] or [0.0]
+        least, below = (
+            max(self._signal_floor(), statistics.median(signals)),
+            far_below(self.median()[0]),
         )
+        found = ((_sqnr(row, least), row) for row in self._rows)
+        return sorted((each for each in found if each[0] < below), key=lambda each: each[0])
 
     def result(self, *, input_is_constant: bool) -> OutputAccuracy:
         exact, rounded = self._exact, self._rounded
@@ -111,9 +132,16 @@ class Tally:
             part=self._part,
             sqnr_db=self.median()[0],
             values=self._values,
+            outliers=tuple(
+                Outlier(sample=n, sqnr_db=db) for db, row in self.outliers() for n in row.numbers
+            ),
             collapsed_to=f"{rounded.low + 0.0:.3g}" if collapsed else None,
             proves_little=input_is_constant or exact.peak < _VANISHED,
         )
+
+
+def _sqnr(row: Row, least_signal: float) -> float:
+    return round(decibels(max(row.signal, least_signal), row.noise), 1) + 0.0
 
 
 # Other ways to count an output, for losses that its plain SQNR hides.
@@ -143,6 +171,10 @@ class _SecondLook(Tally):
             and self._finds_more(self.median()[0], self._whole.median()[0])
         )
 
+    def outliers(self) -> list[tuple[float, Row]]:
+        """The whole output has them."""
+        return []
+
     @staticmethod
     def _finds_more(own: float, whole: float) -> bool:
         return own < DEFAULT_MIN_SQNR <= whole or own < min(POOR_SQNR, whole - _HIDDEN_DB)
@@ -154,15 +186,19 @@ class _Centred(_SecondLook):
     def select(self, output: Tensor) -> Tensor:
         return output - output.mean(1, keepdim=True)
 
-    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
+    def add(
+        self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: range
+    ) -> None:
         super().add(sample, self.select(exact), self.select(rounded), batch, real_rows)
 
 
 class _ByRow(_SecondLook):
     """A few large tokens of a sequence can drown all the others."""
 
-    def add(self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: int) -> None:
+    def add(
+        self, sample: int, exact: Tensor, rounded: Tensor, batch: int, real_rows: range
+    ) -> None:
         if exact.numel():
             rows = exact.shape[0] * exact.shape[1]
-            real = rows * real_rows // batch
+            real = range(rows * len(real_rows) // batch)
             super().add(sample, exact.flatten(0, 1), rounded.flatten(0, 1), rows, real)

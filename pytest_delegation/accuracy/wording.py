@@ -6,8 +6,10 @@ from ..findings import Accuracy, LayerLoss, OutputAccuracy
 from ..options import DEFAULT_MIN_SQNR
 from ..result import Result, Shortfall
 from ..wording import at_most, counted, indented, of_method, verbatim
+from .limits import far_below, judged_sqnr, outliers_of
 
 _MAX_OUTPUTS = 3
+_MAX_SAMPLES = 10
 
 
 def is_ruined(result: Result) -> bool:
@@ -77,14 +79,25 @@ def _missed(missed: Shortfall, accuracy: Accuracy) -> Iterator[str]:
         )
     else:
         yield f"SQNR, quantized against {accuracy.against}, on {data}:"
-        below = [output for output in accuracy.outputs if output.sqnr_db < missed.limit]
-        below.sort(key=lambda output: (output.proves_little, output.sqnr_db))
+        figures = {o: judged_sqnr(o, accuracy.samples, missed.limit) for o in accuracy.outputs}
+        below = [output for output, figure in figures.items() if figure < missed.limit]
+        below.sort(key=lambda output: (output.proves_little, figures[output]))
         yield from indented(at_most([_output(each, missed.limit) for each in below], _MAX_OUTPUTS))
 
 
 def _output(output: OutputAccuracy, least: float) -> str:
     collapsed = f" Every value became {output.collapsed_to}." if output.collapsed_to else ""
-    return f"{output.name}: {output.sqnr_db:g} dB (min_sqnr: {least:g}).{collapsed}"
+    figure = f"{output.name}: {output.sqnr_db:g} dB (min_sqnr: {least:g})"
+    if output.sqnr_db < least:
+        return f"{figure}.{collapsed}"
+    outliers = outliers_of(output, least)
+    named = [f"{each.sample} ({each.sqnr_db:g} dB)" for each in outliers[:_MAX_SAMPLES]]
+    more = f", and {len(outliers) - len(named)} more" if outliers[len(named) :] else ""
+    return (
+        f"{figure} is the median, but more than a twentieth of the samples are below "
+        f"{far_below(least):g} dB: {'sample' if len(named) == 1 else 'samples'} "
+        f"{', '.join(named)}{more}."
+    )
 
 
 def worst_layers(accuracy: Accuracy) -> list[str]:

@@ -193,3 +193,32 @@ def test_weights_are_blamed_by_their_harm_to_a_sound_model_too(check):
     assert worst.cause.startswith("The loss is in its weights")
     assert worst.output_sqnr_db == pytest.approx(result.accuracy.sqnr_db, abs=1)
     assert worst in result.accuracy.charted_layers
+
+
+@pytest.mark.parametrize("limit", [{"min_sqnr": 20}, {}], ids=["20 dB", "default"])
+def test_samples_far_below_the_limit_fail_though_the_median_meets_it(check, limit):
+    model, data = nn.Linear(16, 8).eval(), torch.randn(20, 16)
+    loud = data.clone()
+    loud[3:12] *= 100
+    result = check(model, data[:4], calibration=data, evaluation=loud, **limit)
+    (output,) = result.accuracy.outputs
+    assert (result.status, result.accuracy.sqnr_db > 30) == ("degraded", True)
+    assert sorted(each.sample for each in output.outliers) == list(range(3, 12))
+    text = describe_failure(result)
+    assert "is the median, but more than a twentieth of the samples are below" in text
+    assert all(f"{each.sample} ({each.sqnr_db:g} dB)" in text for each in output.outliers)
+    assert "Calibration does not suit this data" in text
+
+
+def test_one_outlier_in_twenty_passes_and_a_quiet_sample_is_none(check):
+    model, data = nn.Linear(16, 8, bias=False).eval(), torch.randn(20, 16)
+    mixed = data.clone()
+    mixed[:8] /= 1000
+    mixed[19] *= 100
+    result = check(model, data[:1], calibration=data, evaluation=mixed, min_sqnr=20)
+    assert (result.status, [o.sample for o in result.accuracy.outputs[0].outliers]) == (
+        "delegated",
+        [19],
+    )
+    mixed[18] *= 100
+    assert check(model, data[:1], calibration=data, evaluation=mixed, min_sqnr=20).shortfalls

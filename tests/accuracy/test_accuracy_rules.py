@@ -42,7 +42,7 @@ def verdict(found, findings=None, **keys):
 
 def median_sqnr(exact, rounded):
     tally = Tally(0, None, None)
-    tally.add(0, exact, rounded, len(exact), len(exact))
+    tally.add(0, exact, rounded, len(exact), range(len(exact)))
     return tally.median()[0]
 
 
@@ -115,7 +115,7 @@ def test_a_probability_that_is_mostly_near_zero_is_not_ruined():
 
 def test_one_value_that_happens_to_be_near_zero_is_not_ruined():
     tally = Tally(0, None, None)
-    tally.add(0, torch.tensor([[0.002]]), torch.tensor([[0.0]]), 1, 1)
+    tally.add(0, torch.tensor([[0.002]]), torch.tensor([[0.0]]), 1, range(1))
     assert (tally.has_few_values, tally.median()[0]) == (True, 0)
     tally.note_typical([torch.tensor([[0.5]]), torch.tensor([[-0.7]])])
     assert tally.median()[0] > 30
@@ -130,7 +130,7 @@ def test_a_few_large_tokens_do_not_hide_that_the_rest_are_lost(size_of_the_rest,
     whole = Tally(0, None, None)
     (by_row,) = second_looks(whole, exact)
     for tally in (whole, by_row):
-        tally.add(0, exact, rounded, 1, 1)
+        tally.add(0, exact, rounded, 1, range(1))
     assert whole.median()[0] > 3
     assert (by_row.median()[0], by_row.is_worth_reporting) == (0, telling)
 

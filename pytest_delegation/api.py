@@ -147,7 +147,7 @@ def assert_fully_delegated(
         test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
         raise
     test.results.append(result)
-    if result.lacks_entry:
+    if result.lacks_entry or (result.error and result.error.inconclusive):
         raise DelegationSetupError(describe_failure(result))
     require_passed(result, strict=test.strict)
     return result

@@ -10,7 +10,7 @@ Stage = Literal[
     "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
 ]
 # A tensor that the NPU does not exchange as its call does; a dim order that a kernel cannot take;
-# a kernel that was set up for another core; and any other reason for which a kernel refuses.
+# code that was made for another core or NPU; and any other reason for which a kernel refuses.
 FaultKind = Literal["interface", "layout", "core", "kernel"]
 
 
@@ -184,6 +184,8 @@ class ProgramRun:
     at_fault: Literal["commands", "file", "run", "vectors"] | None = None
     # With a simulator: whether that gave the same outputs as this run.
     simulator_agrees: bool | None = None
+    # The kernels that the host lacks. The delegates after them were run on made-up values.
+    skipped_kernels: tuple[str, ...] = ()
     # How many test vectors of a `.bpte` were compared.
     vectors: int = 0
     # In a program with several methods, the one whose commands are wrong.
@@ -406,6 +408,13 @@ class Memory(DelegateMemory):
     float_io_bytes: int = 0
     # Inputs and outputs for which the firmware has to bring its own buffers.
     unplanned_io_bytes: int = 0
+    # The most that a CPU kernel takes from the temp allocator, which also holds the NPU's scratch.
+    kernel_temp_bytes: int = 0
+
+    @property
+    def temp_bytes(self) -> int:
+        """The runtime empties the temp allocator after each instruction."""
+        return max(self.scratch_bytes, self.kernel_temp_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)

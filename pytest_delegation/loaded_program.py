@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .backends.on_host import HostProgram
+from .backends.on_host import HostProgram, kernel_faults
 from .errors import DelegationSetupError, ToolError, require_known
 from .findings import ProgramTensor
 from .graphs import pte
@@ -33,6 +33,9 @@ class LoadedProgram:
         self._lock = threading.Lock()
         with self._errors_explained():
             self._host = HostProgram(self._program, child)
+            # The host's own runtime has the real kernels, and refuses such a call itself.
+            is_emulated = self._host.runner != "runtime"
+            self._faults = kernel_faults(self._program, child) if is_emulated else []
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -53,6 +56,11 @@ class LoadedProgram:
         values = list(map(as_tensor, inputs))
         if problem := pte.why_not_taken(self._plan(method), values):
             raise DelegationSetupError(f"The call does not fit {self._program.name}: {problem}.")
+        if fault := next((each for each in self._faults if each.method == method), None):
+            raise DelegationSetupError(
+                f"{self._program.name} would not work on the device, so the host gives no results "
+                f"for it. At {fault.title}: {fault.problem}."
+            )
         with self._lock, self._errors_explained():
             outputs = self._host.run(method, values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

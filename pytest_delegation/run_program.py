@@ -9,7 +9,7 @@ from .accuracy.closed_loop import FileCall
 from .accuracy.measure import with_accuracy_of_program
 from .accuracy.metric import with_metric
 from .accuracy.same_model import SameModel, Subject
-from .backends.on_host import HostProgram
+from .backends.on_host import HostProgram, rounding_limits
 from .backends.target import HasSimulator
 from .case import Case
 from .errors import StageFailure, ToolError
@@ -55,10 +55,11 @@ def findings_of_program(model: ModelUnderTest, case: Case, session: Session) -> 
         run = findings.program_run
         if run is None or findings.wrong_run:
             return findings
-        if run.matches is None:
-            message = _NOT_RUN.format(program.name, run.problem)
+        if run.matches is None or run.skipped_kernels:
+            reason = run.problem or f"it has the kernel {run.skipped_kernels[0]}"
+            message = _NOT_RUN.format(program.name, reason)
             error = TransientError(stage="numerics", message=message, inconclusive=True)
-            return replace(findings, error=error, warnings=findings.warnings[:-1])
+            return replace(findings, error=error)
         return _against_the_model(findings, model, case, session)
     except StageFailure as failure:
         return replace(findings, error=failure.error)
@@ -182,7 +183,8 @@ def _with_simulator(
     simulated = simulator(Serialized(model.program.pte, findings, model.program.ptds), inputs)
     host.reset()
     on_host = host.run("forward", inputs)
-    if difference := first_difference(simulated, on_host, has_cpu_ops=bool(findings.cpu_ops)):
+    (limits,) = rounding_limits(model.program, session.child, [("forward", inputs)])
+    if difference := first_difference(simulated, on_host, lambda: limits):
         raise ToolError(
             f"The simulator and the host's run of {model.program.name} disagree: {difference}. "
             "So the host's figures do not speak for it. Please report this to pytest-delegation.",

@@ -1,9 +1,15 @@
 """`load`, and the run of a finished program that comes without its model."""
 
+import logging
+import os
 import random
 import struct
 import subprocess
 import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
@@ -13,7 +19,8 @@ from executorch.devtools.bundled_program.config import MethodTestCase, MethodTes
 from executorch.devtools.bundled_program.serialize import (
     serialize_from_bundled_program_to_flatbuffer,
 )
-from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import nn
 
@@ -195,7 +202,105 @@ def test_weights_beside_the_file(tmp_path):
     file.write_bytes(manager.buffer)
     with pytest.raises(DelegationSetupError, match=r"\.ptd file that does not lie beside it"):
         load(file)
-    (warning,) = assert_fully_delegated(file, target=U55).warnings
-    assert warning.startswith("The program was not run: it has weights in a .ptd file")
+    with pytest.raises(DelegationSetupError, match=r"was not run.*weights in a \.ptd file"):
+        assert_fully_delegated(file, target=U55)
+    assert assert_fully_delegated(file, target=U55, numerics="off").warnings == ()
     manager.write_tensor_data_to_file(str(tmp_path))
     torch.testing.assert_close(load(file)(x), model(x), atol=0.05, rtol=0)
+
+
+def lowered(model, *inputs, **export):
+    """For a U55, with any number of inputs."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+
+    partitioners = [EthosUPartitioner(EthosUCompileSpec(U55))]
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    program = torch.export.export(model.eval(), inputs, **export)
+    return to_edge_transform_and_lower(program, partitioner=partitioners, compile_config=config)
+
+
+class Scaled(nn.Module):
+    def forward(self, a, b, times, gain):
+        return a + b if times * gain else a
+
+
+@only_on((1, 6))
+def test_an_input_that_is_no_tensor_must_be_the_exported_one():
+    a, b = (torch.arange(4, dtype=torch.int32).reshape(1, 4) + n for n in (0, 10))
+    program = load(lowered(Scaled(), a, b, 2, 0.5))
+    assert torch.equal(program(a, b, 2, 0.50001), a + b)
+    for others in ((3, 0.5), (2, 0.6), (2.0, 0.5), (None, 0.5)):
+        with pytest.raises(DelegationSetupError, match=r"input \d of forward is fixed at"):
+            program(a, b, *others)
+
+
+class PicksAChannel(Conv):
+    def forward(self, x):
+        return self.conv(x).argmax(1)
+
+
+@only_on((1, 6))
+def test_a_kernel_that_refuses_its_dim_order():
+    model, x = PicksAChannel(), image()
+    assert load(plain_recipe.lower(model, x, U55))(x).shape == (1, 6, 8)
+    program = load(plain_recipe.lower(model, x.to(memory_format=torch.channels_last), U55))
+    with pytest.raises(DelegationSetupError, match=r"would not work on the device.*dim order"):
+        program(x)
+
+
+class Loops(nn.Module):
+    def forward(self, a, b, rows):
+        from functorch.experimental.control_flow import map
+
+        return a + b, map(lambda row: row.sin(), rows), rows.view(-1, 2).cos()
+
+
+@only_on((1, 6))
+def test_the_runtimes_own_view_and_loop_kernels():
+    a, rows = torch.ones(1, 4, dtype=torch.int32), torch.randn(5, 4)
+    # A view of an input that the firmware provides has no planned memory to share.
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
+    )
+    with flatc_found():
+        manager = lowered(Loops(), a, a.clone(), rows).to_executorch(config)
+    kernels = {op.name for op in manager.executorch_program.execution_plan[0].operators}
+    assert {"executorch_prim::et_view", "executorch_prim::et_copy_index"} <= kernels
+    program = load(manager)
+    for given in (rows, -rows):
+        torch.testing.assert_close(program(a, a, given), Loops()(a, a, given))
+
+
+@pytest.mark.plumbing
+def test_threads_leave_the_process_as_it_was(made, monkeypatch):
+    """The first thread waits inside `load` for the second, and leaves before it."""
+    from pytest_delegation import loaded_program
+
+    def state():
+        streams = sys.stdout, sys.stderr, os.fstat(1).st_ino, os.fstat(2).st_ino
+        return *streams, logging.root.manager.disable, dict(os.environ), list(warnings.filters)
+
+    _, x, file = made
+    opened, arrivals = loaded_program.open_or_refuse, count()
+    both_inside, first_done = threading.Event(), threading.Event()
+
+    def overlapping(given):
+        if next(arrivals):
+            both_inside.set()
+            first_done.wait()
+        else:
+            # If the threads take turns, as they should, the second never comes.
+            both_inside.wait(1)
+        return opened(given)
+
+    def load_and_run(_):
+        program = load(file)
+        first_done.set()
+        return program(x)
+
+    before = state()
+    monkeypatch.setattr(loaded_program, "open_or_refuse", overlapping)
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(load_and_run, range(2))
+    assert state() == before
+    assert torch.equal(one, other)

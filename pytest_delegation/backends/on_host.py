@@ -1,20 +1,29 @@
 """Run a finished program on the host, whichever backend made it."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from executorch.exir import schema
+from torch import Tensor
 
 from ..errors import MissingData
+from ..findings import DeviceFault
 from ..graphs import pte
 from ..isolation.child import Child
-from ..placement.kernels import missing_kernels
-from ..runtime.calls import Finished, NotRunnable
+from ..placement.instructions import Origins, read_method
+from ..placement.kernels import faults_on_real_kernels, missing_kernels
+from ..placement.roles import ChecksSteps, Role, Step
+from ..runtime.calls import Finished, KernelFailed, MethodCall, NotRunnable, RunFailed
+from ..runtime.cpu import Cpu, OtherRoundingCpu
 from ..runtime.host import RuntimeProgram, runtime_has
 from ..runtime.loaded import LoadedMethod, load_methods
 from .cortex_m.reference_ops import convolutions_in_int64
+from .cortex_m.roles import role_on_unknown_core
 from .ethos_u import target as ethos_u
 from .ethos_u.delegate import HostNpu
 from .ethos_u.payload import read_program
@@ -27,7 +36,9 @@ class HostProgram:
     Raises `NotRunnable` for what the host lacks, and `RunFailed` for a fault of the program.
     """
 
-    def __init__(self, program: Finished, child: Child) -> None:
+    def __init__(self, program: Finished, child: Child, cpu: Cpu | None = None) -> None:
+        """`cpu` computes the kernels of a program for Arm. Any other runs on the host's runtime."""
+        self._cpu = cpu or Cpu()
         self._file = file = program.file
         if lacks_data(file):
             raise NotRunnable("weights in a .ptd file that does not lie beside it")
@@ -56,7 +67,7 @@ class HostProgram:
         if self._runtime:
             self._runtime.reset()
             return
-        self._methods = load_methods(self._file, self._npu.load)
+        self._methods = load_methods(self._file, self._npu.load, self._cpu)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """The inputs have to fit the method, which `pte.why_not_taken` tells."""
@@ -83,6 +94,27 @@ def _on_runtime(program: Finished, backends: set[str], child: Child) -> RuntimeP
     return RuntimeProgram(program.pte, child)
 
 
+class _AnyArmDevice(ChecksSteps):
+    """It takes each delegate as it comes, and knows the rules that hold on any core."""
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        return None
+
+    def role_of(self, step: Step) -> Role:
+        return role_on_unknown_core(step)
+
+
+def kernel_faults(program: Finished, child: Child) -> list[DeviceFault]:
+    """The kernel calls that a device would refuse or get wrong, though PyTorch computes them."""
+    parsed, faults = program.file.program, []
+    for plan in pte.computing_plans(parsed):
+        origins = Origins(program.graphs.get(plan.name), Path.cwd())
+        method = read_method(parsed, plan, _AnyArmDevice(), origins, program.file.named_data)
+        faults += [replace(each, method=plan.name) for node in method.flow for each in node.faults]
+        faults += faults_on_real_kernels(parsed, method.kernel_calls, (), child)
+    return faults
+
+
 def lacks_data(file: pte.File) -> bool:
     """Whether it refers to weights that are in none of the files that were read with it."""
     program = file.program
@@ -98,3 +130,42 @@ def lacks_data(file: pte.File) -> bool:
     except MissingData:
         return True
     return False
+
+
+# The values that flip in a real run are some of those that flip in ours, and flips can cancel.
+_ROUNDING_MARGIN = 2
+_ROUNDING_SEEDS = (0, 1)
+
+
+def rounding_limits(
+    program: Finished, child: Child, calls: Sequence[MethodCall]
+) -> list[list[float]]:
+    """For each call and output, how far a CPU that rounds its floats otherwise can move it.
+
+    A float op rounds by how its tensors lie in memory. A quantize op after it turns that into
+    whole steps, and the delegates pass those on. So the program is run again, rounding otherwise.
+    """
+
+    def outputs_on(cpu: Cpu) -> list[list[Any]]:
+        host = HostProgram(program, child, cpu)
+        return [host.run(*call) for call in calls]
+
+    usual = outputs_on(Cpu())
+    others = [usual]
+    for seed, sign in product(_ROUNDING_SEEDS, (1, -1)):
+        # A float that is cast to an index can become an invalid one.
+        with suppress(RunFailed, KernelFailed):
+            others.append(outputs_on(OtherRoundingCpu(seed, sign)))
+    return [
+        [
+            _ROUNDING_MARGIN * max(_distance(value, run[call][output]) for run in others)
+            for output, value in enumerate(outputs)
+        ]
+        for call, outputs in enumerate(usual)
+    ]
+
+
+def _distance(one: Any, other: Any) -> float:
+    if not isinstance(one, Tensor) or not one.numel() or one.shape != other.shape:
+        return 0.0
+    return float((one.double().nan_to_num() - other.double().nan_to_num()).abs().max())

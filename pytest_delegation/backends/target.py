@@ -84,7 +84,7 @@ class Lowered:
     run_file: Callable[[Serialized, Sequence[FileSample]], FileRun] | None = None
     # A fault of the compiler that shows without running anything.
     miscompiled: Miscompiled | None = None
-    # If this gives a reason, the program is not run, and a warning says so.
+    # If this gives a reason, the program is not run, and gets no verdict.
     why_not_run: Callable[[], str | None] = lambda: None
     # The tools' inputs and logs, by the names that they get among the artifacts.
     files: Mapping[str, bytes] = field(default_factory=dict)

@@ -5,8 +5,9 @@ from typing import Any
 
 from executorch.exir import schema
 
+from ..backends.requirements import executorch_release
 from ..findings import DelegateMemory, Memory
-from ..graphs.pte import is_float, shared_arenas, size_of
+from ..graphs.pte import instructions, is_float, op_of, shared_arenas, size_of
 from ..placement.roles import Delegate, delegate_in
 
 
@@ -57,11 +58,36 @@ def _boundary(plan: Any) -> Iterator[Any]:
     return (value for value in values if isinstance(value, schema.Tensor))
 
 
+# `topk` sorts pairs of a value and a 64-bit index, one for each element of its dim.
+_TOPK_PAIR_BYTES = 16
+# What describes one argument while a kernel is looked up, on a 32-bit core.
+_TENSOR_META_BYTES = 12
+
+
+def kernel_temp_bytes(program: Any, has_scratch: bool) -> int:
+    """Of the kernels that ExecuTorch comes with, only `topk` allocates while it runs."""
+    running, loading = 0, 0
+    for plan in program.execution_plan:
+        for call in instructions(plan):
+            if not isinstance(call, schema.KernelCall):
+                continue
+            values = [plan.values[index].val for index in call.args]
+            if op_of(plan, call) == "aten.topk.values":
+                scores, _, dim, *_ = values
+                running = max(running, _TOPK_PAIR_BYTES * (scores.sizes or [1])[dim.int_val])
+            dims = sum(len(each.sizes) for each in values if isinstance(each, schema.Tensor))
+            loading = max(loading, _TENSOR_META_BYTES * len(values) + dims)
+    # Up to 1.4, loading a kernel fails if there is a temp allocator, and it is too small.
+    if executorch_release() <= (1, 4) and (running or has_scratch):
+        return max(running, loading)
+    return running
+
+
 def memory_of_program(program: Any, size: int, needs: DelegateMemory) -> Memory:
     planned, unplanned = planned_bytes(program), unplanned_io_bytes(program)
-    ram = None
+    ram, temp = None, kernel_temp_bytes(program, needs.scratch_bytes > 0)
     if needs.cache_bytes is not None and needs.sram_weight_bytes is not None:
-        working = needs.scratch_bytes + needs.cache_bytes + needs.state_bytes
+        working = max(needs.scratch_bytes, temp) + needs.cache_bytes + needs.state_bytes
         ram = planned + unplanned + working + needs.sram_weight_bytes
     return Memory(
         **vars(needs),
@@ -70,4 +96,5 @@ def memory_of_program(program: Any, size: int, needs: DelegateMemory) -> Memory:
         planned_bytes=planned,
         float_io_bytes=float_io_bytes(program),
         unplanned_io_bytes=unplanned,
+        kernel_temp_bytes=temp,
     )

@@ -15,6 +15,7 @@ _LAYER_HEADINGS = {
     "weight_bytes": "The layers with the most weights, in bytes:",
 }
 _SCRATCH = "the NPU's scratch arena"
+_KERNELS_TEMP = "what a CPU kernel, such as topk, needs of the temp allocator beyond the NPU's part"
 _SRAM_WEIGHTS = "the NPU's weights, which this memory mode keeps in SRAM"
 
 
@@ -46,6 +47,7 @@ def _parts(budget: Budget, memory: Memory) -> dict[str, int | None]:
             "buffers that the .pte plans, for inputs, outputs and CPU ops": memory.planned_bytes,
             "inputs and outputs that the firmware must provide": memory.unplanned_io_bytes,
             _SCRATCH: memory.scratch_bytes,
+            _KERNELS_TEMP: memory.temp_bytes - memory.scratch_bytes,
             **npu,
         },
         # With a cache, the arena is in DRAM.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from operator import le
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from executorch.exir import schema
 from executorch.exir._serialize._cord import Cord
@@ -55,15 +56,22 @@ def open_file(data: bytes, ptds: Sequence[bytes] = ()) -> File:
         file = deserialize_pte_binary(data)
         if store := file.named_data:
             named_data = {key: store.buffers[at.buffer_index] for key, at in store.pte_data.items()}
+    named_data |= named_data_in(ptds)
+    _require_present(file.program.execution_plan)
+    for plan in file.program.execution_plan:
+        _require_whole(file.program, plan)
+    return File(file.program, [each.storage for each in file.mutable_data or ()], named_data)
+
+
+def named_data_in(ptds: Sequence[bytes]) -> dict[str, bytes]:
+    named_data: dict[str, bytes] = {}
+    with flatc_found(), damaged_if_refused():
         for ptd in ptds:
             held = FlatTensorSerializer().deserialize(Cord(ptd))
             named_data |= {
                 key: held.buffers[at.buffer_index] for key, at in held.named_data.items()
             }
-    _require_present(file.program.execution_plan)
-    for plan in file.program.execution_plan:
-        _require_whole(file.program, plan)
-    return File(file.program, [each.storage for each in file.mutable_data or ()], named_data)
+    return named_data
 
 
 @contextmanager
@@ -280,6 +288,8 @@ def why_not_taken(plan: Any, inputs: Sequence[Any]) -> str | None:
         if (spec := tensor_of(declared)) is None:
             if isinstance(given, torch.Tensor):
                 return f"{name} is no tensor, and got {described(given)}"
+            if not _is_as_exported(given, exported := plain_value(declared)):
+                return f"{name} is fixed at {exported!r} since export, and got {given!r:.80}"
             continue
         is_dynamic = declared.shape_dynamism != schema.TensorShapeDynamism.STATIC
         wanted = f"{spec.dtype} of {'at most ' * is_dynamic}shape {spec.shape}"
@@ -292,6 +302,22 @@ def why_not_taken(plan: Any, inputs: Sequence[Any]) -> str | None:
         if not fits or dtype_name(given.dtype) != spec.dtype:
             return f"{name} is {wanted}, and got {described(given)}"
     return None
+
+
+def plain_value(value: Any) -> Any:
+    """The number, truth value or text that a value holds, or None."""
+    if isinstance(value, schema.Double):
+        # The file has the infinities as text.
+        return float(value.double_val)
+    return next(iter(vars(value).values()), None)
+
+
+def _is_as_exported(given: Any, exported: Any) -> bool:
+    """The rule of `Method::set_input`, with its tolerance for floats."""
+    if isinstance(exported, float) and isinstance(given, float):
+        return bool(np.isclose(given, exported, rtol=1e-5, atol=1e-4, equal_nan=True))
+    given = given.item() if isinstance(given, np.generic) else given
+    return type(given) is type(exported) and given == exported
 
 
 def described(value: Any) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,17 +14,21 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+# A thread that took its snapshot during another's work would put that one's changes back for good.
+_one_thread_at_a_time = threading.RLock()
+
 
 @contextmanager
 def global_state_restored() -> Iterator[None]:
+    """All work that mutes output or patches upstream runs inside this, so threads take turns."""
     root = logging.getLogger()
-    with ExitStack() as undo:
+    with _one_thread_at_a_time, ExitStack() as undo:
         undo.callback(RandomState().restore)
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         undo.callback(logging.disable, root.manager.disable)
         undo.callback(root.setLevel, root.level)
         undo.enter_context(patch.object(root, "handlers", list(root.handlers)))
-        undo.enter_context(patch.dict(os.environ))
+        undo.enter_context(environment_restored())
         undo.enter_context(warnings.catch_warnings(record=True, action="ignore"))
         # Export alone follows the caller's mode. The rest needs tensors that it can change.
         undo.enter_context(torch.inference_mode(False))
@@ -34,6 +39,18 @@ def global_state_restored() -> Iterator[None]:
         # torch's trace log is not stopped by that, and pytest 9 would print it under each failure.
         undo.enter_context(patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         yield
+
+
+@contextmanager
+def environment_restored() -> Iterator[None]:
+    """`patch.dict` would empty it for a moment, in which another thread may start a process."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
 
 
 # The global random generators of torch, NumPy and Python.

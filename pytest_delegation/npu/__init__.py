@@ -1,8 +1,9 @@
 """Run the command stream that Vela compiles for an Ethos-U55, U65 or U85. Start at `interpreter`.
 
 This is written from Vela's source, and the files named in it lie under `ethosu/regor/` there. So it
-is Vela's own description of the hardware, which has never been held against silicon. Operations run
-one after another, each reading all its input before it writes, so no race can show.
+is Vela's own description of the hardware, corrected where the test vectors that vendors ship for
+their boards disagree. It has never run beside silicon. Operations run one after another, each
+reading all its input before it writes, so no race can show.
 
 It imports NumPy and Vela's weight decoder and nothing else, since a copy goes with `repro.py`.
 """

@@ -81,6 +81,9 @@ def _on_u55(op: Operation, memory: Memory, mode: str) -> Array:
     is_wide = max(dtype_of(op, "IFM").itemsize, dtype_of(op, "OFM").itemsize) > 2
     scale = 1 if is_wide else op.number("OFM_SCALE", "scale")
     result = rounded_for_output(op, values, scale, op.number("OFM_SCALE", "shift"))
+    if mode == "MUL" and (dtype := dtype_of(op, "OFM")).itemsize == 4:
+        # A product saturates on real boards, where a left shift keeps its low bits.
+        return result.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.where(values < 0, result, values) if mode == "LRELU" else result
 
 

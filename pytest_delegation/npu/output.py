@@ -10,6 +10,7 @@ from .feature_maps import as_element, dtype_of
 from .memory import INTERNAL, Array, Memory
 from .rounding import rounded_for_output
 from .stream import Operation
+from .window import Window
 
 _RECORD_SIZE = 10
 _TABLES_SIZE = 2048
@@ -31,8 +32,18 @@ def with_output_scale(op: Operation, memory: Memory, accumulators: Array) -> Arr
     if op.choice("OFM_PRECISION", "scale_mode") == "GLOBAL":
         scale, shift = op.number("OFM_SCALE", "scale"), op.number("OFM_SCALE", "shift")
         return rounded_for_output(op, accumulators, scale, shift)
+    if not _reads_channel_scales(op):
+        return accumulators
     bias, scales, shifts = _per_channel(op, memory)
     return rounded_for_output(op, accumulators + bias, scales, shifts)
+
+
+def _reads_channel_scales(op: Operation) -> bool:
+    """A U55's max pool and its padded average pool do not, whatever `scale_mode` says."""
+    if op.npu.is_u85 or op.name != "POOL":
+        return True
+    mode = op.choice("POOL", "mode")
+    return mode != "MAX" and not (mode == "AVERAGE" and Window.of(op).is_padded)
 
 
 def _per_channel(op: Operation, memory: Memory) -> tuple[Array, Array, Array]:
@@ -60,8 +71,11 @@ def _little_endian(rows: Array) -> Array:
 
 def activated(op: Operation, memory: Memory, values: Array) -> Array:
     """The output's elements. Without a clamp they keep their low bits, which Vela's casts need."""
-    dtype = dtype_of(op, "OFM")
-    values = values + as_element(op, "OFM", "OFM_ZERO_POINT")
+    dtype, function = dtype_of(op, "OFM"), op.choice("ACTIVATION", "activation_function")
+    has_table = function not in ("RELU", "LUT_NONE")
+    # A U55 adds no zero point to a 32-bit output, unless the sum is the index of a table.
+    has_zero_point = op.npu.is_u85 or dtype.itemsize < 4 or has_table
+    values = values + (as_element(op, "OFM", "OFM_ZERO_POINT") if has_zero_point else 0)
     clip_range = op.choice("ACTIVATION", "activation_clip_range")
     if clip_range != "NONE" and not (clip_range == "OFM_PRECISION" and dtype.itemsize > 2):
         lowest, highest = (as_element(op, "OFM", f"ACTIVATION_{end}") for end in ("MIN", "MAX"))
@@ -69,8 +83,7 @@ def activated(op: Operation, memory: Memory, values: Array) -> Array:
         if highest < lowest and dtype.itemsize > 2:
             highest = op["ACTIVATION_MAX"]
         values.clip(lowest, highest, out=values)
-    function = op.choice("ACTIVATION", "activation_function")
-    if function not in ("RELU", "LUT_NONE"):
+    if has_table:
         values = _looked_up(op, memory, function, values)
     elif op.npu.macs <= 64:
         # These have no RAM set aside for tables, and use it for any operation without one.

@@ -1,7 +1,8 @@
 """The codes of the commands, and the fields of the registers, by Vela's names for them.
 
 They are those of `architecture/ethosu65/ethos_u65_interface.hpp`, which serves the U55 too, and of
-`architecture/ethosu85/ethos_u85_interface.hpp`. Only the fields that decide a result are listed.
+`architecture/ethosu85/ethos_u85_interface.hpp`. All commands are listed, but only the fields that
+decide a result.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,8 @@ class Field(NamedTuple):
     bits: int
     # The names of its values. A field without any holds a number.
     names: dict[int, str] | None = None
+    # Values that the NPU has besides, and the interpreter lacks. Any other value is invalid.
+    unimplemented: dict[int, str] | None = None
 
 
 class Interface(NamedTuple):
@@ -129,10 +132,13 @@ U55 = Interface(
         "ACTIVATION": {
             # Vela uses the built-in TANH and SIGMOID only for TensorFlow Lite's models.
             "activation_function": Field(
-                0, 5, {0: "RELU", **{16 + n: f"TABLE_{n}" for n in range(8)}}
+                0,
+                5,
+                {0: "RELU", **{16 + n: f"TABLE_{n}" for n in range(8)}},
+                _from(3, "TANH SIGMOID"),
             ),
             "activation_clip_range": Field(
-                12, 3, _from(0, "OFM_PRECISION - - FORCE_INT8 - FORCE_INT16")
+                12, 3, _from(0, "OFM_PRECISION - - FORCE_INT8 - FORCE_INT16"), {2: "FORCE_UINT8"}
             ),
         },
         "OFM_SCALE": _U55_SCALE,
@@ -143,7 +149,7 @@ U55 = Interface(
     },
 )
 
-_STORAGE = {"activation_storage": Field(14, 2, _from(0, "TILE2X2 - CHAINED NONE"))}
+_STORAGE = {"activation_storage": Field(14, 2, _from(0, "TILE2X2 - CHAINED NONE"), {1: "TILE3X1"})}
 _U85_SCALE = {"shift": Field(0, 6), "dbl_rnd": Field(6, 5), "scale": Field(16, 31)}
 _U85_ROUNDINGS = "DOUBLE_SYMMETRIC NATURAL DOUBLE_ASYMMETRIC SYMMETRIC TRUNCATE_TO_ZERO"
 _U85_ROUNDING = _from(0, f"{_U85_ROUNDINGS} TRUNCATE_TO_LOWER")
@@ -207,7 +213,7 @@ U85 = Interface(
             "microblock": Field(8, 3, _from(0, "U1X1 U1X2 U1X4 U2X2 U2X4 U4X4")),
         },
         "ACTIVATION": {
-            "activation_function": Field(0, 5, _from(0, _TABLES)),
+            "activation_function": Field(0, 5, _from(0, _TABLES), _from(10, "TANH SIGMOID")),
             "table": Field(5, 3),
             "activation_clip_range": Field(12, 1, _from(0, "B16 NONE")),
         },

@@ -21,6 +21,10 @@ class Npu:
     macs: int
 
     @property
+    def name(self) -> str:
+        return f"ethos-{self.product}-{self.macs}"
+
+    @property
     def is_u85(self) -> bool:
         return self.product == "u85"
 
@@ -64,16 +68,18 @@ class Operation:
         return signed(self.address(register), 40)
 
     def number(self, register: str, field: str) -> int:
-        first_bit, bits, _ = self.npu.interface.fields[register][field]
+        first_bit, bits, *_ = self.npu.interface.fields[register][field]
         return self[register] >> first_bit & (1 << bits) - 1
 
     def choice(self, register: str, field: str) -> str:
         """The name of a field's value."""
         value = self.number(register, field)
-        names = self.npu.interface.fields[register][field].names or {}
-        if value not in names:
-            raise CannotRun(f"the value {value} for {field} in {register}")
-        return names[value]
+        *_, names, unimplemented = self.npu.interface.fields[register][field]
+        if names and value in names:
+            return names[value]
+        if unimplemented and value in unimplemented:
+            raise CannotRun(f"the value {unimplemented[value]} for {field} in {register}")
+        raise ProgramFault(f"has the value {value} for {field} in {register}, which is invalid")
 
 
 @dataclass(frozen=True)
@@ -89,15 +95,20 @@ def signed(value: int, bits: int) -> int:
 
 
 def read_stream(data: bytes) -> Stream:
+    npu, commands, fast_scratch_size = unwrapped(data)
+    return Stream(npu, _operations(npu, commands), fast_scratch_size)
+
+
+def unwrapped(data: bytes) -> tuple[Npu, bytes, int | None]:
+    """What the driver reads: the NPU that the stream is for, its commands, and its fast scratch."""
     containers = {b"COP1": _unwrapped_cop1, b"COP2": _unwrapped_cop2}
     if data[:4] not in containers:
-        raise CannotRun(f"a stream of the format {data[:4]!r}")
+        raise ProgramFault(f"has commands of the format {data[:4]!r}, which the driver refuses")
     try:
         config, commands, fast_scratch_size = containers[data[:4]](data)
     except struct.error:
         raise ProgramFault("has commands that end inside their header") from None
-    npu = _npu_of(config)
-    return Stream(npu, _operations(npu, commands), fast_scratch_size)
+    return _npu_of(config), commands, fast_scratch_size
 
 
 def _unwrapped_cop1(data: bytes) -> tuple[int, bytes, int | None]:
@@ -111,7 +122,7 @@ def _unwrapped_cop1(data: bytes) -> tuple[int, bytes, int | None]:
             config, _version = struct.unpack_from("<II", data, position)
             position += 8
         elif tag != _PADDING:
-            raise CannotRun(f"an entry with the tag {tag} in its header")
+            raise ProgramFault(f"has the tag {tag} in its header, which the driver refuses")
 
 
 def _unwrapped_cop2(data: bytes) -> tuple[int, bytes, int | None]:
@@ -125,7 +136,7 @@ def _npu_of(config: int) -> Npu:
     """See `ConfigRegister` in `ethos_u55.cpp` and `ethos_u85.cpp`."""
     product, macs = config >> 28, 1 << (config & 0xF)
     if product >= len(_PRODUCTS) or macs not in _MACS[_PRODUCTS[product]]:
-        raise CannotRun(f"an NPU with the config {config:#010x}")
+        raise ProgramFault(f"has the config word {config:#010x}, which names no Ethos-U")
     return Npu(_PRODUCTS[product], macs)
 
 
@@ -144,5 +155,7 @@ def _operations(npu: Npu, commands: bytes) -> list[Operation]:
         elif name := interface.operations.get(code):
             operations.append(Operation(npu, 4 * position, name, {**registers, name: value}))
         else:
-            raise CannotRun(f"the command {code:#06x}, at {4 * position:#x}")
+            raise ProgramFault(
+                f"has the command {code:#06x} at {4 * position:#x}, which an {npu.name} lacks"
+            )
     return operations

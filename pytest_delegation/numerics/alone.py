@@ -12,6 +12,7 @@ from ..findings import ProgramRun, ProgramTensor
 from ..graphs import pte
 from ..graphs.bpte import Vector
 from ..runtime.calls import Finished, KernelFailed, NotRunnable, RunFailed, RunsMethods
+from ..runtime.cpu import SkippingCpu
 from ..wording import counted
 from .file_boundary import conversions_of
 from .quantization import Quantization
@@ -26,8 +27,8 @@ _LEAST_STEPS = 2
 _FEW_VALUES = 8
 
 
-def run_alone(program: Finished, host: RunsMethods) -> ProgramRun:
-    """Raises `NotRunnable` if the host cannot tell whether the program works."""
+def run_alone(program: Finished, host: RunsMethods, cpu: SkippingCpu) -> ProgramRun:
+    """`cpu` is the host's. Raises `NotRunnable` if it cannot tell whether the program works."""
     run = ProgramRun(runner=host.runner, matches=True)
     plans = pte.computing_plans(program.file.program)
     for plan in plans:
@@ -54,6 +55,9 @@ def run_alone(program: Finished, host: RunsMethods) -> ProgramRun:
                 return replace(run, matches=False, problem=f"{method}{failure}", at_fault="run")
         if len(errors) == len(samples):
             raise errors[0]
+    if cpu.skipped:
+        # Its outputs come from made-up values, so no test vector can be held against them.
+        return replace(run, skipped_kernels=tuple(cpu.skipped))
     for number, vector in enumerate(program.vectors):
         run = _with_vector(run, program, host, vector, number)
         if not run.matches:
@@ -73,7 +77,7 @@ def seeded_inputs(program: Any, plan: Any) -> list[list[Any]]:
     for value, conversion in zip(values, conversions_of(program, plan, "input"), strict=True):
         if (spec := pte.tensor_of(value)) is None:
             # Export has fixed its value.
-            made_up = [next(iter(vars(value).values()), None)] * len(calls)
+            made_up = [pte.plain_value(value)] * len(calls)
         else:
             spread = _spread(spec, conversion, generator)
             made_up = [spread, torch.ones_like(spread), torch.zeros_like(spread)]

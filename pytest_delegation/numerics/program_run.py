@@ -3,21 +3,44 @@
 The backend holds each delegate in it against its own graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..findings import Findings, ProgramRun, TransientError
 from ..graphs.run import Program
 from .quantization import Quantization
 
 WHOLE_RANGE = "an input that spans the whole integer range"
-# Float ops round by how their tensors lie in memory, and a quantize op after them turns that into
-# whole steps. A wrong address or constant does far more than this share of an output's range.
-_SHARE_WITH_CPU_OPS = 0.1
 # ExecuTorch 1.1 writes a scale with twelve decimals. This is less than a step of any 16-bit value.
 _DIGITS = 1e-5
+
+_NOT_RUN = (
+    "The program was not run, so nothing says that it computes the right thing: {}.\n"
+    'To judge only where its ops run and what memory they need, set numerics="off".'
+)
+_KERNELS_SKIPPED = (
+    "The host has no code for {}. So the delegates after that were run on made-up values, and "
+    "the program's own outputs were not compared."
+)
+
+
+def not_run(findings: Findings, reason: str) -> Findings:
+    """The findings of a program that the host cannot run, which get no verdict."""
+    error = TransientError(stage="numerics", message=_NOT_RUN.format(reason), inconclusive=True)
+    return replace(findings, error=findings.error or error)
+
+
+def with_program_run(findings: Findings, run: ProgramRun) -> Findings:
+    findings = replace(findings, program_run=run)
+    if run.matches is None:
+        return not_run(findings, str(run.problem))
+    if run.skipped_kernels:
+        return findings.with_warnings(_KERNELS_SKIPPED.format(", ".join(run.skipped_kernels)))
+    return findings
 
 
 def spanning_the_range(program: Program, leaves: Sequence[Any]) -> list[Any]:
@@ -38,15 +61,19 @@ def spanning_the_range(program: Program, leaves: Sequence[Any]) -> list[Any]:
 
 
 def first_difference(
-    expected: Sequence[Any], actual: Sequence[Any], *, has_cpu_ops: bool
+    expected: Sequence[Any], actual: Sequence[Any], rounding: Callable[[], Sequence[float]]
 ) -> str | None:
-    """Words on the first output that differs. A program returns the inputs it writes to first."""
-    for index, (wanted, found) in enumerate(zip(expected, actual[-len(expected) :], strict=True)):
+    """Words on the first output that differs. A program returns the inputs it writes to first.
+
+    `rounding` gives how far each of `actual` may be off. It is called only if one differs at all.
+    """
+    first = len(actual) - len(expected)
+    for index, (wanted, found) in enumerate(zip(expected, actual[first:], strict=True)):
         if not isinstance(wanted, Tensor) or not wanted.numel():
             continue
         share = _DIGITS if wanted.is_floating_point() else 0
         wanted, found = wanted.double().nan_to_num(), found.double().nan_to_num()
-        limit = _SHARE_WITH_CPU_OPS * wanted.abs().max() if has_cpu_ops else share * wanted.abs()
-        if count := int(((wanted - found).abs() > limit).sum()):
+        excess = (wanted - found).abs() - share * wanted.abs()
+        if excess.max() > 0 and (count := int((excess > rounding()[first + index]).sum())):
             return f"output {index} differs in {count:,} of {wanted.numel():,} values"
     return None

@@ -19,20 +19,18 @@ from ..graphs.bpte import Vector, read_bpte
 from ..graphs.exported import programs_of
 from ..isolation.child import Child
 from ..numerics.alone import run_alone
+from ..numerics.program_run import with_program_run
 from ..options import Options
 from ..placement.dataflow import find_fallbacks
 from ..placement.graph import read_graph
 from ..runtime.calls import BUNDLED_PTE, PTE, Finished, NotRunnable
+from ..runtime.cpu import SkippingCpu
 from ..stage_errors import errors_blamed_on
-from .program import Pte, manager_in, ptds_of, pte_of, read_pte, to_executorch
+from .program import Pte, manager_in, ptds_of, read_pte, to_executorch
 
 _OWN_CONFIG = (
     "The program was serialized with the default config, since only that shows what the device "
     "runs. If it needs another, pass what your own to_executorch() returns."
-)
-_NOT_RUN = (
-    "The program was not run: {}. So a pass says only where its ops run, and what memory they "
-    'need. Set numerics="off" to accept that.'
 )
 
 
@@ -48,7 +46,7 @@ def open_program(given: Any) -> Finished:
         )
     if not isinstance(manager, ExecutorchProgramManager):
         manager = _serialized(copy.deepcopy(manager))
-    ptds, graphs = ptds_of(manager), pte_of(manager).graphs
+    ptds, graphs = ptds_of(manager), programs_of(manager)
     file = pte.open_file(manager.buffer, ptds)
     return Finished(type(given).__name__, manager.buffer, lambda: file, ptds, graphs)
 
@@ -114,17 +112,17 @@ def findings_of(
 ) -> Findings:
     """All that the program shows without its model."""
     with damage_refused(program.name):
-        file = Pte(program.file.program, len(program.pte), program.graphs)
+        file = Pte(program.file.program, len(program.pte), program.graphs, program.file.named_data)
         findings = read_pte(file, target, child, root, quantized_io=quantized_io)
         # It fails for these already, and its numbers would mean nothing.
         if not runs or findings.device_faults or not findings.uses_the_device:
             return findings
         try:
-            host = HostProgram(program, child)
-            return replace(findings, program_run=run_alone(program, host))
+            cpu = SkippingCpu()
+            run = run_alone(program, HostProgram(program, child, cpu), cpu)
         except NotRunnable as error:
             run = ProgramRun(runner="none", problem=f"it has {error}")
-            return replace(findings, program_run=run).with_warnings(_NOT_RUN.format(run.problem))
+        return with_program_run(findings, run)
 
 
 def read_alone(

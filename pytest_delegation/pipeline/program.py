@@ -4,7 +4,7 @@ A check, a program manager and a file are all judged here, from the `.pte`, so t
 """
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ class Pte(NamedTuple):
     size: int
     # By method, the graph that was serialized. A file has none.
     graphs: Mapping[str, Any]
+    # By key, the data that it keeps in `.ptd` files.
+    named_data: Mapping[str, bytes]
 
 
 def to_executorch(edge: Any, *, shares_buffers: bool = False) -> Any:
@@ -53,8 +55,9 @@ def ptds_of(manager: Any) -> tuple[bytes, ...]:
         return tuple(file.read_bytes() for file in sorted(Path(folder).iterdir()))
 
 
-def pte_of(manager: Any) -> Pte:
-    return Pte(manager.executorch_program, len(manager.buffer), programs_of(manager))
+def pte_of(manager: Any, ptds: Sequence[bytes]) -> Pte:
+    graphs = programs_of(manager)
+    return Pte(manager.executorch_program, len(manager.buffer), graphs, pte.named_data_in(ptds))
 
 
 def read_pte(
@@ -69,7 +72,9 @@ def read_pte(
     program = file.program
     plans, missing = pte.computing_plans(program), missing_kernels(program)
     methods = {
-        plan.name: read_method(program, plan, target, Origins(file.graphs.get(plan.name), root))
+        plan.name: read_method(
+            program, plan, target, Origins(file.graphs.get(plan.name), root), file.named_data
+        )
         for plan in plans
     }
     findings = find_fallbacks(

@@ -5,6 +5,7 @@ Where the host runs a graph in the place of each delegate, the `.pte` itself is 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from ..accuracy.closed_loop import FileCall
@@ -14,7 +15,13 @@ from ..errors import StageFailure
 from ..findings import Findings
 from ..numerics.boundary import boundaries_of
 from ..numerics.expected import fixed_shapes_assumed
-from ..numerics.program_run import WHOLE_RANGE, first_difference, spanning_the_range
+from ..numerics.program_run import (
+    WHOLE_RANGE,
+    first_difference,
+    not_run,
+    spanning_the_range,
+    with_program_run,
+)
 from ..programs import Quantized, Script
 from ..runtime.calls import Call, NotRunnable, Serialized
 from ..session import Session
@@ -23,14 +30,6 @@ from ..wording import of_method
 from .files import StageFiles
 from .lower import compiler_fault
 
-_NOT_COMPARED = (
-    "No numbers were compared: {}. So a pass says nothing about what the lowered program "
-    'computes. Set numerics="off" to accept that.'
-)
-_FILE_NOT_RUN = (
-    "The .pte itself was not run: {}. So a pass speaks for the lowered graph, and not for the "
-    "commands that were compiled from it. Please report this to pytest-delegation."
-)
 _SIMULATOR_DISAGREES = (
     "The simulator and the host's run of the NPU's commands disagree: {}. The verdict goes by the "
     "simulator. Please report this to pytest-delegation, with the case's artifacts."
@@ -66,7 +65,7 @@ def run(
         fixed_shapes_assumed(*runnable.values()),
     ):
         if reason := lowered.why_not_run():
-            return Outputs(findings.with_warnings(_NOT_COMPARED.format(reason)))
+            return Outputs(not_run(findings, reason))
         samples = [
             FileSample(turn.name, turn.method, boundaries[turn.method].quantized(turn.leaves))
             for turn in script.turns
@@ -86,8 +85,7 @@ def run(
                 made_up.append(FileSample(title, name, inputs, is_made_up=True))
             ran = lowered.run_file(program, [*samples, *made_up])
             files.keep(ran.files)
-            others = {each.name: call for each, call in zip(samples, calls, strict=True)}
-            findings = _with_run_of_file(findings, ran, others, case, session)
+            findings = _with_run_of_file(program, ran, samples, calls, case, session)
         pairs = zip(samples, calls, strict=True)
         return Outputs(findings, [boundaries[s.method].dequantized(call) for s, call in pairs])
 
@@ -102,7 +100,7 @@ def for_closed_loop(
     is_broken = findings.device_faults or findings.wrong_run or findings.lost_initial_values
     if not findings.state or outputs.calls is None or is_broken:
         return None
-    if findings.program_run and findings.program_run.matches is None:
+    if (ran := findings.program_run) and (ran.matches is None or ran.skipped_kernels):
         return None
     boundaries = boundaries_of({name: each.runnable for name, each in quantized.items()}, findings)
     with errors_blamed_on("numerics", session.root, findings):
@@ -119,19 +117,21 @@ def for_closed_loop(
 
 
 def _with_run_of_file(
-    findings: Findings, ran: FileRun, others: Mapping[str, Call], case: Case, session: Session
+    program: Serialized,
+    ran: FileRun,
+    samples: Sequence[FileSample],
+    calls: Sequence[Call],
+    case: Case,
+    session: Session,
 ) -> Findings:
-    """`others` are the calls of the lowered graph or of the simulator, by their samples' names."""
-    run = ran.run
-    if run.matches is None:
-        return replace(findings, program_run=run).with_warnings(_FILE_NOT_RUN.format(run.problem))
-    difference = None
-    for name, call in others.items():
-        words: str | None = "only the simulator got to the end"
-        if name in ran.outputs:
-            has_cpu_ops = bool(findings.cpu_ops)
-            words = first_difference(call.outputs, ran.outputs[name], has_cpu_ops=has_cpu_ops)
-        difference = difference or (words and f"{words}, on {name}")
+    """`calls` are those of the lowered graph or of the simulator, one for each sample."""
+    findings, run = program.findings, ran.run
+    if run.matches is None and case.options.numerics == "fvp":
+        # The simulator has run the file.
+        return replace(findings, program_run=run)
+    if run.matches is None or (run.matches and run.skipped_kernels):
+        return with_program_run(findings, run)
+    difference = _first_difference(program, ran, samples, calls, session)
     if case.options.numerics == "fvp":
         run = replace(run, simulator_agrees=not difference)
         if difference:
@@ -142,6 +142,35 @@ def _with_run_of_file(
     if findings.wrong_run:
         return replace(findings, compiler_fault=compiler_fault(ran.miscompiled, session.root))
     return findings
+
+
+def _first_difference(
+    program: Serialized,
+    ran: FileRun,
+    samples: Sequence[FileSample],
+    calls: Sequence[Call],
+    session: Session,
+) -> str | None:
+    from ..backends.on_host import rounding_limits
+
+    @cache
+    def limits() -> list[list[float]]:
+        # Without CPU ops nothing rounds otherwise, and wrong commands may not run to their end.
+        if not (program.findings.cpu_ops and ran.run.matches):
+            return [[0.0] * len(ran.outputs.get(each.name, ())) for each in samples]
+        made = [(each.method, each.inputs) for each in samples]
+        return rounding_limits(program.opened(), session.child, made)
+
+    def limits_of(number: int) -> list[float]:
+        return limits()[number]
+
+    for number, (sample, call) in enumerate(zip(samples, calls, strict=True)):
+        if sample.name not in ran.outputs:
+            return f"only the simulator got to the end, on {sample.name}"
+        outputs = ran.outputs[sample.name]
+        if words := first_difference(call.outputs, outputs, partial(limits_of, number)):
+            return f"{words}, on {sample.name}"
+    return None
 
 
 def _simulated(

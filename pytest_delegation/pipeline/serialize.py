@@ -35,16 +35,16 @@ def serialize(
     shared = shared_buffers({name: each.as_exported for name, each in quantized.items()}, names)
     with errors_blamed_on("serialize", session.root, so_far):
         manager = lowered.manager or to_executorch(lowered.edge, shares_buffers=bool(shared))
+        ptds = ptds_of(manager)
         # Serializing adds ops and drops others, so they are all read anew.
         findings = read_pte(
-            pte_of(manager),
+            pte_of(manager, ptds),
             case.target,
             session.child,
             session.root,
             quantized_io=model.recipe.quantized_io,
             estimates=so_far.estimates,
         )
-        ptds = ptds_of(manager)
         lacking = buffers_without_values(programs_of(manager).values())
     buffers = {own_name(key, names if model.methods else ()): v for key, v in lacking.items()}
     at_zero = [_zero_buffer_warning(name) for name, value in buffers.items() if not value.any()]

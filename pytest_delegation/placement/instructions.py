@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,14 +52,24 @@ class Method(NamedTuple):
     kernel_calls: list[KernelCall]
 
 
-def read_method(program: Any, plan: Any, target: Placement, origins: Origins) -> Method:
-    reader = _Reader(program, plan, target, origins)
+def read_method(
+    program: Any, plan: Any, target: Placement, origins: Origins, named_data: Mapping[str, bytes]
+) -> Method:
+    reader = _Reader(program, plan, target, origins, named_data)
     reader.read()
     return Method(reader.flow, reader.kernel_calls)
 
 
 class _Reader:
-    def __init__(self, program: Any, plan: Any, target: Placement, origins: Origins) -> None:
+    def __init__(
+        self,
+        program: Any,
+        plan: Any,
+        target: Placement,
+        origins: Origins,
+        named_data: Mapping[str, bytes],
+    ) -> None:
+        self._named_data = named_data
         self.flow: list[FlowNode] = []
         self.kernel_calls: list[KernelCall] = []
         self._program, self._plan, self._target, self._origins = program, plan, target, origins
@@ -183,7 +193,7 @@ class _Reader:
             )
         self._delegates += 1
         faults = checks_of(self._target).faults_of_call(
-            delegate, operands[:split], operands[split:]
+            delegate, operands[:split], operands[split:], self._named_data
         )
         detail = origin.contents if origin else ""
         self._add(FlowNode("delegate", inputs, detail=detail, faults=faults), call.args[split:])

@@ -84,9 +84,13 @@ class ChecksSteps:
         return Role()
 
     def faults_of_call(
-        self, delegate: Delegate, inputs: Sequence[Operand], outputs: Sequence[Operand]
+        self,
+        delegate: Delegate,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        named_data: Mapping[str, bytes],
     ) -> list[DeviceFault]:
-        """Where one of its own delegates does not fit the tensors that it is called with."""
+        """Where one of its own delegates does not fit the device, or its call's tensors."""
         return []
 
 

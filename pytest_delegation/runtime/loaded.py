@@ -1,13 +1,12 @@
 """Run a serialized program from its bytes, as the device's runtime does.
 
 Its tensors lie where its memory plan puts them, so two that overlap spoil each other here too. The
-ops on the CPU are computed by PyTorch. The caller supplies the delegates.
+caller supplies the delegates, and the `Cpu` that computes the kernels.
 """
 
-import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,32 +14,16 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import DamagedProgram
 from ..findings import ProgramTensor
 from ..graphs import pte
-from ..inputs.layouts import from_memory
-from ..isolation.blame import call_out
-from .calls import KernelFailed, NotRunnable
-
-# The modules that tell PyTorch of the ops of these namespaces.
-_DEFINED_IN = {
-    "cortex_m": ["executorch.backends.cortex_m.ops.operators"],
-    "dim_order_ops": ["executorch.exir.passes.dim_order_ops_registry"],
-    "executorch_prim": ["executorch.exir.passes.executorch_prim_ops_registry"],
-    # The last has the forms with `out` that a file names. In older releases it needs the second.
-    "quantized_decomposed": [
-        "torch.ao.quantization.fx._decomposed",
-        "executorch.extension.pybindings.portable_lib",
-        "executorch.kernels.quantized",
-    ],
-}
-
+from ..inputs.layouts import from_memory, to_memory
+from .calls import KernelFailed
+from .cpu import Cpu, import_ops_of
 
 # No device has more memory, and no loop on one is longer. A damaged number must not stall the host.
 _MOST_BYTES = 2**34
-_MOST_ELEMENTS = 250_000_000
 _MOST_REPEATS = 1_000_000
 
 
@@ -65,11 +48,11 @@ DelegateCall = Callable[[list[Tensor]], None]
 
 
 def load_methods(
-    file: pte.File, load_delegate: Callable[[DelegateSite], DelegateCall]
+    file: pte.File, load_delegate: Callable[[DelegateSite], DelegateCall], cpu: Cpu
 ) -> dict[str, "LoadedMethod"]:
     shared = {n: _zeros(size) for n, size in pte.shared_arenas(file.program).items()}
     names = (plan.name for plan in file.program.execution_plan)
-    return {name: LoadedMethod(file, name, load_delegate, shared) for name in names}
+    return {name: LoadedMethod(file, name, load_delegate, cpu, shared) for name in names}
 
 
 class LoadedMethod:
@@ -80,16 +63,15 @@ class LoadedMethod:
         file: pte.File,
         name: str,
         load_delegate: Callable[[DelegateSite], DelegateCall],
+        cpu: Cpu,
         shared: Mapping[int, Tensor],
     ) -> None:
         """`shared` has the planned buffers that are the same for all methods, by their ids."""
-        self._file = file
+        self._file, self._cpu = file, cpu
         self._plan = plan = pte.plan_named(file.program, name)
         self._calls = pte.instructions(plan)
         # These imports print, so they are made while loading, which is muted.
-        for namespace in {each.name.partition("::")[0] for each in plan.operators}:
-            for module in _DEFINED_IN.get(namespace, ()):
-                importlib.import_module(module)
+        import_ops_of(each.name for each in plan.operators)
         # A buffer without stored values starts at zero. The serialize stage has warned of that.
         self._planned = [
             shared[n] if n in shared else _zeros(size)
@@ -97,8 +79,8 @@ class LoadedMethod:
         ]
         self._values = [self._initial(each.val) for each in plan.values]
         self._delegates: dict[int, DelegateCall] = {}
-        # The kernel calls whose results are known to fit their places, by their ids.
-        self._with_room: set[int] = set()
+        # All rows of each tensor that a loop fills one by one, by the index of its value.
+        self._rows: dict[int, Tensor] = {}
         names = pte.names_at_the_boundary(plan)
         for position, call in enumerate(self._calls):
             if isinstance(call, schema.DelegateCall):
@@ -137,12 +119,7 @@ class LoadedMethod:
     def _initial(self, value: Any) -> Any:
         if isinstance(value, schema.Tensor):
             return self._tensor(value)
-        if isinstance(value, schema.Double):
-            # The file has the infinities as text.
-            return float(value.double_val)
-        if isinstance(value, pte.LISTS_OF_VALUES):
-            return value
-        return next(iter(vars(value).values()), None)
+        return value if isinstance(value, pte.LISTS_OF_VALUES) else pte.plain_value(value)
 
     def _tensor(self, tensor: Any) -> Tensor:
         size, place = pte.size_of(tensor), tensor.allocation_info
@@ -188,25 +165,42 @@ class LoadedMethod:
 
     def _call_kernel(self, call: Any) -> None:
         name = pte.kernel_name(self._plan.operators[call.op_index])
-        function, takes = _kernel(name)
-        # The last value is the result, which for most kernels is also the last argument.
-        arguments = {key: self._value(index) for key, index in zip(takes, call.args, strict=False)}
-        wanted = [each.name for each in function._schema.arguments]
-        if not arguments.keys() >= set(wanted):
-            raise KernelFailed(f"a call of {name} with other arguments than PyTorch knows")
-        arguments = {key: arguments[key] for key in wanted}
-        if id(call) not in self._with_room:
-            _require_plausible_result(function, arguments)
-            self._with_room.add(id(call))
-        try:
-            results = call_out(function, **arguments)
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise KernelFailed(f"a call of {name} that PyTorch refuses ({reason})") from error
-        for index, result in zip(
-            pte.expanded(self._plan, call.args[-1:]), tree_leaves(results), strict=False
-        ):
-            self._store(index, result)
+        # PyTorch has no ops for these two, which work on the runtime's own tensors.
+        if name.startswith("executorch_prim::et_view"):
+            self._view(*_three(call.args))
+        elif name.startswith("executorch_prim::et_copy_index"):
+            self._copy_row(*_three(call.args))
+        else:
+            results = self._cpu.call(name, [*map(self._value, call.args)], id(call))
+            places = pte.expanded(self._plan, call.args[-1:])
+            for index, result in zip(places, results, strict=False):
+                self._store(index, result)
+
+    def _view(self, source: int, sizes: int, view: int) -> None:
+        """The view gets the memory of its source, as that lies."""
+        elements, shape = self._in_memory_order(source).view(-1), self._value(sizes)
+        if -1 in shape:
+            shape[shape.index(-1)] = len(elements) // max(1, -math.prod(shape))
+        dim_order = self._plan.values[view].val.dim_order
+        if math.prod(shape) != len(elements) or len(shape) != len(dim_order):
+            raise DamagedProgram("a view has other elements or dims than its tensor")
+        self._values[view] = from_memory(elements, shape, dim_order)
+
+    def _copy_row(self, stack: int, row: int, number: int) -> None:
+        """A `map` or `scan` stacks its results so. The stack ends with the row written last."""
+        rows, position = self._rows.setdefault(stack, self._values[stack]), self._values[number]
+        if not 0 <= position < len(rows) or rows.shape[1:] != self._values[row].shape:
+            raise DamagedProgram("a loop's result does not fit its tensor")
+        elements = to_memory(self._values[row], self._plan.values[row].val.dim_order)
+        memory = rows.permute(list(self._plan.values[stack].val.dim_order)).view(len(rows), -1)
+        memory[position] = elements
+        self._values[stack] = rows[: position + 1]
+
+
+def _three(arguments: Sequence[int]) -> tuple[int, int, int]:
+    if len(arguments) != 3:
+        raise DamagedProgram("a kernel of the runtime lacks an argument")
+    return arguments[0], arguments[1], arguments[2]
 
 
 def _zeros(size: int) -> Tensor:
@@ -214,35 +208,3 @@ def _zeros(size: int) -> Tensor:
     if not 0 <= size <= _MOST_BYTES:
         raise DamagedProgram(f"it asks for {size:,} bytes of memory")
     return torch.from_numpy(np.zeros(size, np.uint8))
-
-
-def _require_plausible_result(function: Any, arguments: Mapping[str, Any]) -> None:
-    """One damaged number, such as a padding, can have a kernel fill all of the host's memory."""
-    try:
-        results = function(**tree_map_only(Tensor, lambda each: each.to("meta"), arguments))
-    except Exception:
-        # Not every op can tell its result's size without computing it.
-        return
-    for result in tree_leaves(results):
-        if isinstance(result, Tensor) and result.numel() > _MOST_ELEMENTS:
-            raise DamagedProgram(f"an op in it would make {result.numel():,} elements")
-
-
-@cache
-def _kernel(name: str) -> tuple[Any, list[str]]:
-    """The op that computes a kernel, and the names of the kernel's arguments.
-
-    That op is the one without `out` arguments, if there is one. Most others have no Python code.
-    """
-    namespace, _, rest = name.partition("::")
-    short_name, _, overload = rest.partition(".")
-    packet: Any = getattr(getattr(torch.ops, namespace), short_name, None)
-    if (kernel := getattr(packet, overload or "default", None)) is None:
-        raise NotRunnable(f"the kernel {name}, which PyTorch does not know")
-
-    def signature(op: Any) -> list[tuple[str, str, bool]]:
-        return [(each.name, str(each.type), each.is_out) for each in op._schema.arguments]
-
-    plain = [argument for argument in signature(kernel) if not argument[-1]]
-    alike = (op for each in packet.overloads() if signature(op := getattr(packet, each)) == plain)
-    return next(alike, kernel), [argument[0] for argument in signature(kernel)]

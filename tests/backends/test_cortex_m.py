@@ -11,7 +11,7 @@ from torch import nn
 
 import injected_fault
 from installed import EXECUTORCH
-from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated
+from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated, load
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.backends.cortex_m.roles import MOVES, role_of
 from pytest_delegation.isolation.global_state import global_state_restored
@@ -391,3 +391,95 @@ def test_a_users_own_lowering(on_m55):
 
     result = on_m55(KeywordSpotter(3), image(), lower=lower)
     assert (result.status, result.numerics.layers_compared) == ("delegated", 4)
+
+
+class Brighter(nn.Module):
+    def forward(self, a, b):
+        return torch.maximum(a, b), torch.minimum(a, b)
+
+
+class Delayed(nn.Linear):
+    def forward(self, x):
+        return F.pad(super().forward(x), (2, -2))
+
+
+def faults(result):
+    return [(fault.kind, fault.problem.splitlines()[0]) for fault in result.device_faults]
+
+
+@supported
+def test_maximum_and_minimum_keep_only_four_dims(on_m55):
+    a, b = torch.randn(2, 2, 2, 3, 4, 5)
+    result = on_m55(Brighter(), (a, b), layout="given")
+    assert (result.status, len(result.device_faults)) == ("mismatch", 2)
+    assert all("only the last four dims" in problem for _, problem in faults(result))
+    assert on_m55(Brighter(), (a[:1], b[:1]), layout="given").passed
+
+
+@supported
+def test_negative_padding(on_m55):
+    result = on_m55(Delayed(12, 12), torch.randn(1, 4, 12), layout="given")
+    ((kind, problem),) = faults(result)
+    assert (result.status, kind, "negative amount" in problem) == ("mismatch", "kernel", True)
+
+
+class OneRow(nn.Conv2d):
+    def __init__(self, padding=1):
+        super().__init__(4, 8, (1, 3), stride=(1, 2), padding=(0, padding))
+
+
+class OneRowAsAdvised(OneRow):
+    def forward(self, x):
+        return super().forward(F.pad(x, (1, 0)))
+
+
+@supported
+def test_a_strided_one_row_convolution_fails_only_with_mve(check, on_m55, tmp_path):
+    x = torch.randn(1, 4, 1, 32)
+    result = on_m55(OneRow(), x, artifacts=tmp_path)
+    ((_, problem),) = faults(result)
+    assert (result.status, "refuses a width of 32" in problem) == ("mismatch", True)
+    with pytest.raises(DelegationSetupError, match="refuses a width of 32"):
+        load(tmp_path / "model.pte")(x)
+    assert on_m55(OneRowAsAdvised(padding=0), x).passed
+    assert check(OneRow().eval(), x, target="cortex-m4", layout="channels_last").passed
+
+
+def nhwc(channels, height, width):
+    return ProgramTensor(shape=(1, channels, height, width), dtype="int8", dim_order=NHWC)
+
+
+def row_major(*shape):
+    return ProgramTensor(shape=shape, dtype="int8", dim_order=tuple(range(len(shape))))
+
+
+# What CMSIS-NN's own C did with each, compiled for a Cortex-M55 and run on QEMU.
+@pytest.mark.parametrize(
+    ("channels", "width", "kernel", "stride", "padding", "outcome"),
+    [
+        (4, 32, 3, 2, 1, "refuses"),
+        (4, 33, 3, 2, 1, None),
+        (4, 32, 3, 1, 1, None),
+        (3, 32, 3, 2, 1, None),
+        (4, 20, 5, 2, 0, "wrong numbers"),
+        (4, 21, 5, 2, 0, None),
+        (4, 20, 5, 1, 2, None),
+        (8, 19, 7, 4, 2, "wrong numbers"),
+        (4, 18, 1, 4, 0, None),
+    ],
+)
+def test_the_rule_for_one_row(channels, width, kernel, stride, padding, outcome):
+    given = nhwc(channels, 1, width)
+    result = nhwc(8, 1, (width + 2 * padding - kernel) // stride + 1)
+    arguments = [given, row_major(8, 1, kernel, channels), None, [1, stride], [0, padding], [1, 1]]
+    step = Step("cortex_m.quantized_conv2d.out", [given, result], arguments=arguments)
+    role = role_of(step, has_mve=True)
+    assert outcome in role.remark if outcome else role.fault is None
+    assert role_of(step, has_mve=False).fault is None
+
+
+@supported
+def test_a_transposed_convolution_that_writes_past_its_result(on_m55):
+    assert on_m55(nn.ConvTranspose2d(3, 4, 4, stride=2, padding=1), image()).passed
+    ((_, problem),) = faults(on_m55(nn.ConvTranspose2d(3, 4, 2, stride=2, padding=1), image()))
+    assert "writes rows past the end of its result" in problem

@@ -99,13 +99,15 @@ def test_a_changed_partitioner_is_never_served_from_the_cache(check):
 
 
 @only_on((1, 6))
-def test_where_the_runtime_lacks_it_the_result_says_so(check, tmp_path):
+def test_where_the_runtime_lacks_it_there_is_no_verdict(check, tmp_path):
     result = check(Conv(), image(), target=CORE_ML, artifacts=tmp_path)
-    assert (result.status, result.numerics) == ("delegated", None)
-    (warning,) = result.warnings
-    assert warning.startswith("No numbers were compared: ")
-    assert "CoreMLBackend" in warning
-    assert assert_fully_delegated(tmp_path / "model.pte", target=CORE_ML).delegates == 1
+    assert (result.status, result.error.inconclusive, result.numerics) == ("error", True, None)
+    assert "cannot run CoreMLBackend" in result.error.message
+    assert check(Conv(), image(), target=CORE_ML, numerics="off").passed
+    with pytest.raises(DelegationSetupError, match=r'(?s)was not run.*numerics="off"'):
+        assert_fully_delegated(tmp_path / "model.pte", target=CORE_ML)
+    result = assert_fully_delegated(tmp_path / "model.pte", target=CORE_ML, numerics="off")
+    assert result.delegates == 1
     with pytest.raises(DelegationError, match="belongs to CoreMLBackend, not to the mine backend"):
         assert_fully_delegated(tmp_path / "model.pte", target=FLOAT)
 

@@ -190,3 +190,14 @@ def test_weights_outside_the_file_pass_no_budget():
 def test_what_a_finished_program_cannot_be_held_to(options, message):
     with pytest.raises(DelegationSetupError, match=message):
         assert_fully_delegated("model.pte", **{"target": U55} | options)
+
+
+class BestThree(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).topk(3).values
+
+
+def test_topk_takes_its_memory_from_the_temp_allocator(check):
+    memory = check(BestThree(32, 1000).eval(), torch.randn(1, 32), numerics="off").memory
+    assert (memory.kernel_temp_bytes, memory.scratch_bytes < 2000) == (16_000, True)
+    assert memory.ram_bytes == memory.planned_bytes + 16_000

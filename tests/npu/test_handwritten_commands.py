@@ -105,17 +105,85 @@ def test_a_small_u55_loses_its_tables_to_an_operation_without_one(npu, ram, surv
 
 
 @pytest.mark.parametrize(
-    ("commands", "unknown"),
+    ("commands", "npu", "fault"),
     [
-        ([(0x0009, 0)], "the command 0x0009, at 0x0"),
-        (elementwise(33, [0], [0], [32]), "the value 33 for mode in ELEMENTWISE"),
-        (elementwise(1, [0], [0], [32], activation=3), "the value 3 for activation_function"),
+        ([(0x0009, 0)], "u55", "has the command 0x0009 at 0x0, which an ethos-u55-128 lacks"),
+        ([(0x0007, 0)], "u65", "has the command 0x0007 at 0x0, which an ethos-u65-256 lacks"),
+        (elementwise(33, [0], [0], [32]), "u55", "the value 33 for mode in ELEMENTWISE, which is"),
+        (elementwise(1, [0], [0], [32], activation=5), "u55", "value 5 for activation_function"),
     ],
 )
-def test_what_is_not_known_is_no_fault(commands, unknown):
-    outcome = outcome_of([*commands, STOP])
+def test_a_command_that_the_npu_lacks_is_a_fault(commands, npu, fault):
+    outcome = outcome_of([*commands, STOP], npu=npu)
+    assert (fault in outcome.fault, outcome.unknown) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("offset", "byte", "fault"),
+    [(3, ord("9"), "format b'COP9'"), (4, 9, "tag 9 in its header"), (8, 1, "names no Ethos-U")],
+)
+def test_a_header_that_the_driver_refuses_is_a_fault(offset, byte, fault):
+    data = bytearray(assembled([STOP]))
+    data[offset] = byte
+    assert fault in run(NpuProgram(bytes(data), b"", 16, (), ()), []).fault
+
+
+def test_what_the_npu_has_and_the_interpreter_lacks_is_no_fault():
+    outcome = outcome_of([*elementwise(1, [0], [0], [32], activation=3), STOP])
     assert outcome.fault is None
-    assert outcome.unknown.startswith(unknown)
+    assert outcome.unknown == "the value TANH for activation_function in ACTIVATION"
+
+
+def wide_results(mode, first, second, *more):
+    """Of an elementwise operation on four int32 values."""
+    *registers, operation = elementwise(mode, [0], [16], [32])
+    wide = [("IFM_PRECISION", 1 | 2 << 2), ("IFM2_PRECISION", 1 | 2 << 2)]
+    commands = [*registers, *wide, ("OFM_PRECISION", 1 | 2 << 1), *more, operation, STOP]
+    given = struct.pack("<8i", *first, *second)
+    return struct.unpack("<4i", outcome_of(commands, given, output_size=16).outputs[0])
+
+
+def test_a_u55_saturates_a_32_bit_product_and_wraps_a_left_shift():
+    global_scale = ("OFM_PRECISION", 1 | 2 << 1 | 1 << 8)
+    products = wide_results(
+        0, [70_000, -70_000, 46_340, 3], [70_000] * 2 + [46_340, -5], global_scale
+    )
+    assert products == (2**31 - 1, -(2**31), 46_340**2, -15)
+    assert wide_results(9, [3, 5, -1, 1], [31, 30, 4, 0]) == (-(2**31), 2**30, -16, 1)
+
+
+def test_a_u55_adds_no_zero_point_to_a_32_bit_output():
+    zero_point = ("OFM_ZERO_POINT", 7)
+    assert wide_results(1, [1, 2, 3, 4], [10] * 4, zero_point) == (11, 12, 13, 14)
+    narrow = outcome_of([zero_point, *elementwise(1, [0], [0], [32]), STOP])
+    assert narrow.outputs == [bytes([9, 11, 13, 15])]
+
+
+@pytest.mark.parametrize("scales", [0, 16], ids=["none", "stale"])
+@pytest.mark.parametrize(
+    ("mode", "padding", "expected"),
+    [(0, 0, [4, 8, 8]), (1, 1, [2, 3, 6]), (1, 0, None)],
+    ids=["max", "padded average", "average"],
+)
+def test_only_a_u55s_unpadded_average_pool_reads_channel_scales(mode, padding, expected, scales):
+    row = [
+        (f"{name}_{register}", value)
+        for name in ("IFM", "OFM")
+        for register, value in (("WIDTH0_M1", 3), ("STRIDE_X", 1))
+    ]
+    commands = [
+        *(*feature_map("IFM", 0), *feature_map("OFM", 32), *row),
+        *[("OFM_WIDTH_M1", 2), ("KERNEL_WIDTH_M1", 1), ("IFM_PAD_LEFT", padding)],
+        *[("ACTIVATION_MIN", 0xFF80), ("ACTIVATION_MAX", 127), ("SCALE_LENGTH", scales)],
+        *[("POOL", mode), STOP],
+    ]
+    # No bias, a scale of 3 and no shift.
+    record = struct.pack("<5xIB6x", 3, 0)
+    outcome = outcome_of(commands, bytes([2, 4, 8, 6]), output_size=3, weights=record)
+    if expected or scales:
+        assert outcome.outputs == [bytes(expected or [18, 36, 42])]
+    else:
+        assert "has fewer scales than channels" in outcome.fault
 
 
 def test_a_u65_skips_between_rows():

@@ -24,8 +24,6 @@ _WITH_SCRATCH = ("conv2d", "avg_pool2d", "batch_matmul")
 
 
 def why_not_on(core: str, step: Step, all_cores: Sequence[str]) -> str | None:
-    require_release(core, (1, 6))
-    _require_known_call(step)
     if (problem := _problem(core, step)) is None:
         return None
     suited = [other for other in all_cores if _problem(other, step) is None]
@@ -44,7 +42,7 @@ def _problem(core: str, step: Step) -> str | None:
     return _of_scratch(core, name, step) if any(part in name for part in _WITH_SCRATCH) else None
 
 
-def _require_known_call(step: Step) -> None:
+def require_known_call(step: Step) -> None:
     """Refuse a call whose arguments are not where the installed ExecuTorch has them."""
     import executorch.backends.cortex_m.ops.operators  # noqa: F401
 
@@ -59,7 +57,12 @@ def _require_known_call(step: Step) -> None:
         raise DamagedProgram(f"the installed ExecuTorch has no {step.op} with these arguments")
 
 
+def has_mve(core: str) -> bool:
+    return bool(_kernel_version(core).name == "MVE")
+
+
 def _kernel_version(core: str) -> Any:
+    require_release(core, (1, 6))
     from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 
     return CortexMTargetConfig.from_target_string(core).backend
@@ -67,7 +70,7 @@ def _kernel_version(core: str) -> Any:
 
 def _of_linear(core: str, step: Step) -> str | None:
     has_sums = step.arguments[_KERNEL_SUM] is not None
-    if _kernel_version(core).name == "MVE":
+    if has_mve(core):
         return None if has_sums else f"the kernel for {core} needs kernel_sum, and gets none"
     if has_sums and step.arguments[_BIAS] is None and _sums_hold_a_bias(step):
         return f"its bias is folded into kernel_sum, which the kernel for {core} ignores"

@@ -1,6 +1,9 @@
 """Run a Cortex-M program on the Python ops that ExecuTorch has for each kernel."""
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -30,12 +33,19 @@ class ReferenceDevice(Device):
         return value
 
 
-def convolutions_in_int64() -> AbstractContextManager[Any]:
+# Programs from `load` may run in several threads, and a patch must be undone in order.
+_patching = threading.RLock()
+
+
+@contextmanager
+def convolutions_in_int64() -> Iterator[None]:
     """The reference ops convolve in int32, for which torch has no dilated convolution."""
-    conv2d = F.conv2d
+    from executorch.backends.cortex_m.ops import operators
 
     def widened(*args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = tree_map_only(Tensor, Tensor.long, (args, kwargs))
-        return call_out(conv2d, *args, **kwargs).int()
+        return call_out(F.conv2d, *args, **kwargs).int()
 
-    return patch.object(F, "conv2d", widened)
+    # Only the reference ops get it, since other threads may be running float models.
+    with _patching, patch.object(operators, "F", SimpleNamespace(**vars(F) | {"conv2d": widened})):
+        yield

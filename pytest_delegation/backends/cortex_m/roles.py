@@ -15,6 +15,7 @@ from ...placement.roles import (
     is_same_memory,
     lies_as,
 )
+from .shapes import why_unsupported
 
 # The ops of the backend's `SharedQspecQuantizer`, less those that compute or write in place.
 MOVES = (
@@ -36,10 +37,10 @@ _CANNOT_MOVE = (
 )
 
 
-def role_of(step: Step) -> Role:
+def role_of(step: Step, has_mve: bool | None = None) -> Role:
     namespace, name = step.op.split(".")[:2]
     if namespace == "cortex_m":
-        return _kernel(step)
+        return _kernel(step, has_mve)
     name = name.removesuffix("_copy").rstrip("_")
     if name in _REORDERINGS and len({tensor.dtype for tensor in step.tensors}) == 1:
         return Role("move")
@@ -52,9 +53,15 @@ def as_unquantized(op: CpuOp) -> CpuOp:
     return op if op.reason == _CANNOT_MOVE else replace(op, reason=_NEEDS_QUANTIZING)
 
 
-def _kernel(step: Step) -> Role:
+def role_on_unknown_core(step: Step) -> Role:
+    """A script may put CMSIS-NN's kernels in the place of the ops that an NPU leaves."""
+    return replace(_kernel(step, None), kind="op") if step.op.startswith("cortex_m.") else Role()
+
+
+def _kernel(step: Step, has_mve: bool | None) -> Role:
     if (problem := why_misread(step)) is None:
-        return Role("kernel")
+        problem = why_unsupported(step, has_mve)
+        return Role("kernel", problem, fault="kernel" if problem else None)
     # The backend leaves most convolutions of such an input in float, so these count as those do.
     return Role("op" if is_image_kernel(step) else "kernel", problem, fault="layout")
 

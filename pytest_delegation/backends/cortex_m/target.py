@@ -110,13 +110,17 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
         return f"this delegate belongs to {backend_id}, and a Cortex-M alone runs no delegate"
 
     def role_of(self, step: Step) -> Role:
-        role = role_of(step)
         # A graph's steps have no arguments. It is the serialized program that is judged.
-        if role.kind == "kernel" and not role.fault and step.arguments:
-            from .cores import why_not_on
+        if not (step.arguments and step.op.startswith("cortex_m.")):
+            return role_of(step)
+        from .cores import has_mve, require_known_call, why_not_on
 
-            if problem := why_not_on(self.name, step, self.names):
-                return Role("kernel", problem, fault="core")
+        is_mve = has_mve(self.name)
+        require_known_call(step)
+        role = role_of(step, is_mve)
+        is_optimized = role.kind == "kernel" and not role.fault
+        if is_optimized and (problem := why_not_on(self.name, step, self.names)):
+            return Role("kernel", problem, fault="core")
         return role
 
     def in_plain_words(

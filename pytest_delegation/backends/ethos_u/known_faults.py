@@ -108,6 +108,12 @@ def _activates_a_batch(at: Suspect) -> bool:
     return has_batch and version("ethos-u-vela").startswith("5.1.")
 
 
+def _multiplies_wide_inputs(at: Suspect) -> bool:
+    """A quantized product is 32 bits wide too, but its operands were rescaled from 8 or 16."""
+    is_wide = at.op.name == "MUL" and at.graph.type_of(at.op.inputs[0]) == "INT32"
+    return not at.is_u85 and is_wide and not at.follows(["RESCALE"])
+
+
 # The first that fits is named, so those with a symptom of their own come first.
 _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
     "a convolution with a stride over 3 loses its sums": _loses_its_sums,
@@ -122,6 +128,7 @@ _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
     "a rescale loses its place in a slice, cat or pad": _rescales_a_part,
     "an abs loses its place in the cat or pad after it": _is_chained_into_a_cat,
     "two 16-bit tables in a row overwrite each other": _is_between_wide_tables,
+    "an int32 product that overflows saturates, where PyTorch wraps": _multiplies_wide_inputs,
 }
 
 

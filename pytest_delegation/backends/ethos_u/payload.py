@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +11,13 @@ import torch
 
 from ...errors import DamagedProgram, MissingData
 from ...findings import DeviceFault, Place, ProgramTensor
+from ...npu.errors import ProgramFault
 from ...npu.interpreter import NpuProgram, Slot
+from ...npu.stream import unwrapped
 from ...placement.roles import Operand
 from ..requirements import executorch_release
 
+_DELEGATE = "delegate.EthosUBackend"
 # A block's name, its length, and whether its data is stored outside the `.pte`.
 _HEADER = struct.Struct("<16sI?11x")
 _ALIGNMENT = 16
@@ -116,6 +120,28 @@ def _external(key: bytes, named_data: Mapping[str, bytes] | None) -> bytes | Non
     return content
 
 
+def faults_of_header(
+    payload: bytes, named_data: Mapping[str, bytes], npu: str
+) -> list[DeviceFault]:
+    """What the driver refuses. It goes by the commands' config word, not by a compile spec."""
+    commands = _read_blocks(payload)[b"cmd_data"]
+    # Without its `.ptd` file, the program cannot be run either, and gets no verdict for that.
+    with suppress(MissingData):
+        commands = commands or _read_blocks(payload, named_data)[b"cmd_data"]
+    if commands is None:
+        return []
+    try:
+        made_for = unwrapped(commands)[0].name
+    except ProgramFault as error:
+        return [DeviceFault(op=_DELEGATE, kind="interface", problem=f"the delegate {error}")]
+    problem = (
+        f"its commands are for an {made_for}, so the driver of an {npu} refuses them with "
+        '"NPU config mismatch"\n'
+        "An [architecture] section in the Vela ini file overrides the target. Remove that section"
+    )
+    return [] if made_for == npu else [DeviceFault(op=_DELEGATE, kind="core", problem=problem)]
+
+
 # Hold the tensors of a delegate's call against the tables in its payload. The runtime binds them by
 # position, and copies their bytes as they lie. It checks neither the counts nor the regions, and
 # the TOSA reference model never sees the tables.
@@ -213,7 +239,7 @@ def _wrong_count(
         if _can_fill(side, [*operands[:position], *operands[position + 1 :]], table)
     ]
     if not suspects:
-        yield (operands[0].place if operands else Place(op="delegate.EthosUBackend")), counts
+        yield (operands[0].place if operands else Place(op=_DELEGATE)), counts
         return
     read_inside = [operand for operand in suspects if operand.is_read_inside]
     suspects = read_inside if len(read_inside) >= lost else suspects

@@ -18,6 +18,7 @@ from ...graphs import pte
 from ...isolation.child import Child
 from ...npu.memory import Array
 from ...runtime.calls import KernelFailed, NotRunnable, Serialized
+from ...runtime.cpu import SkippingCpu
 from ...runtime.loaded import DelegateCall, DelegateSite, load_methods
 from ...wording import counted
 from ..target import FileRun, FileSample
@@ -64,7 +65,11 @@ def run_file(
             return FileRun(ProgramRun(runner=_RUNNER, problem=f"it has {error}"))
         outputs = {}
     figures = partial(
-        ProgramRun, runner=_RUNNER, samples=check.samples, npu_operations=check.most_operations
+        ProgramRun,
+        runner=_RUNNER,
+        samples=check.samples,
+        npu_operations=check.most_operations,
+        skipped_kernels=tuple(check.cpu.skipped),
     )
     if not check.wrong_calls:
         return FileRun(figures(matches=True, max_steps=0), outputs)
@@ -94,6 +99,7 @@ class _Check:
     ) -> None:
         self.wrong_calls: list[_WrongCall] = []
         self.samples = 0
+        self.cpu = SkippingCpu()
         # In any one call of the program.
         self.most_operations = 0
         self._compiled, self._reference, self._child = compiled, reference, child
@@ -102,7 +108,7 @@ class _Check:
 
     def run(self, program: Serialized, samples: Sequence[FileSample]) -> dict[str, list[object]]:
         """The program's outputs, by the names of the samples on which it got to its end."""
-        methods = load_methods(pte.open_file(program.pte, program.ptds), self._load)
+        methods = load_methods(pte.open_file(program.pte, program.ptds), self._load, self.cpu)
         outputs = {}
         for sample in samples:
             self._operations, self._sample_name = 0, sample.name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ from ...isolation.child import Child
 from ...isolation.opened_files import note_read
 from ...options import Options
 from ...placement.roles import ChecksSteps, Delegate, Operand, Role, Step
-from ..cortex_m.roles import why_misread
+from ..cortex_m.roles import role_on_unknown_core
 from ..requirements import executorch_release, require_module, require_release
 from ..target import (
     ExplainsFallbacks,
@@ -230,16 +230,21 @@ class EthosUTarget(
         return why_not_for(self._board, flags_of(compile_specs), self._locate_ini)
 
     def role_of(self, step: Step) -> Role:
-        # A script may put CMSIS-NN's kernels in the place of the ops that the NPU leaves.
-        problem = why_misread(step) if step.op.startswith("cortex_m.") else None
-        return Role("op", problem, fault="layout" if problem else None)
+        return role_on_unknown_core(step)
 
     def faults_of_call(
-        self, delegate: Delegate, inputs: Sequence[Operand], outputs: Sequence[Operand]
+        self,
+        delegate: Delegate,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        named_data: Mapping[str, bytes],
     ) -> list[DeviceFault]:
-        from .payload import faults_of_call
+        from .payload import faults_of_call, faults_of_header
 
-        return faults_of_call(delegate.payload, inputs, outputs, self.name)
+        return [
+            *faults_of_header(delegate.payload, named_data, self.name),
+            *faults_of_call(delegate.payload, inputs, outputs, self.name),
+        ]
 
     def in_plain_words(
         self, ops: Sequence[CpuOp], exported: ExportedProgram, root: Path, *, quantized: bool

@@ -55,7 +55,8 @@ def settings_for(failed: FailedCase) -> Iterator[Setting]:
     suggests = case.target if isinstance(case.target, SuggestsSettings) else None
     # A simulator and its runner are built for one NPU.
     other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
-    if failure.spoilt_state and failure.status == Status.MISMATCH:
+    is_for_another_core = any(fault.kind == "core" for fault in failure.device_faults)
+    if is_for_another_core or (failure.spoilt_state and failure.status == Status.MISMATCH):
         return
     if failure.is_broken and is_left_float(failed) and case.target.traits.has_quantizer:
         yield switched_on("a quantized model", "quantize")

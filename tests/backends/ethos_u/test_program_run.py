@@ -9,9 +9,14 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec
 from torch import nn
 
 import plain_recipe
-from pytest_delegation import DelegationError
-from pytest_delegation.report.failure import require_passed
-from support import block_at, describe_failure, flatc_found, only_on
+from pytest_delegation import (
+    DelegationError,
+    DelegationSetupError,
+    EthosU,
+    assert_fully_delegated,
+    load,
+)
+from support import block_at, describe_failure, flatc_found, main, only_on, serialized
 from tiny_models import Conv, Split, image
 
 U55 = "ethos-u55-128"
@@ -45,6 +50,7 @@ def test_a_sound_file(check):
         "problem": None,
         "at_fault": None,
         "simulator_agrees": None,
+        "skipped_kernels": (),
         "vectors": 0,
         "method": None,
     }
@@ -118,18 +124,139 @@ def test_a_fault_outside_the_delegate(check):
     assert "The NPU's commands are right." in describe_failure(result)
 
 
+class Pooled(nn.Sequential):
+    """A U55 leaves its pool on the CPU."""
+
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 8, 3, padding=1), nn.AvgPool2d(4), nn.Conv2d(8, 8, 1))
+        self.eval()
+
+
 @pytest.mark.plumbing
-def test_an_unknown_command_is_a_warning(check):
+def test_an_op_on_the_cpu_excuses_only_what_rounding_can_do(check):
+    model, x, allow = Pooled(), torch.randn(1, 3, 16, 16), {"aten.avg_pool2d": 1}
+    assert check(model, x, allow=allow).passed
+    scale = check(model, x, allow=allow, quantized_io=True).program_outputs[0].scale
+
+    def stretch_the_outputs(data):
+        struct.pack_into("<d", data, data.index(struct.pack("<d", scale)), 1.04 * scale)
+
+    result = check(model, x, allow=allow, lower=changed(stretch_the_outputs))
+    assert (result.status, result.program_run.at_fault) == ("mismatch", "file")
+
+
+@pytest.mark.plumbing
+def test_a_cpu_that_rounds_otherwise_is_no_fault(check, monkeypatch):
+    from pytest_delegation.runtime.cpu import Cpu
+
+    call, moved = Cpu.call, []
+
+    def one_digit_up(cpu, name, *rest):
+        results = call(cpu, name, *rest)
+        moved.append(name)
+        return [results[0] + 1e-6] if "avg_pool2d" in name else results
+
+    # The mean of 16 integers often lies on a tie.
+    monkeypatch.setattr(Cpu, "call", one_digit_up)
+    result = check(Pooled(), torch.randn(1, 3, 32, 32), allow={"aten.avg_pool2d": 1})
+    assert (result.status, result.program_run.matches) == ("delegated", True)
+    assert moved.count("aten::avg_pool2d.out") > result.program_run.samples
+
+
+@pytest.mark.plumbing
+def test_a_command_that_the_npu_lacks_is_a_mismatch(check):
     def replace_the_stop(data):
         start, length = block_at(data, b"cmd_data")
         data[start + length - 4] = 9
 
     result = check(Conv(), image(), lower=changed(replace_the_stop))
-    assert (result.status, result.program_run.matches) == ("delegated", None)
-    (warning,) = result.warnings
-    assert warning.startswith("The .pte itself was not run: it has the command 0x0009, at 0x")
-    with pytest.raises(DelegationError, match="was not run"):
-        require_passed(result, strict=True)
+    assert (result.status, result.program_run.matches) == ("mismatch", False)
+    assert "has the command 0x0009 at 0x" in describe_failure(result)
+
+
+@pytest.mark.plumbing
+def test_commands_that_the_interpreter_lacks_get_no_verdict(check):
+    def use_the_built_in_tanh(data):
+        # This is the command that sets ACTIVATION.
+        data[data.index(b"\x25\x01\0", data.index(b"COP1")) + 2] = 3
+
+    options = {"lower": changed(use_the_built_in_tanh)}
+    result = check(Conv(), image(), **options)
+    assert (result.status, result.error.inconclusive) == ("error", True)
+    assert "the value TANH for activation_function" in result.error.message
+    assert 'set numerics="off"' in result.error.message
+    assert check(Conv(), image(), numerics="off", **options).passed
+
+
+class Product(nn.Module):
+    def forward(self, a, b):
+        return a * b
+
+
+@only_on((1, 6))
+def test_an_int32_product_saturates_on_a_u55_where_pytorch_wraps(check):
+    small, large = (torch.full((1, 4), n, dtype=torch.int32) for n in (46_000, 70_000))
+    assert check(Product().eval(), (small, small.clone())).passed
+    result = check(Product().eval(), (large, large.clone()))
+    assert (result.status, result.program_run.max_steps) == ("mismatch", 2**31 - 1 - 605_032_704)
+    assert "saturates" in result.compiler_fault.known_as
+
+
+BOARD_WITH_256_MACS = """
+[architecture]
+macs=256
+
+[System_Config.Ethos_U55_Board]
+core_clock=400e6
+axi0_port=Sram
+axi1_port=OffChipFlash
+Sram_clock_scale=1.0
+OffChipFlash_clock_scale=0.25
+
+[Memory_Mode.Shared_Sram]
+const_mem_area=Axi1
+arena_mem_area=Axi0
+cache_mem_area=Axi0
+"""
+
+
+@pytest.mark.plumbing
+def test_commands_for_another_npu_size_than_the_target(check, tmp_path, capsys):
+    (ini := tmp_path / "board.ini").write_text(BOARD_WITH_256_MACS)
+    board = {"config_ini": str(ini), "system_config": "Ethos_U55_Board"}
+    result = check(Conv(), image(), target=EthosU(U55, **board), numerics="off", fixes=True)
+    assert (result.status, [f.kind for f in result.device_faults]) == ("mismatch", ["core"])
+    assert "Its commands are for an ethos-u55-256" in describe_failure(result)
+    assert result.fixes == ()
+    assert check(Conv(), image(), target=EthosU("ethos-u55-256", **board)).passed
+
+    file = tmp_path / "model.pte"
+    file.write_bytes(serialized(plain_recipe.lower(Conv(), image(), U55, **board)).buffer)
+    with pytest.raises(DelegationError, match="NPU config mismatch"):
+        assert_fully_delegated(file, target=U55)
+    assert main(["check", str(file), "--target", "ethos-u55-*"]) == 1
+    assert "delegated " not in capsys.readouterr().out.partition("\n\n")[0]
+
+
+@pytest.mark.real
+@pytest.mark.plumbing
+def test_every_delegate_runs_around_a_kernel_that_the_host_lacks(tmp_path):
+    data = serialized(plain_recipe.lower(Pooled(), torch.randn(1, 3, 16, 16), U55)).buffer
+    data = bytearray(data.replace(b"aten::avg_pool2d", b"mine::avg_pool2d"))
+    (file := tmp_path / "model.pte").write_bytes(data)
+    options = {"target": U55, "allow": {"mine.avg_pool2d": 1}}
+    result = assert_fully_delegated(file, **options)
+    run = result.program_run
+    assert (run.matches, run.skipped_kernels) == (True, ("mine::avg_pool2d.out",))
+    assert "run on made-up values" in result.warnings[0]
+    with pytest.raises(DelegationSetupError, match="which PyTorch does not know"):
+        load(file)(torch.randn(1, 3, 16, 16))
+
+    for header in (data.index(b"scratch_size"), data.rindex(b"scratch_size")):
+        struct.pack_into("<I", damaged := bytearray(data), header + 32, 16)
+        file.write_bytes(damaged)
+        with pytest.raises(DelegationError, match="outside the scratch memory"):
+            assert_fully_delegated(file, **options)
 
 
 @only_on((1, 6))

@@ -80,14 +80,19 @@ def measure(architecture, session, folder):
     example = torch.randn(architecture.input_shape)
     files, by_name = {}, recipes(example)
     print(architecture.__name__)
+    # No export has seen these.
+    held_out = {"evaluation": torch.randn(scaled(64, 4), *example.shape)}
     for number, name in enumerate(scaled(by_name, ["32 other samples"])):
         files[name] = exported(model, example, folder / f"{number}.pte", **by_name[name])
-        result = check_once(session, model, example, files[name])
-        found = result.against_model
-        room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB, {found.max_steps:g} steps"
-        print(f"  fresh, {name:<17}{'passes' if found.matches else 'FAILS':<8}{room}", flush=True)
+        verdicts = []
+        for arguments in ({}, held_out):
+            found = check_once(session, model, example, files[name], **arguments).against_model
+            room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB"
+            verdicts.append(f"{'passes' if found.matches else 'FAILS'} {room:>9}")
+        print(f"  fresh, {name:<17}{verdicts[0]}; on held-out data {verdicts[1]}", flush=True)
     data = by_name["32 other samples"]
-    for given, arguments in {"the example": {}, "the calibration data": data}.items():
+    givens = {"the example": {}, "held-out data": held_out, "the calibration data": data}
+    for given, arguments in givens.items():
         for share in CHANGES:
             other = changed(model, share)
             result = check_once(session, other, example, files["32 other samples"], **arguments)

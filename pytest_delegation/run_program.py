@@ -1,41 +1,50 @@
 """The story of a case that comes with its finished program, which is held against the model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from .accuracy.closed_loop import FileCall
 from .accuracy.measure import with_accuracy_of_program
 from .accuracy.metric import with_metric
-from .accuracy.same_model import SameModel, Subject
+from .accuracy.same_model import Conversions, SameModel, Subject
 from .backends.on_host import HostProgram, rounding_limits
 from .backends.target import HasSimulator
+from .cache.fingerprint import digest
 from .case import Case
 from .errors import StageFailure, ToolError
 from .findings import AgainstModel, Findings, TransientError
-from .graphs.run import Program
 from .model import ModelUnderTest
-from .numerics.expected import Leaves, fixed_shapes_assumed
+from .numerics.expected import fixed_shapes_assumed
 from .numerics.program_run import first_difference
-from .pipeline.as_model import NotTheSame, ProgramAsModel
+from .options import POOR_SQNR
+from .pipeline.as_model import NotTheSame, ProgramAsModel, inputs_taken
+from .pipeline.compared_calls import ComparedCalls, fitted, has_data, with_twins_data
+from .pipeline.files import NO_FILES
 from .pipeline.finished import findings_of
+from .pipeline.own_function import call_own_function
 from .pipeline.sharing import shared_buffers, unshared_buffers
 from .pipeline.state import with_fed_back
-from .pipeline.twin import (
-    after_calls,
-    calls_before,
-    other_twin,
-    quantized_anew,
-    telling_samples,
-    with_probes,
-    with_varied_data,
-)
-from .programs import Quantized
+from .pipeline.twin import other_twin, quantized_anew
+from .pipeline.up_to_date import exact_evidence, with_evidence
 from .runtime.calls import Serialized
 from .session import Session
 from .stage_errors import errors_blamed_on
+from .wording import in_method
 
+_MOST_REMEMBERED_BYTES = 64 * 2**20
+_UNSUITED = "The example lies far outside the range of {}'s input, or fills only a sliver of it."
+_JUDGED_IN_RANGE = (
+    "So it was taken for a placeholder, and accuracy was judged on a copy of it that was moved "
+    "into that range. Give the check real data as evaluation."
+)
+_GIVE_REAL_DATA = (
+    "If the example is a placeholder, give the check real data as evaluation. "
+    "Otherwise calibrate the export with data like it."
+)
 _NOT_RUN = (
     "{} cannot be held against the model, because it does not run on the host: {}. "
     "Check it with assert_fully_delegated, and the model without program."
@@ -68,9 +77,14 @@ def findings_of_program(model: ModelUnderTest, case: Case, session: Session) -> 
 def _against_the_model(
     findings: Findings, model: ModelUnderTest, case: Case, session: Session
 ) -> Findings:
-    program, methods = model.program, model.by_method
+    program = model.program
     assert program is not None
-    for_twin = model.with_methods({name: with_varied_data(each) for name, each in methods.items()})
+    if model.recipe.lower:
+        # Its samples take the place of `calibration`.
+        model = call_own_function(model, case, session, NO_FILES)
+    methods = model.by_method
+    takes = {name: inputs_taken(program, name, m.example.leaves) for name, m in methods.items()}
+    for_twin = with_twins_data(model, takes)
     quantized = quantized_anew(for_twin, case, session)
     twins = {name: each.runnable for name, each in quantized.items()}
     with errors_blamed_on("numerics", session.root), fixed_shapes_assumed(*twins.values()):
@@ -86,22 +100,29 @@ def _against_the_model(
                 return replace(findings, against_model=verdict)
 
         def call(method: str, leaves: Sequence[Any]) -> list[Any]:
-            return as_model[method].next_call(leaves)
+            return as_model[method](leaves)
 
         names = model.buffer_names
-        shared = shared_buffers({name: each.as_exported for name, each in quantized.items()}, names)
-        if unshared := unshared_buffers(program.file.program, shared, names):
+        exported = {name: each.as_exported for name, each in quantized.items()}
+        if unshared := unshared_buffers(
+            program.file.program, shared_buffers(exported, names), names
+        ):
             return replace(findings, unshared_buffers=unshared)
         findings = with_fed_back(findings, model, twins)
-        per_tensor = cache(partial(other_twin, for_twin, case, session))
+        has_buffers = any(each.state for each in exported.values())
+        file = call if has_buffers else _remembering(call)
+        returns = {name: each.returns for name, each in as_model.items()}
+        verdicts = SameModel(
+            Subject(program.name, file, host.reset, takes, returns),
+            exported if any(each.float_program for each in quantized.values()) else None,
+            twins,
+            partial(other_twin, for_twin, case, session),
+            names,
+            ComparedCalls(model, for_twin, quantized, takes, has_buffers=has_buffers),
+        ).verdicts()
+        evidence = exact_evidence(program, model, twins, takes, session.child)
         for name, each in methods.items():
-            calls = calls_before(name, for_twin) if shared else []
-            first_call = partial(_first_call, host, call, calls, name)
-            subject = Subject(
-                program.name, first_call, as_model[name].takes, as_model[name].returns
-            )
-            twin = _Twin(name, calls, for_twin, quantized, per_tensor)
-            verdict = replace(_is_it_this_model(subject, twin, case, session), method=each.method)
+            verdict = replace(with_evidence(verdicts[name], evidence), method=each.method)
             findings = findings.with_method(name, against_model=verdict)
             if findings.against_model is None or findings.against_model.matches:
                 findings = replace(findings, against_model=verdict)
@@ -111,59 +132,65 @@ def _against_the_model(
             name: each if each.reference else replace(each, float_program=each.runnable)
             for name, each in quantized.items()
         }
-        host.reset()
-        findings = with_accuracy_of_program(findings, quantized, model, call, host.reset)
+
+        def with_accuracy(model: ModelUnderTest) -> Findings:
+            host.reset()
+            return with_accuracy_of_program(findings, quantized, model, file, host.reset)
+
+        findings = _on_a_suited_example(with_accuracy, model, takes, case)
     if model.metric is None:
         return findings
     host.reset()
     return with_metric(findings, quantized, model, session.root, call)
 
 
-def _first_call(
-    host: HostProgram, call: FileCall, before: Sequence[tuple[str, Leaves]], *own: Any
-) -> list[Any]:
-    host.reset()
-    for each in before:
-        call(*each)
-    return call(*own)
+def _remembering(call: FileCall) -> FileCall:
+    """For a model without state. The comparison and the accuracy make the same calls."""
+    known: dict[str, list[Any]] = {}
+    room = _MOST_REMEMBERED_BYTES
+
+    def remembered(method: str, leaves: Sequence[Any]) -> list[Any]:
+        nonlocal room
+        if (key := digest(method, tuple(leaves))) in known:
+            return known[key]
+        outputs = call(method, leaves)
+        room -= sum(each.nbytes for each in outputs if isinstance(each, Tensor))
+        if room > 0:
+            known[key] = outputs
+        return outputs
+
+    return remembered
 
 
-@dataclass(frozen=True)
-class _Twin:
-    """One method of the model quantized anew, which is called after `calls` of the others."""
-
-    method: str
-    calls: Sequence[tuple[str, Leaves]]
-    model: ModelUnderTest
-    quantized: Mapping[str, Quantized]
-    # The same with one scale for each weight tensor, if the program may have been made so.
-    per_tensor: Callable[[], Mapping[str, Quantized] | None]
-
-    def program_in(self, quantized: Mapping[str, Quantized]) -> Program:
-        programs = {name: each.runnable for name, each in quantized.items()}
-        return after_calls(self.calls, self.method, programs, self.model)
-
-    def in_float(self) -> Program | None:
-        programs = {name: each.as_exported for name, each in self.quantized.items()}
-        has_float = self.quantized[self.method].float_program is not None
-        return after_calls(self.calls, self.method, programs, self.model) if has_float else None
-
-    def other(self) -> Program | None:
-        quantized = self.per_tensor()
-        return self.program_in(quantized) if quantized else None
-
-
-def _is_it_this_model(subject: Subject, twin: _Twin, case: Case, session: Session) -> AgainstModel:
-    float_program, rounded = twin.in_float(), twin.program_in(twin.quantized)
-    own = twin.model.by_method[twin.method]
-    verdict = SameModel(subject, float_program, rounded, telling_samples(own)).verdict([twin.other])
-    if verdict.matches and (probed := with_probes(own, rounded)):
-        model = twin.model.with_methods({**twin.model.by_method, twin.method: probed})
-        wider = twin.program_in(quantized_anew(model, case, session))
-        same = SameModel(subject, float_program, wider, telling_samples(probed))
-        if not (on_probes := same.verdict([lambda: rounded, twin.other])).matches:
-            return replace(on_probes, max_steps=verdict.max_steps)
-    return verdict
+def _on_a_suited_example(
+    with_accuracy: Callable[[ModelUnderTest], Findings],
+    model: ModelUnderTest,
+    takes: Conversions,
+    case: Case,
+) -> Findings:
+    """A program was calibrated without the check's example, so that need not be like real data."""
+    findings, methods = with_accuracy(model), model.by_method
+    examples = {
+        n: fitted(each.example, takes[n]) for n, each in methods.items() if not has_data(each)
+    }
+    moved = {
+        n: replace(methods[n], example=x)
+        for n, x in examples.items()
+        if x is not methods[n].example
+    }
+    accuracy = findings.accuracy
+    if accuracy is None or (accuracy.method or "forward") not in moved:
+        return findings
+    assert model.program is not None
+    unsuited = _UNSUITED.format(model.program.name)
+    # Whoever sets a limit means the figures to be those of the example as it is.
+    if case.accuracy_limits:
+        problem = f"{unsuited} {_GIVE_REAL_DATA}"
+        return replace(findings, accuracy=replace(accuracy, calibration_problem=problem))
+    if accuracy.sqnr_db is None or accuracy.sqnr_db >= POOR_SQNR:
+        return findings
+    warnings = in_method(accuracy.method, [f"{unsuited} {_JUDGED_IN_RANGE}"])
+    return with_accuracy(model.with_methods({**methods, **moved})).with_warnings(*warnings)
 
 
 def _with_simulator(

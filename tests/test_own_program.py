@@ -122,11 +122,14 @@ def test_an_ini_file_is_known_by_its_content(for_a_board, tmp_path):
 
 
 @FORMS
-def test_it_needs_no_vela(integer, form, monkeypatch):
+def test_only_its_run_needs_vela(integer, form, monkeypatch):
     monkeypatch.setitem(sys.modules, "ethosu.vela", None)
-    assert assert_fully_delegated(integer[form], target=U55, max_pte=10**6).delegates == 1
+    options = {"target": U55, "numerics": "off"}
+    assert assert_fully_delegated(integer[form], max_pte=10**6, **options).delegates == 1
     with pytest.raises(DelegationSetupError, match=r"max_ram cannot be checked.*not here"):
-        assert_fully_delegated(integer[form], target=U55, max_ram=10**6)
+        assert_fully_delegated(integer[form], max_ram=10**6, **options)
+    with pytest.raises(DelegationSetupError, match=r"was not run.*pip install ethos-u-vela"):
+        assert_fully_delegated(integer[form], target=U55)
 
 
 def test_a_delegate_that_takes_floats_has_no_quantized_io(forms_of):

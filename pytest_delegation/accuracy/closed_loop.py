@@ -45,6 +45,7 @@ def roll_out(
     rounded: Mapping[str, Program],
     state: Sequence[FedBack],
     file: FileCall | None = None,
+    reset_file: Callable[[], None] = lambda: None,
 ) -> dict[str, Rollout]:
     """With `file`, that is run in the place of the `rounded` programs."""
     methods = model.by_method
@@ -58,9 +59,19 @@ def roll_out(
     values: dict[str, list[list[Any]]] = {name: [] for name in methods}
     for name, sample in calls:
         for_float, for_rounded = loops[name].inputs(sample)
-        used = [floats.buffers[buffer] for buffer in floats.used_by(name)]
+        before = floats.buffers
+        try:
+            outputs = floats.values_of(name, for_float, exact[name].outputs)
+        except (IndexError, RuntimeError):
+            if not floats.buffers:
+                raise
+            # A state can be full, as a cache of keys and values is after its last position.
+            floats, integers = (Turns.of(each, model.buffer_names) for each in (exact, rounded))
+            reset_file()
+            before = floats.buffers
+            outputs = floats.values_of(name, for_float, exact[name].outputs)
+        used = [before[buffer] for buffer in floats.used_by(name)]
         samples[name].append(replace(sample, leaves=(*for_float, *used)))
-        outputs = floats.values_of(name, for_float, exact[name].outputs)
         if file:
             found = as_measured(file(name, for_rounded), exact[name])
         else:

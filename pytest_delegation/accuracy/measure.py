@@ -100,11 +100,12 @@ def with_accuracy_of_program(
 
     def first_calls(method: str, subject: JudgedMethod) -> Iterator[list[Any]]:
         for sample in subject.data.samples:
-            reset()
+            if subject.quantized.as_exported.state:
+                reset()
             yield as_measured(file(method, sample.leaves), subject.quantized.as_exported)
 
     found = {}
-    for name, subject in judged_methods(quantized, model, findings.state, file).items():
+    for name, subject in judged_methods(quantized, model, findings.state, file, reset).items():
         each = model.by_method[name]
         if not runs_in_order(quantized, model):
             subject = replace(subject, rounded=first_calls(name, subject))
@@ -144,7 +145,10 @@ class JudgedMethod:
 def runs_in_order(quantized: Mapping[str, Quantized], model: ModelUnderTest) -> bool:
     """Otherwise each sample starts from the model's initial state."""
     has_buffers = bool(model.methods) and any(each.as_exported.state for each in quantized.values())
-    return has_buffers or any(each.state for each in model.by_method.values())
+    # One example is no stream. A quick trial of a quantizer does not follow buffers.
+    has_data = model.calibration is not None or model.evaluation is not None
+    is_streamed = has_data and any(each.runnable.state for each in quantized.values())
+    return has_buffers or is_streamed or any(each.state for each in model.by_method.values())
 
 
 def judged_methods(
@@ -152,6 +156,7 @@ def judged_methods(
     model: ModelUnderTest,
     state: Sequence[FedBack] = (),
     file: FileCall | None = None,
+    reset_file: Callable[[], None] = lambda: None,
 ) -> dict[str, JudgedMethod]:
     if not runs_in_order(quantized, model):
         data = {name: each.judged_data() for name, each in model.by_method.items()}
@@ -161,7 +166,8 @@ def judged_methods(
         }
     exact = {name: each.reference or each.runnable for name, each in quantized.items()}
     rounded = {name: each.runnable for name, each in quantized.items()}
-    runs, opened = roll_out(model, exact, rounded, state, file), open_buffers(quantized, model)
+    runs = roll_out(model, exact, rounded, state, file, reset_file)
+    opened = open_buffers(quantized, model)
     return {
         name: JudgedMethod(opened[name].quantized, run.data, run.rounded, opened[name].updated)
         if opened

@@ -1,13 +1,20 @@
-"""Tell whether a finished program was made from this model, by its outputs alone.
+"""Tell by its outputs whether a finished program was made from this model.
 
-Quantization changes the outputs too, and nobody knows how the program was calibrated. So the model
-is quantized anew, and the program may be several times as far from the model as that twin is.
-`benchmarks/stale_files.py` measures what that catches, and what it lets pass.
+The program and the model make the same calls, on all of the user's data and with their state.
+Quantization explains three kinds of difference, and each is measured on the model quantized anew,
+its twin: the rounding of activations, the rounding of weights, and clipping. Clipping is excused
+only where the program's calibration is unknown, and the data cannot rule it out.
+
+`benchmarks/stale_files.py` measures what this catches, and what it lets pass.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,30 +24,57 @@ from ..findings import AgainstModel
 from ..graphs.run import Program
 from ..numerics.compare import distance
 from ..numerics.expected import Choice, Expectation, Leaves, measured_nodes, picks_of
-from ..numerics.quantization import Originals, Quantization
+from ..numerics.quantization import Layer, Quantization
 from ..numerics.sqnr import decibels, energy, error
-from .unrounded import Unrounded
+from .ranges import Span
+from .variants import Change, Variant
 
-# The program's error may have this many times the energy of the twin's.
+# The program's error may have this many times the energy of the twin's rounding noise,
 _MARGIN = 10.0
+# and of what the twin's weights lose, since the program's may be rounded in another way.
+_WEIGHTS_MARGIN = 3.0
 # Where the twin is poor itself, that would let anything pass. These two then set the limit.
 _MOST_SHARE_OF_SIGNAL = 1 / 4
 _LEAST_MARGIN = 2.0
-# What lies beyond the range of the program's output is no error, up to this share of the signal.
-_MOST_CUT_OFF = 1 / 4
 # Half precision alone does this much, as a share of the signal.
 _LEAST_NOISE = 1e-5
 # Near ties flip this share of truth values and other integers.
-_LEAST_FLIPS = 0.01
-_SAMPLES = 8
-# Each round of copies that fills up the samples is this much smaller, and so rounds anew.
-_SHRINKING = 0.02
-# A program that was calibrated on other data clips, and stops that on smaller inputs. The error of
-# other weights only shrinks in step with the input. It must fall this much further to be excused.
-_SMALLER_INPUTS = (0.7, 0.5, 0.25)
+_LEAST_FLIPS = 1e-3
+
+# Any calibration that suits the data reaches this share of a typical sample's activations.
+_LEAST_REACH = 1 / 2
+# Clipping stops on quieter inputs, while the error of other weights shrinks in step with the
+# input. It must fall this much further than that.
+_QUIETER = (0.7, 0.5, 0.25)
 _FASTER_FALL = 2.5
+# A few of the worst calls can clip through their mean or a bias, however quiet they get.
+_SHARE_THAT_STOPS = 3 / 4
 _MOST_GAIN = 2.0
+
+# The typical range of an activation comes from this many calls.
+_RANGE_CALLS = 32
+# Before a program fails, this many of its worst calls get more draws of noise, and the excuses.
+_WORST_CALLS, _DRAWS = 16, 8
+_MOST_NAMED = 5
 _EIGHT_BIT_STEPS = 255
+
+Programs = Mapping[str, Program]
+Conversions = Mapping[str, Sequence[Quantization | None]]
+# A method, and the position of one of its outputs.
+_Output = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    # What a report calls its sample.
+    name: str
+    leaves: Leaves
+    # False if the twin is known to clip it just as a fresh program would.
+    may_clip: bool
+    # It begins another recording, so all state starts anew.
+    restarts: bool = False
+    is_made_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,177 +82,385 @@ class Subject:
     """A finished program, as a function of the model's inputs that gives the model's outputs."""
 
     name: str
-    first_call: Callable[[Leaves], list[Any]]
-    # How it quantizes each input and output, if it shows that.
-    takes: Sequence[Quantization | None]
-    returns: Sequence[Quantization | None]
+    call: Callable[[str, Leaves], list[Any]]
+    reset: Callable[[], None]
+    # By method, how it quantizes each input and output, if it shows that.
+    takes: Conversions
+    returns: Conversions
 
 
 @dataclass(frozen=True)
-class _Energies:
-    """Of one output, summed over the samples."""
+class _Row:
+    """One output in one call. All figures but `steps` are energies."""
 
-    output: int
+    number: int
+    call: Call
     signal: float
+    # The program's distance from the model or a twin, whichever is nearest.
     error: float
     twins_error: float
-    limit: float
-
-    @property
-    def passes(self) -> bool:
-        return self.error <= self.limit
+    # What rounding the activations does, and the weights, and the least that any rounding does.
+    noise: float
+    weights: float
+    floor: float
+    # The most that clipping could do.
+    clipping: float
+    # How far the program is from the twin.
+    steps: float
 
 
 class SameModel:
-    """`float_program` is None for a model that came quantized, or that is not to be quantized."""
-
     def __init__(
-        self, subject: Subject, float_program: Program | None, twin: Program, samples: list[Leaves]
+        self,
+        subject: Subject,
+        floats: Programs | None,
+        twins: Programs,
+        other_twins: Callable[[], Programs | None],
+        buffers: Collection[str],
+        calls: Callable[[], Iterator[Call]],
     ) -> None:
-        self._subject, self._float, self._twin = subject, float_program, twin
-        rounds = (1 - _SHRINKING * (n // len(samples)) for n in range(_SAMPLES))
-        self._samples = list(map(_scaled, islice(cycle(samples), _SAMPLES), rounds))
-        inputs = list(map(self._as_the_program_sees, self._samples))
-        self._actual = list(map(subject.first_call, inputs))
-        self._inputs = inputs
-        self._exact = [self._exact_outputs(each) for each in inputs]
-        self._twins = [twin.values_of(each, measured_nodes(twin)) for each in inputs]
-        self._outputs = [
-            n
-            for n, value in enumerate(self._exact[0])
-            if isinstance(value, Tensor) and value.numel()
-        ]
+        """`floats` is None for a model that came quantized. `calls` is called for each pass.
 
-    def verdict(self, other_twins: Iterable[Callable[[], Program | None]]) -> AgainstModel:
-        """The program may be near to one of `other_twins` instead. Each is made only if needed."""
-        found = [self._energies(output) for output in self._outputs]
-        for make_twin in other_twins:
-            if not all(each.passes for each in found) and (other := make_twin()):
-                others = [other.values_of(each, measured_nodes(other)) for each in self._inputs]
-                found = [self._or_against(others, each) for each in found]
-        for factor in _SMALLER_INPUTS:
-            if not all(each.passes for each in found):
-                found = self._or_on_smaller_inputs(factor, found)
-        verdict = AgainstModel(program=self._subject.name, matches=True, samples=_SAMPLES)
-        if not found:
-            return verdict
-        worst = max(found, key=lambda each: each.error / (each.limit or 1))
-        return replace(
-            verdict,
-            matches=worst.passes,
-            output=worst.output,
-            sqnr_db=round(decibels(worst.signal, worst.error), 1),
-            fresh_sqnr_db=round(decibels(worst.signal, worst.twins_error), 1),
-            least_sqnr_db=round(decibels(worst.signal, worst.limit), 1),
-            max_steps=max(map(self._steps_from_twin, self._outputs)),
+        `other_twins` have one scale for each weight tensor, if the program may have been made so.
+        """
+        self._subject, self._twins, self._make_other_twins = subject, twins, other_twins
+        self._buffers, self._calls = buffers, calls
+        self._generator = torch.Generator().manual_seed(0)
+        self._twin = Variant(twins, buffers)
+        self._unrounded = self._variant(lambda layer, value: value)
+        self._float = Variant(floats, buffers) if floats else self._variant(lambda _, value: value)
+        # Converting can lose the update of a buffer. The twin then shows nothing but the noise.
+        self._twin_is_sound = self._twin.state == self._float.state
+        # By layer, output or input, the range of a typical call.
+        self._typical: dict[object, Span] = {}
+        self._note_typical_ranges()
+
+    def verdicts(self) -> dict[str, AgainstModel]:
+        """That of each method, with the figures of its worst output."""
+        found: dict[str, list[AgainstModel]] = {method: [] for method in self._twins}
+        for output, rows in self._measured(self._numbered()).items():
+            found[output[0]].append(self._verdict(output, rows))
+        without_outputs = AgainstModel(program=self._subject.name, matches=True)
+        return {name: _worst_of(each) if each else without_outputs for name, each in found.items()}
+
+    def _verdict(self, output: _Output, rows: list[_Row]) -> AgainstModel:
+        wrong = self._wrong_rows(output, rows)
+        is_near = self._holds(output, rows)
+        matches = is_near and not wrong
+        if not matches:
+            matches, wrong = self._on_a_closer_look(output, rows, must_stop=not is_near)
+        signal = sum(row.signal for row in rows)
+        own = [row for row in rows if not row.call.is_made_up] or rows
+        return AgainstModel(
+            program=self._subject.name,
+            matches=matches,
+            output=output[1],
+            samples=len(rows),
+            sqnr_db=round(decibels(signal, sum(row.error for row in rows)), 1),
+            fresh_sqnr_db=round(decibels(signal, sum(row.twins_error for row in rows)), 1),
+            least_sqnr_db=round(decibels(signal, self._limit(output, rows)), 1),
+            worst_samples=tuple(row.call.name for row in wrong[:_MOST_NAMED]),
+            max_steps=round(max(row.steps for row in own), 2),
         )
 
-    def _as_the_program_sees(self, leaves: Leaves) -> Leaves:
-        """Its calibration has set what it makes of an input, so the model gets the same."""
-        return tuple(
-            torch.empty_like(leaf).copy_(conversion.rounded(leaf.float())) if conversion else leaf
-            for leaf, conversion in zip(leaves, self._subject.takes, strict=True)
+    def _on_a_closer_look(
+        self, output: _Output, rows: list[_Row], *, must_stop: bool
+    ) -> tuple[bool, list[_Row]]:
+        """Whether the worst calls can be excused, and those that are wrong on their own.
+
+        With `must_stop`, clipping is an excuse only if the error stops on quieter inputs.
+        """
+        worst = {row.number for row in _worst_first(rows)[:_WORST_CALLS]}
+        # With state, each call depends on all before it.
+        calls = [each for each in self._numbered() if each[0] in worst or self._float.state]
+        rows = self._measured(calls, is_thorough=True)[output]
+        unexplained = [replace(row, error=max(0.0, row.error - row.clipping)) for row in rows]
+        if (wrong := self._wrong_rows(output, unexplained)) or not self._holds(output, unexplained):
+            return False, wrong
+        return not must_stop or self._holds(output, rows) or self._stops(output, calls, rows), []
+
+    def _stops(self, output: _Output, calls: Sequence[tuple[int, Call]], rows: list[_Row]) -> bool:
+        """Whether the error falls away on quieter inputs, and stays away on the quietest."""
+        has_stopped = False
+        for factor in _QUIETER:
+            quieter = [(number, _scaled(call, factor)) for number, call in calls]
+            pairs = zip(rows, self._measured(quieter, is_thorough=True)[output], strict=True)
+            best = sorted(pairs, key=lambda pair: pair[1].error)
+            before, after = zip(*best[: math.ceil(len(best) * _SHARE_THAT_STOPS)], strict=True)
+            in_step = factor**2 * sum(row.error for row in before)
+            has_fallen = sum(row.error for row in after) * _FASTER_FALL < in_step
+            has_stopped = (has_stopped or has_fallen) and self._holds(output, after)
+        return has_stopped
+
+    # The limits.
+
+    def _holds(self, output: _Output, rows: Sequence[_Row]) -> bool:
+        return sum(row.error for row in rows) <= self._limit(output, rows)
+
+    def _limit(self, output: _Output, rows: Sequence[_Row]) -> float:
+        signal, noise, weights, floor = (
+            sum(getattr(row, name) for row in rows)
+            for name in ("signal", "noise", "weights", "floor")
         )
+        limit = self._margin(output) * noise + _WEIGHTS_MARGIN * weights
+        most = max(signal * _MOST_SHARE_OF_SIGNAL, _LEAST_MARGIN * (noise + weights))
+        return float(max(min(limit, most), _MARGIN * floor, self._counts_flips(output)))
 
-    def _exact_outputs(self, leaves: Leaves) -> list[Any]:
-        if self._float:
-            return self._float.values_of(leaves, measured_nodes(self._float))
-        outputs = self._twin.values_of(leaves, measured_nodes(self._twin))
-        if not self._twin.is_quantized:
-            return outputs
-        return [
-            Unrounded(self._twin, leaves, n, Originals()).output
-            if isinstance(value, Tensor)
-            else value
-            for n, value in enumerate(outputs)
-        ]
+    def _wrong_rows(self, output: _Output, rows: Sequence[_Row]) -> list[_Row]:
+        """Each call is also judged alone, so that a rare class is not lost among the others."""
+        if self._counts_flips(output):
+            return []
+        noise, weights = max(row.noise for row in rows), max(row.weights for row in rows)
+        limit = self._margin(output) * noise + _WEIGHTS_MARGIN * weights
+        return _worst_first(row for row in rows if row.error > limit + _MARGIN * row.floor)
 
-    def _energies(self, output: int) -> _Energies:
-        exact = [each[output] for each in self._exact]
-        pairs = zip(exact, (each[output] for each in self._twins), strict=True)
-        count = sum(each.numel() for each in exact)
-        if exact[0].is_floating_point():
-            signal = sum(map(energy, exact))
-            twins = sum(energy(error(a, b)) for a, b in pairs if a.shape == b.shape)
-            conversion = self._subject.returns[output]
-            # Rounding to the output's step does this much, however exact all before it is.
-            rounding = count * conversion.scale**2 / 12 if conversion else 0.0
-            least = max(signal * _LEAST_NOISE, rounding)
-        else:
-            signal, least = count, count * _LEAST_FLIPS
-            twins = sum(int((a != b).sum()) for a, b in pairs if a.shape == b.shape)
-        most = max(signal * _MOST_SHARE_OF_SIGNAL, twins * _LEAST_MARGIN)
-        limit = min(twins * max(_MARGIN, _MARGIN / 2 * self._coarseness(output)), most)
-        errors = (
-            self._error(output, wanted, self._actual) for wanted in (self._exact, self._twins)
-        )
-        return _Energies(output, signal, min(errors), twins, max(limit, _MARGIN * least))
+    def _counts_flips(self, output: _Output) -> bool:
+        node = measured_nodes(self._twins[output[0]])[output[1]]
+        return not node.meta["val"].is_floating_point()
 
-    def _coarseness(self, output: int) -> float:
+    def _margin(self, output: _Output) -> float:
         """Calibrated on more data than the twin, a program has larger steps, and so more noise.
 
         Those inside it are taken to lie between its input's and its output's.
         """
+        method, position = output
 
-        def ratio(theirs: Quantization | None, ours: Quantization | None) -> float:
-            return max(1.0, theirs.scale / ours.scale) if theirs and ours else 1.0
+        def coarseness(
+            theirs: Quantization | None, ours: Quantization | None, key: object
+        ) -> float:
+            return max(1.0, theirs.scale / self._step(ours, key)) if theirs and ours else 1.0
 
-        at_inputs = map(ratio, self._subject.takes, map(Quantization.of_input, self._twin.inputs))
-        return max(at_inputs) * ratio(self._subject.returns[output], self._twins_conversion(output))
+        ours = map(Quantization.of_input, self._twins[method].inputs)
+        inputs = enumerate(zip(self._subject.takes[method], ours, strict=True))
+        at_inputs = max((coarseness(*pair, (method, n, "input")) for n, pair in inputs), default=1)
+        returns = self._subject.returns[method][position]
+        at_output = coarseness(returns, self._twins_conversion(output), output)
+        return max(_MARGIN, _MARGIN / 2 * at_inputs * at_output)
 
-    def _twins_conversion(self, output: int) -> Quantization | None:
-        return Quantization.of(measured_nodes(self._twin)[output])
+    # What a fresh program may look like inside.
 
-    def _error(self, output: int, wanted: list[list[Any]], actual: list[list[Any]]) -> float:
-        total, conversion = 0.0, self._subject.returns[output]
-        for values, found, exact in zip(wanted, actual, self._exact, strict=True):
-            value = values[output]
-            if value.shape == found[output].shape == exact[output].shape:
-                value = _with_the_programs_sum(value, found[output], exact[output], conversion)
-            total += energy(self._distance(output, value, found[output]).nan_to_num(1e100, 1e100))
-        return total
+    def _note_typical_ranges(self) -> None:
+        spans: dict[object, list[Span]] = defaultdict(list)
 
-    def _distance(self, output: int, value: Tensor, found: Tensor) -> Tensor:
-        if picks := picks_of(self._twin.outputs[output]):
+        def note(key: object, value: Any) -> Any:
+            if isinstance(value, Tensor) and value.is_floating_point():
+                spans[key].append(Span.of(value) | Span(0.0, 0.0))
+            return value
+
+        noting = self._variant(lambda layer, value: note(layer.node, value))
+        calls = list(self._numbered()) if self._float.state else self._spread_calls()
+        for _, call, exact, _ in self._played(islice(calls, _RANGE_CALLS), [noting]):
+            for position, value in enumerate(exact):
+                note((call.method, position), value)
+            for position, leaf in enumerate(call.leaves):
+                note((call.method, position, "input"), leaf)
+        for key, each in spans.items():
+            ends = zip(*((span.low, span.high) for span in each), strict=True)
+            self._typical[key] = Span(*map(statistics.median, ends))
+
+    def _spread_calls(self) -> list[tuple[int, Call]]:
+        """Some from all over the data, which is often sorted by class."""
+        every = max(1, sum(1 for _ in self._calls()) // _RANGE_CALLS)
+        return list(islice(self._numbered(), 0, None, every))
+
+    @cached_property
+    def _input_share(self) -> tuple[float, float]:
+        """How much the program's inputs cover of the twin's range, and of a typical sample's."""
+        of_twin, of_typical = [1.0], [1.0]
+        for method, program in self._twins.items():
+            for position, theirs in enumerate(self._subject.takes[method]):
+                ours = Quantization.of_input(program.inputs[position])
+                typical = self._typical.get((method, position, "input"))
+                if theirs and ours and typical and typical.width:
+                    of_twin.append(theirs.scale * theirs.steps / (ours.scale * ours.steps))
+                    of_typical.append(theirs.scale * theirs.steps / typical.width)
+        return min(of_twin), min(of_typical)
+
+    def _step(self, twins: Quantization, key: object) -> float:
+        """The twin's step, but no coarser for data beyond the program's range, nor too fine."""
+        typical = self._typical.get(key, Span(0.0, 0.0))
+        return max(twins.scale * self._input_share[0], typical.width / twins.steps)
+
+    def _with_noise(self, layer: Layer, value: Tensor) -> Tensor:
+        noise = torch.rand(value.shape, generator=self._generator, dtype=value.dtype) - 0.5
+        # Zero has an integer of its own, so it is exact.
+        return value + (value != 0) * noise * self._step(layer.quantization, layer.node)
+
+    def _least_range(self, key: object) -> Span:
+        typical, reach = self._typical[key], _LEAST_REACH * self._input_share[1]
+        return Span(typical.low * reach, typical.high * reach)
+
+    def _most_clipped(self, layer: Layer, value: Tensor) -> Tensor:
+        if layer.is_input or layer.quantization in self._shown or layer.node not in self._typical:
+            return value
+        least = self._least_range(layer.node)
+        return value.clamp(least.low, least.high)
+
+    @cached_property
+    def _shown(self) -> set[Quantization | None]:
+        """The twin's quantization of the outputs whose range the program itself shows."""
+        return {
+            self._twins_conversion((method, position))
+            for method, conversions in self._subject.returns.items()
+            for position, conversion in enumerate(conversions)
+            if conversion
+        }
+
+    def _twins_conversion(self, output: _Output) -> Quantization | None:
+        return Quantization.of(measured_nodes(self._twins[output[0]])[output[1]])
+
+    @cached_property
+    def _other_twins(self) -> list[Variant]:
+        others = self._make_other_twins()
+        return [Variant(others, self._buffers)] if others else []
+
+    def _variant(self, change: Change) -> Variant:
+        return Variant(self._twins, self._buffers, change)
+
+    # The calls.
+
+    def _numbered(self) -> Iterator[tuple[int, Call]]:
+        return enumerate(self._calls())
+
+    def _played(
+        self, calls: Iterable[tuple[int, Call]], variants: Sequence[Variant]
+    ) -> Iterator[tuple[int, Call, list[Any], list[list[Any]]]]:
+        """Each call with the outputs of the float model, and those of each variant."""
+
+        def restart() -> None:
+            self._subject.reset()
+            for each in (self._float, *variants):
+                each.reset()
+
+        restart()
+        for number, call in calls:
+            if call.restarts:
+                restart()
+            leaves = self._as_the_program_sees(call)
+            try:
+                exact = self._float(call.method, leaves)
+            except (IndexError, RuntimeError):
+                if not self._float.state:
+                    raise
+                # A state can be full, as a cache of keys and values is after its last position.
+                restart()
+                exact = self._float(call.method, leaves)
+            yield number, call, exact, [variant(call.method, leaves) for variant in variants]
+
+    def _as_the_program_sees(self, call: Call) -> Leaves:
+        """Its calibration has set what it makes of an input, so the model gets the same."""
+        return tuple(
+            torch.empty_like(leaf).copy_(conversion.rounded(leaf.float())) if conversion else leaf
+            for leaf, conversion in zip(call.leaves, self._subject.takes[call.method], strict=True)
+        )
+
+    def _measured(
+        self, calls: Iterable[tuple[int, Call]], *, is_thorough: bool = False
+    ) -> dict[_Output, list[_Row]]:
+        noisy = [self._variant(self._with_noise) for _ in range(_DRAWS if is_thorough else 1)]
+        clipped = [self._variant(self._most_clipped)] if is_thorough else []
+        twins = [self._twin, *(self._other_twins if is_thorough else ())]
+        variants = [self._unrounded, *noisy, *clipped, *twins]
+        rows: dict[_Output, list[_Row]] = defaultdict(list)
+        for number, call, exact, values in self._played(calls, variants):
+            actual = self._subject.call(call.method, call.leaves)
+            for position, value in enumerate(exact):
+                if isinstance(value, Tensor) and value.numel():
+                    own = (each[position] for each in values)
+                    outputs = _Outputs(
+                        exact=value,
+                        actual=actual[position],
+                        unrounded=next(own),
+                        noisy=[next(own) for _ in noisy],
+                        clipped=[next(own) for _ in clipped],
+                        twins=list(own),
+                    )
+                    output = call.method, position
+                    rows[output].append(self._row(number, call, output, outputs))
+        return rows
+
+    def _row(self, number: int, call: Call, output: _Output, of: "_Outputs") -> _Row:
+        conversion = self._subject.returns[output[0]][output[1]]
+
+        def visible(value: Tensor) -> Tensor:
+            """Without what lies beyond the program's range, as far as calibration explains that."""
+            if not (call.may_clip and conversion and output in self._typical):
+                return value
+            shown = Span(*conversion.float_range) | self._least_range(output)
+            return value.clamp(shown.low, shown.high)
+
+        def from_program(value: Tensor) -> float:
+            if call.may_clip and value.shape == of.actual.shape == of.exact.shape:
+                value = _with_the_programs_sum(value, of.actual, of.exact, conversion)
+            return energy(self._distance(output, visible(value), of.actual))
+
+        near = [of.exact, of.unrounded, *of.twins] if self._twin_is_sound else [of.exact]
+        count, is_float = of.exact.numel(), of.exact.is_floating_point()
+        signal = energy(of.exact) if is_float else count
+        # Rounding to the output's step does this much, however exact all before it is.
+        rounding = count * conversion.scale**2 / 12 if conversion else 0.0
+        clipping = (_apart(visible(of.unrounded), visible(each)) for each in of.clipped)
+        from_twin = self._distance(output, visible(of.twins[0]), of.actual)
+        return _Row(
+            number=number,
+            call=replace(call, leaves=()),
+            signal=signal,
+            error=min(map(from_program, near)),
+            twins_error=_apart(of.exact, of.twins[0]),
+            noise=statistics.fmean(_apart(of.unrounded, each) for each in of.noisy),
+            weights=_apart(of.exact, of.unrounded) if self._twin_is_sound else 0.0,
+            floor=max(signal * _LEAST_NOISE, rounding) if is_float else count * _LEAST_FLIPS,
+            clipping=sum(clipping) if call.may_clip else 0.0,
+            steps=min(float(from_twin.max()) / self._twins_step(output, of.twins[0]), 1e9),
+        )
+
+    def _distance(self, output: _Output, value: Tensor, actual: Tensor) -> Tensor:
+        if picks := picks_of(self._twins[output[0]].outputs[output[1]]):
             choice = Choice(value.double() * picks.sign, picks.dim)
-            return distance(Expectation(found, 1.0, 0.0, choice=choice), found)
-        if value.shape != found.shape:
-            # The size of an output such as that of `nonzero` changes with its values.
-            return torch.zeros(())
-        if not value.is_floating_point():
-            return (value != found).double()
-        if conversion := self._subject.returns[output]:
-            within = value.clamp(*conversion.float_range)
-            if energy(value - within) < energy(value) * _MOST_CUT_OFF:
-                value = within
-        return error(value, found).abs()
+            gaps = distance(Expectation(actual, 1.0, 0.0, choice=choice), actual)
+            return gaps.nan_to_num(1e100, 1e100)
+        return _difference(value, actual)
 
-    def _or_against(self, wanted: list[list[Any]], found: _Energies) -> _Energies:
-        other = replace(found, error=self._error(found.output, wanted, self._actual))
-        return other if other.passes and not found.passes else found
-
-    def _or_on_smaller_inputs(self, factor: float, found: list[_Energies]) -> list[_Energies]:
-        inputs = [self._as_the_program_sees(_scaled(each, factor)) for each in self._samples]
-        wanted = list(map(self._exact_outputs, inputs))
-        actual = list(map(self._subject.first_call, inputs))
-        excused = []
-        for each in found:
-            smaller = replace(each, error=self._error(each.output, wanted, actual))
-            has_fallen = smaller.error * _FASTER_FALL < each.error * factor**2
-            excused.append(smaller if smaller.passes and has_fallen and not each.passes else each)
-        return excused
-
-    def _steps_from_twin(self, output: int) -> float:
-        twins = [each[output] for each in self._twins]
-        step = 1.0
+    def _twins_step(self, output: _Output, value: Tensor) -> float:
         if conversion := self._twins_conversion(output):
-            step = conversion.scale
-        elif twins[0].is_floating_point():
-            peak = max(float(each.nan_to_num(0.0, 0.0, 0.0).abs().max()) for each in twins)
-            step = 2 * peak / _EIGHT_BIT_STEPS or 1.0
-        pairs = zip(self._twins, self._actual, strict=True)
-        largest = max(float(self._distance(output, a[output], b[output]).max()) for a, b in pairs)
-        return round(min(largest / step, 1e9), 2)
+            return conversion.scale
+        if not value.is_floating_point():
+            return 1.0
+        return 2 * Span.of(value).peak / _EIGHT_BIT_STEPS or 1.0
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """One output in one call: of the float model, the program, and the variants of the twin."""
+
+    exact: Tensor
+    actual: Tensor
+    unrounded: Tensor
+    noisy: list[Tensor]
+    clipped: list[Tensor]
+    twins: list[Tensor]
+
+
+def _difference(one: Tensor, other: Tensor) -> Tensor:
+    if one.shape != other.shape:
+        # The size of an output such as that of `nonzero` changes with its values.
+        return torch.zeros(())
+    return error(one, other).abs() if one.is_floating_point() else (one != other).double()
+
+
+def _apart(one: Tensor, other: Tensor) -> float:
+    return energy(_difference(one, other))
+
+
+def _worst_first(rows: Iterable[_Row]) -> list[_Row]:
+    return sorted(rows, key=lambda row: -row.error)
+
+
+def _worst_of(outputs: Sequence[AgainstModel]) -> AgainstModel:
+    def room(each: AgainstModel) -> tuple[bool, float]:
+        return each.matches, (each.sqnr_db or 0) - (each.least_sqnr_db or 0)
+
+    return replace(min(outputs, key=room), max_steps=max(each.max_steps or 0 for each in outputs))
 
 
 def _with_the_programs_sum(
@@ -226,7 +468,8 @@ def _with_the_programs_sum(
 ) -> Tensor:
     """If `exact` is a softmax or its logarithm, scale each row of `value` to fit the program's.
 
-    A softmax divides by one sum. Calibrated on one sample, it clips that on almost any other.
+    A softmax divides by one sum. Calibrated on one sample, it clips that on almost any other, and
+    more so on quieter inputs.
     """
     if not exact.is_floating_point() or not found.is_floating_point() or exact.ndim == 0:
         return value
@@ -243,11 +486,12 @@ def _with_the_programs_sum(
     return value
 
 
-def _scaled(leaves: Leaves, factor: float) -> Leaves:
+def _scaled(call: Call, factor: float) -> Call:
     """Each float tensor drawn towards its own mean, so that it stays within its range."""
-    return tuple(
+    leaves = tuple(
         torch.empty_like(leaf).copy_(leaf.lerp(leaf.mean(), 1 - factor))
         if isinstance(leaf, Tensor) and leaf.is_floating_point()
         else leaf
-        for leaf in leaves
+        for leaf in call.leaves
     )
+    return replace(call, leaves=leaves)

@@ -13,6 +13,10 @@ _MAX_SAMPLES = 10
 
 
 def is_ruined(result: Result) -> bool:
+    accuracy = result.accuracy
+    if result.against_model and accuracy and accuracy.calibration_problem:
+        # It is the example that does not suit the finished program.
+        return False
     return any(s.name == "min_sqnr" and s.figure < DEFAULT_MIN_SQNR for s in result.shortfalls)
 
 

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from executorch.exir import schema
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from ..errors import MissingData
 from ..findings import DeviceFault
 from ..graphs import pte
 from ..isolation.child import Child
+from ..npu.interpreter import weights_of
+from ..npu.memory import Array
 from ..placement.instructions import Origins, read_method
 from ..placement.kernels import faults_on_real_kernels, missing_kernels
 from ..placement.roles import ChecksSteps, Role, Step
@@ -113,6 +116,23 @@ def kernel_faults(program: Finished, child: Child) -> list[DeviceFault]:
         faults += [replace(each, method=plan.name) for node in method.flow for each in node.faults]
         faults += faults_on_real_kernels(parsed, method.kernel_calls, (), child)
     return faults
+
+
+def integer_weights(program: Finished, child: Child) -> list[Array]:
+    """Those that an Ethos-U decodes, and those of CPU kernels. Other delegates hide theirs."""
+    file, found = program.file, []
+    for plan in file.program.execution_plan:
+        for delegate in plan.delegates:
+            if delegate.id == ethos_u.BACKEND_ID:
+                payload = file.program.backend_delegate_data[delegate.processed.index].data
+                loaded = read_program(payload, file.named_data)
+                found += child.call("The NPU's commands", weights_of, *loaded)
+        for value in (each.val for each in plan.values):
+            # A tensor with one dim is a table, which changes with the calibration.
+            if (tensor := pte.tensor_of(value)) and tensor.dtype == "int8" and tensor.shape[1:]:
+                stored = None if value.allocation_info else file.stored_bytes(value)
+                found += [np.frombuffer(stored, np.int8).reshape(tensor.shape)] if stored else []
+    return found
 
 
 def lacks_data(file: pte.File) -> bool:

@@ -384,7 +384,7 @@ def _describe_program(program: Finished, root: Path) -> object:
     # Findings quote the places in a manager's graphs. A file has none.
     nodes = (node for graph in program.graphs.values() for node in all_nodes(graph))
     places = [(place_of(node, root), called_function(node)) for node in nodes]
-    return program.name, program.pte, tuple(program.ptds), vectors, places
+    return program.name, program.pte, tuple(program.ptds), vectors, places, program.made_from
 
 
 # The quantizer leaves these whole, and puts a quantize op before them, whose output has no gaps.

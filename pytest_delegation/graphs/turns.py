@@ -1,6 +1,5 @@
 """Run the methods of one program in turn, on the buffers that they share."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -40,12 +39,6 @@ class Turns:
         updated = {name: run.stored[own[name]] for name in self.updated_by(method)}
         self.buffers = {**self.buffers, **updated}
         return values
-
-    def from_here(self, method: str) -> Program:
-        """The method as a program that starts with the buffers as they are now."""
-        program, own = copy.copy(self._runs[method].program), self._nodes[method]
-        program.stored = program.stored | {own[n]: self.buffers[n] for n in self.used_by(method)}
-        return program
 
     def used_by(self, method: str) -> list[str]:
         own, updated = self._nodes[method], self.updated_by(method)

@@ -111,6 +111,12 @@ def run(
     return replace(outcome, fault="The result depends on memory that nothing has written.")
 
 
+def weights_of(program: NpuProgram, state: bytes) -> list[Array]:
+    """The weights of its convolutions, in their order. Only a run shows where they lie."""
+    run(program, [bytes(slot.size) for slot in program.inputs], state)
+    return _loaded(program)[1].decoded
+
+
 @lru_cache(maxsize=8)
 def _loaded(program: NpuProgram) -> tuple[Stream, Weights]:
     return read_stream(program.commands), Weights()

@@ -18,6 +18,10 @@ class Weights:
     def __init__(self) -> None:
         self._decoded: dict[tuple[Geometry, tuple[bytes, ...]], Array] = {}
 
+    @property
+    def decoded(self) -> list[Array]:
+        return list(self._decoded.values())
+
     def of(self, op: Operation, memory: Memory) -> Array:
         """By output channel, input channel, row and column. A damaged stream ends the process."""
         geometry = Geometry.of(op)

@@ -22,6 +22,14 @@ _EXPORT_AGAIN = (
     "which finds the op."
 )
 _OLDER_WEIGHTS = "The likely cause: it was exported from older weights. Export it again."
+_EXACTLY_STALE = {
+    "digest": "By the digest in its bundle's manifest, it was made from other weights or ops.",
+    "weights": "Your lower function makes other integer weights of this model than the file holds.",
+}
+_LOWERED_WRONGLY = (
+    "The file is up to date: your lower function gives the very same bytes. So the model is "
+    "lowered wrongly. Check it without program, which finds the op."
+)
 _SHARING = """ExecutorchBackendConfig(
     memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True),
     emit_mutable_buffer_names=True,
@@ -154,6 +162,8 @@ def another_model(result: Result) -> Iterator[list[str]]:
             "The likely cause: it was exported from an older model, or with another example "
             "input. Export it again."
         ]
+    elif found.known_by in _EXACTLY_STALE:
+        yield [_EXACTLY_STALE[found.known_by], "Export it again."]
     elif found.tolerance is not None:
         steps = counted(found.max_steps or 0, "step")
         limit = f"(tolerance: {found.tolerance:g})"
@@ -163,15 +173,23 @@ def another_model(result: Result) -> Iterator[list[str]]:
         yield [_OLDER_WEIGHTS, "A tolerance needs the calibration and quantizer of the export."]
     else:
         output = of_method(f"Output {found.output}", found.method)
+        needs = f", and needs {found.least_sqnr_db:g} dB"
+        if (found.sqnr_db or 0) > (found.least_sqnr_db or 0):
+            needs = f" over all {found.samples} samples"
         yield [
-            f"{output} has an SQNR of {found.sqnr_db:g} dB against the model, and "
-            f"needs {found.least_sqnr_db:g} dB. Quantized anew, the model has "
-            f"{found.fresh_sqnr_db:g} dB."
+            f"{output} has an SQNR of {found.sqnr_db:g} dB against the model{needs}. "
+            f"Quantized anew, the model has {found.fresh_sqnr_db:g} dB."
         ]
+        if found.worst_samples:
+            yield [f"On their own, these are too far off: {', '.join(found.worst_samples)}."]
+        if found.known_by == "bytes":
+            yield [_LOWERED_WRONGLY]
+            return
         yield [_OLDER_WEIGHTS]
         yield [
             "If it is fresh, it was quantized far worse for this data than the check expects. "
-            "Give the check real inputs, and the calibration and quantizer of the export. "
+            "Give the check the calibration and quantizer of the export, and any other data as "
+            "evaluation. "
             "Or check with lower=your_export_function, which finds an op that is lowered wrongly."
         ]
 

@@ -11,6 +11,7 @@ from ..errors import DelegationSetupError, ToolError
 from ..findings import ProgramTensor
 from ..graphs import pte
 from ..numerics.file_boundary import conversions_of
+from ..numerics.quantization import Quantization
 from ..runtime.calls import Finished
 from ..wording import counted
 
@@ -59,24 +60,15 @@ class ProgramAsModel:
             raise NotTheSame(f"It returns {counts}")
         _require_scales(program.name, "input", self._inputs, leaves)
         _require_scales(program.name, "output", gives[first:], outputs)
-        # Where the model has integers itself, there is nothing to convert.
-        self.takes, self.returns = (
-            [q if _is_float(value) else None for q, value in zip(found, values, strict=True)]
-            for found, values in (
-                (conversions_of(parsed, plan, "input"), leaves),
-                (conversions_of(parsed, plan, "output")[first:], outputs),
-            )
-        )
-        for position, (own, found) in enumerate(zip(outputs, self.first_call(leaves), strict=True)):
+        self.takes = inputs_taken(program, method, leaves)
+        self.returns = _of_floats(conversions_of(parsed, plan, "output")[first:], outputs)
+        host.reset()
+        for position, (own, found) in enumerate(zip(outputs, self(leaves), strict=True)):
             if _kind(own) != _kind(found):
                 both = f"{pte.described(found)}, and the model's is {pte.described(own)}"
                 raise NotTheSame(f"Its output {position} is {both}")
 
-    def first_call(self, leaves: Sequence[Any]) -> list[Any]:
-        self._host.reset()
-        return self.next_call(leaves)
-
-    def next_call(self, leaves: Sequence[Any]) -> list[Any]:
+    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         outputs = self._host.run(self._plan.name, self.inputs_for(leaves))[self._first :]
         return [
             q.dequantize(value) if q and not value.is_floating_point() else value
@@ -95,6 +87,24 @@ class ProgramAsModel:
         if problem := pte.why_not_taken(self._plan, inputs):
             raise NotTheSame(f"It does not take the model's input: {problem}")
         return inputs
+
+
+def inputs_taken(
+    program: Finished, method: str, leaves: Sequence[Any]
+) -> list[Quantization | None]:
+    """How the program quantizes each of the model's inputs. All are None if it takes others."""
+    parsed = program.file.program
+    for plan in parsed.execution_plan:
+        if plan.name == method and len(plan.inputs) == len(leaves):
+            return _of_floats(conversions_of(parsed, plan, "input"), leaves)
+    return [None] * len(leaves)
+
+
+def _of_floats(
+    conversions: Sequence[Quantization | None], values: Sequence[Any]
+) -> list[Quantization | None]:
+    """Where the model has integers itself, there is nothing to convert."""
+    return [q if _is_float(value) else None for q, value in zip(conversions, values, strict=True)]
 
 
 def _is_float(value: Any) -> bool:

@@ -88,7 +88,7 @@ def _open_file(path: Path) -> Finished:
         if lacks_data(file):
             ptds = [each.read_bytes() for each in sorted(path.parent.glob("*.ptd"))]
             file = pte.open_file(data, ptds)
-    return Finished(path.name, data, lambda: file, ptds, vectors=vectors)
+    return Finished(path.name, data, lambda: file, ptds, vectors=vectors, path=path)
 
 
 def parsed_or_refused(data: bytes, path: Path) -> pte.File:

@@ -191,7 +191,7 @@ def _opened(program: Any, recipe: Recipe, cases: Sequence[Case]) -> Finished:
 
                 return parsed_or_refused(data, path)
 
-        return Finished(path.name, data, parse)
+        return Finished(path.name, data, parse, path=path)
     with muted():
         from .finished import open_or_refuse
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -56,6 +57,13 @@ PTE, BUNDLED_PTE = b"ET", b"BP"
 
 
 @dataclass(frozen=True)
+class ModelDigest:
+    sha256: str
+    # Another torch may export other ops, and another CPU compute a table with other last digits.
+    platform: str
+
+
+@dataclass(frozen=True)
 class Finished:
     """A finished program, opened from whichever form it came in."""
 
@@ -69,6 +77,9 @@ class Finished:
     graphs: Mapping[str, Any] = field(default_factory=dict)
     # Only a `.bpte` has them.
     vectors: Sequence[Vector] = ()
+    path: Path | None = None
+    # That of the model which it was made from, if it lies in a bundle whose manifest has one.
+    made_from: ModelDigest | None = None
 
     @cached_property
     def file(self) -> File:

@@ -1,17 +1,18 @@
 """`check(model, inputs, program=...)`: a finished program, held against its model."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 from executorch.backends.arm import quantizer as arm
 from torch import nn
 
+import methods_recipe
 import plain_recipe
 from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError, load
-from support import describe_failure, serialized
+from support import describe_failure, only_on, serialized
 
 pytestmark = [pytest.mark.real, pytest.mark.plumbing]
 
@@ -223,3 +224,192 @@ def test_all_layouts_share_one_check(run, file_of):
     done.result.assert_outcomes(passed=3)
     assert [case["reused"] for case in done.cases] == [False, True, True]
     assert done.cases[0]["against_model"]["program"] == "model.pte"
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.hear, self.recall = nn.Linear(16, 8), nn.Linear(8, 8, bias=False)
+        self.register_buffer("h", torch.zeros(1, 8))
+        self.eval()
+
+    def reset(self):
+        self.h.zero_()
+
+    def forward(self, x):
+        h = torch.tanh(self.hear(x) + self.recall(self.h))
+        self.h.copy_(h)
+        return h * 2
+
+    def with_other_memory(self):
+        self.recall.weight.data = self.recall.weight.data.flip(0)
+        return self
+
+
+CONVERSIONS = {
+    "quantized_decomposed.quantize_per_tensor": 2,
+    "quantized_decomposed.dequantize_per_tensor": 2,
+    "aten.full_like": 1,
+}
+
+
+@only_on((1, 6))
+@pytest.mark.parametrize("data", [{"calibration": DATA}, {"evaluation": DATA}, {}], ids=list)
+def test_weights_that_only_a_buffers_state_reaches(check, data):
+    with torch.no_grad():
+        program = serialized(plain_recipe.lower(Recurrent(), X, U55, calibration=DATA.split(1)))
+    options = {"program": program, "allow": CONVERSIONS, **data}
+    assert check(Recurrent(), X, **options).passed
+    result = check(Recurrent().with_other_memory(), X, **options)
+    assert (result.is_of_another_model, result.against_model.sqnr_db < 15) == (True, True)
+    assert result.accuracy.sqnr_db < 15 or not data
+
+
+@only_on((1, 6))
+@pytest.mark.parametrize("data", [{"calibration": {"forward": DATA}}, {}], ids=list)
+def test_the_same_with_methods(check, data):
+    methods, frames = {"reset": (), "forward": X}, {"forward": [(x,) for x in DATA.split(1)]}
+    program = methods_recipe.lower(Recurrent(), methods, U55, calibration=frames)
+    options = {"program": program, "methods": methods, "allow": CONVERSIONS, **data}
+    assert check(Recurrent(), None, **options).passed
+    assert check(Recurrent().with_other_memory(), None, **options).is_of_another_model
+
+
+@only_on((1, 6))
+def test_a_stale_reset_shows_in_the_calls_after_it(check):
+    class Primed(Recurrent):
+        def reset(self):
+            self.h.fill_(0.9)
+
+    methods, frames = {"forward": X, "reset": ()}, {"forward": [(x,) for x in DATA.split(1)]}
+    program = methods_recipe.lower(Recurrent(), methods, U55, calibration=frames)
+    options = {"program": program, "methods": methods, "allow": CONVERSIONS}
+    assert check(Primed(), None, calibration={"forward": DATA}, **options).is_of_another_model
+
+
+class FedBack(Recurrent):
+    def forward(self, x, h):
+        return torch.tanh(self.hear(x) + self.recall(h))
+
+
+def test_weights_that_only_a_fed_back_state_reaches(check, tmp_path):
+    example, options = (X, torch.zeros(1, 8)), {"state": {1: 0}}
+    assert check(FedBack(), example, calibration=DATA, artifacts=tmp_path, **options).passed
+    options["program"] = tmp_path / "model.pte"
+    assert check(FedBack(), example, **options).passed
+    assert check(FedBack().with_other_memory(), example, **options).is_of_another_model
+
+
+class Detectors(nn.Module):
+    """Each class has a hidden unit of its own, which is silent on all others."""
+
+    def __init__(self, order=range(8)):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(16, 8), nn.Linear(8, 8, bias=False)
+        self.hidden.weight.data, self.head.weight.data = torch.eye(8, 16), torch.eye(8)[list(order)]
+        self.hidden.bias.data.fill_(-1)
+        self.eval()
+
+    def forward(self, x):
+        return self.head(self.hidden(x).relu())
+
+
+def of_classes(classes):
+    return 4 * torch.eye(16)[classes] + 0.3 * torch.randn(len(classes), 16)
+
+
+@pytest.mark.parametrize("rare", [[6, 7] * 5, [7]], ids=["a twentieth", "one"])
+def test_two_rare_classes_that_have_changed_places(check, rare):
+    calibration = of_classes([*range(8)] * 4).split(1)
+    program = serialized(plain_recipe.lower(Detectors(), X, U55, calibration=calibration))
+    data = of_classes([n % 6 for n in range(200 - len(rare))] + rare)
+    assert check(Detectors(), X, program=program, evaluation=data).passed
+    swapped = Detectors([0, 1, 2, 3, 4, 5, 7, 6])
+    for order in (torch.arange(200), torch.randperm(200)):
+        result = check(swapped, X, program=program, evaluation=data[order], min_sqnr="off")
+        found = result.against_model
+        assert (result.status, found.samples) == ("mismatch", 200)
+        names = {f"evaluation sample {n}" for n in range(200) if order[n] >= 200 - len(rare)}
+        assert found.worst_samples
+        assert set(found.worst_samples) <= names
+        assert found.worst_samples[0] in describe_failure(result)
+
+
+def with_activations(hidden, last, gain=1):
+    model = Classifier()
+    model.hidden.weight.data *= gain
+    # Few values are negative, so a lost ReLU cuts off little.
+    model.head.bias.data += 0.3
+    return nn.Sequential(model.hidden, hidden, model.head, last).eval()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "data"),
+    [
+        ((nn.ReLU(), nn.ReLU()), (nn.ReLU(), nn.Identity()), {"calibration": DATA}),
+        ((nn.ReLU6(), nn.Identity(), 6), (nn.ReLU(), nn.Identity(), 6), {"calibration": DATA}),
+        ((nn.ReLU6(), nn.Identity(), 6), (nn.ReLU(), nn.Identity(), 6), {"evaluation": DATA}),
+        ((nn.ReLU6(), nn.Identity(), 30), (nn.ReLU(), nn.Identity(), 30), {}),
+        ((nn.ReLU(), nn.Identity()), (nn.Identity(), nn.Identity()), {}),
+    ],
+    ids=["last ReLU", "ReLU6", "ReLU6, evaluation", "ReLU6, no data", "hidden ReLU, no data"],
+)
+def test_an_activation_that_the_model_has_lost_is_no_clipping(check, before, after, data):
+    model = with_activations(*before)
+    program = serialized(plain_recipe.lower(model, X, U55, calibration=DATA.split(1)))
+    assert check(model, X, program=program, **data).passed
+    assert check(with_activations(*after), X, program=program, **data).is_of_another_model
+
+
+@pytest.fixture(scope="module")
+def quiet():
+    """Real data that is far smaller than a `torch.randn` example, and a file for it."""
+    model, data = Classifier(), DATA / 50
+    model.hidden.weight.data *= 50
+    edge = plain_recipe.lower(model, X, U55, calibration=data[:16].split(1))
+    return model, data[16:], serialized(edge)
+
+
+def test_a_placeholder_example_does_not_set_the_limit(check, quiet):
+    model, data, program = quiet
+    fresh = check(model, X, program=program, evaluation=data)
+    assert (fresh.passed, fresh.warnings, fresh.against_model.least_sqnr_db > 25) == (
+        True,
+        (),
+        True,
+    )
+    stale = copy.deepcopy(model)
+    stale.head.weight.data += 0.2 * stale.head.weight.std() * torch.randn(8, 32)
+    assert check(stale, X, program=program, evaluation=data).is_of_another_model
+    assert check(stale, X, program=program).is_of_another_model
+
+
+@pytest.mark.parametrize("example", [X, X / 20_000], ids=["beyond", "a sliver"])
+def test_an_example_that_the_files_range_does_not_suit_ruins_nothing(check, quiet, example):
+    model, _, program = quiet
+    model = copy.deepcopy(model)
+    result = check(model, example, program=program)
+    assert (result.status, result.accuracy.sqnr_db > 20) == ("delegated", True)
+    if example is X:
+        assert "taken for a placeholder" in result.warnings[0]
+        limited = check(model, X, program=program, min_sqnr=20)
+        assert (limited.status, limited.against_model.matches) == ("degraded", True)
+        assert "ruined" not in describe_failure(limited)
+        assert "give the check real data as evaluation" in describe_failure(limited)
+
+
+def test_the_users_own_function_tells_exactly(check, file_of):
+    options = {
+        "program": file_of(),
+        "lower": partial(plain_recipe.lower, target=U55, calibration=DATA.split(1)),
+    }
+    fresh = check(Classifier(), X, **options)
+    assert (fresh.passed, fresh.against_model.known_by) == (True, "bytes")
+    result = check(retrained(0.002), X, tolerance=5, **options)
+    assert (result.status, result.against_model.known_by) == ("mismatch", "weights")
+    assert "makes other integer weights" in describe_failure(result)
+    # A script that made other bytes of the same weights is no reason to fail.
+    options["lower"] = partial(options["lower"], extra_flags=["--optimise=Size"])
+    other = check(Classifier(), X, **options)
+    assert (other.passed, other.against_model.known_by) == (True, None)

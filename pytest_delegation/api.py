@@ -79,6 +79,7 @@ def check(
         raise DelegationSetupError(
             "max_regression needs a baseline, which only a pytest run has. Drop it."
         )
+    running_test().note_read(program)
     # A finished program has no layout, so one case for each target is enough.
     chosen = Options(layouts=() if program is None else ("given",)).updated(keys)
     results = run_without_pytest(
@@ -125,6 +126,7 @@ def assert_fully_delegated(
     """
     __tracebackhide__ = True
     test, board = running_test(), None
+    test.note_read(program)
     try:
         board = _target(target, test)
         own = _program_options(allow, quantized_io, budgets)
@@ -162,6 +164,7 @@ def load(program: Any) -> LoadedProgram:
     """
     from .isolation.global_state import global_state_restored
 
+    running_test().note_read(program)
     with bugs_as_internal_errors(), global_state_restored(), muted():
         # It is imported here, because importing ExecuTorch prints and changes global state.
         from .loaded_program import LoadedProgram
@@ -263,6 +266,10 @@ class RunningTest:
     # That of its case, if it is marked.
     target: Target | None = None
     options: Options = field(default_factory=Options)
+
+    def note_read(self, program: object) -> None:
+        if self.bundles:
+            self.bundles.note_read(program)
 
 
 # It is a stack since a test can run pytest itself, and global so that a test's threads see it.

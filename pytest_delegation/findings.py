@@ -206,6 +206,8 @@ class AgainstModel:
     sqnr_db: float | None = None
     fresh_sqnr_db: float | None = None
     least_sqnr_db: float | None = None
+    # It matches only because quantization's own noise is about as large as the output.
+    proves_little: bool = False
     # Some of the samples that are too far off each on its own, the worst first.
     worst_samples: tuple[str, ...] = ()
     # What shows exactly whether it is up to date: the digest in its bundle's manifest, the same
@@ -446,6 +448,8 @@ class FedBack:
     method: str | None = None
     input: int
     output: int
+    # Its position among the outputs of the `.pte`, which returns the inputs it writes to first.
+    program_output: int | None = None
     # The data shows it, and `state` was not given.
     inferred: bool = False
     # The input and the output as the `.pte` states them.

@@ -11,7 +11,7 @@ from typing import Any
 from .accuracy.measure import with_accuracy
 from .accuracy.metric import with_metric
 from .artifacts.folder import folder_name, write_artifacts
-from .bundle.folders import Bundles
+from .bundle.folders import Bundles, manifest_beside
 from .case import Case
 from .diagnose.failure import FailedCase
 from .diagnose.steps import diagnose
@@ -26,6 +26,7 @@ from .pipeline.compare import compare, expected_outputs
 from .pipeline.export import export_methods
 from .pipeline.files import NO_FILES, StageFiles
 from .pipeline.lower import lower
+from .pipeline.model_digest import model_digest
 from .pipeline.own_function import MustLower, call_own_function
 from .pipeline.prepare import prepared
 from .pipeline.quantize import quantize
@@ -33,6 +34,7 @@ from .pipeline.run import for_closed_loop, run
 from .pipeline.serialize import serialize
 from .pipeline.shortcuts import fewer_collections, shortcuts, with_room_on_the_stack
 from .result import Result
+from .runtime.calls import Finished, ModelDigest
 from .session import Session
 from .verdict import judge_case
 
@@ -55,10 +57,11 @@ def run_case(
 
     A variant is a changed model or case that `diagnose` tries. Its own failure is not diagnosed.
     """
+    find = partial(_findings, model.for_case(case), case, session, files, is_variant=is_variant)
     try:
-        findings = _findings(model.for_case(case), case, session, files, may_skip_lowering=True)
+        findings = find(may_skip_lowering=True)
     except MustLower:
-        findings = _findings(model.for_case(case), case, session, files, may_skip_lowering=False)
+        findings = find(may_skip_lowering=False)
 
     result = judge_case(findings, model, case)
     if result.passed or is_variant:
@@ -75,6 +78,7 @@ def _findings(
     session: Session,
     files: StageFiles,
     *,
+    is_variant: bool,
     may_skip_lowering: bool,
 ) -> Findings:
     quantized = script = closed_loop = None
@@ -89,7 +93,9 @@ def _findings(
                     # The user's own function goes first, since it decides how to export.
                     key = cache.lowering_key(may_skip=may_skip_lowering)
                     with cache.noting_files():
-                        model = call_own_function(model, case, session, files, key)
+                        model = call_own_function(
+                            model, case, session, files, key, may_write=not is_variant
+                        )
                     cache.go_on_with(model)
                 # From here on, each stage hands on a dict by method. Most models have only one.
                 exported = export_methods(model, case, session, files)
@@ -120,6 +126,7 @@ def _run_program(given: ModelUnderTest, case: Case, session: Session, files: Sta
     """A case that comes with its finished program. Nothing is lowered, so it gets no fixes."""
     assert given.program is not None
     files.keep({"model.pte": given.program.pte})
+    given = given.with_each(partial(replace, program=_with_its_digest(given.program)))
     # A file has no layout. So all cases of a test come to the same findings, and share them.
     model = given.on(case.target).in_layout(case.target.traits.best_layout)
     with session.cache_for(model, case) as cache, fewer_collections():
@@ -133,6 +140,15 @@ def _run_program(given: ModelUnderTest, case: Case, session: Session, files: Sta
                 findings = findings_of_program(model, case, session)
             cache.store(findings)
     return judge_case(cache.explained(findings), given, case)
+
+
+def _with_its_digest(program: Finished) -> Finished:
+    """A file that lies in its bundle has the digest of its model beside it."""
+    manifest = manifest_beside(program.path, program.pte) if program.path else {}
+    match manifest.get("model_digest"):
+        case {"sha256": str(sha256), "platform": str(platform)}:
+            return replace(program, made_from=ModelDigest(sha256, platform))
+    return program
 
 
 def run_and_record(
@@ -193,12 +209,20 @@ def _with_bundle(
         if program is None:
             assert files.program is not None
             program = files.program.opened()
+        # The digest vouches for the file, so it needs more than a comparison of outputs.
+        if result.numerics or (result.against_model and result.against_model.known_by == "digest"):
+            program = replace(program, made_from=model_digest(model))
         example = {name: each.example.leaves for name, each in model.by_method.items()}
         return with_bundle(result, bundles, program, case.target, session.child, example)
 
 
 def run_without_pytest(
-    cases: Sequence[Case], options: Options, model: Any, inputs: Any, **arguments: Any
+    cases: Sequence[Case],
+    options: Options,
+    model: Any,
+    inputs: Any,
+    bundles_of_case: Callable[[], Bundles | None] = lambda: None,
+    **arguments: Any,
 ) -> Generator[Result, None, None]:
     """A whole run. Its child process and temporary files end with it."""
     folder = options.cache_dir
@@ -216,8 +240,8 @@ def run_without_pytest(
         for case in cases:
             name = folder_name(f"{case.check_name}[{case.id}]", 0)
             artifacts = options.artifacts / name if options.artifacts else None
-            if options.bundle is None:
+            if bundles := bundles_of_case():
+                result = run_and_record(ready, case, session, artifacts, bundles=bundles)
+                yield bundles.finish_case(result)
+            else:
                 yield run_and_record(ready, case, session, artifacts)
-                continue
-            bundles = Bundles(options.bundle, Path(case.check_name).name)
-            yield bundles.write(run_and_record(ready, case, session, artifacts, bundles=bundles))

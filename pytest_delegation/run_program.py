@@ -17,7 +17,7 @@ from .cache.fingerprint import digest
 from .case import Case
 from .errors import StageFailure, ToolError
 from .findings import AgainstModel, Findings, TransientError
-from .model import ModelUnderTest
+from .model import ModelUnderTest, in_eval_mode
 from .numerics.expected import fixed_shapes_assumed
 from .numerics.program_run import first_difference
 from .options import POOR_SQNR
@@ -25,7 +25,7 @@ from .pipeline.as_model import NotTheSame, ProgramAsModel, inputs_taken
 from .pipeline.compared_calls import ComparedCalls, fitted, has_data, with_twins_data
 from .pipeline.files import NO_FILES
 from .pipeline.finished import findings_of
-from .pipeline.own_function import call_own_function
+from .pipeline.own_function import MustWrite, call_own_function
 from .pipeline.sharing import shared_buffers, unshared_buffers
 from .pipeline.state import with_fed_back
 from .pipeline.twin import other_twin, quantized_anew
@@ -80,8 +80,7 @@ def _against_the_model(
     program = model.program
     assert program is not None
     if model.recipe.lower:
-        # Its samples take the place of `calibration`.
-        model = call_own_function(model, case, session, NO_FILES)
+        model = _with_own_twin(model, case, session)
     methods = model.by_method
     takes = {name: inputs_taken(program, name, m.example.leaves) for name, m in methods.items()}
     for_twin = with_twins_data(model, takes)
@@ -142,6 +141,15 @@ def _against_the_model(
         return findings
     host.reset()
     return with_metric(findings, quantized, model, session.root, call)
+
+
+def _with_own_twin(model: ModelUnderTest, case: Case, session: Session) -> ModelUnderTest:
+    """The user's function makes the twin, and must not write it over the file that is checked."""
+    try:
+        return call_own_function(model, case, session, NO_FILES)
+    except MustWrite:
+        recipe = replace(model.recipe, lower=None)
+        return model.with_each(lambda m: replace(m, recipe=recipe, module=in_eval_mode(m.module)))
 
 
 def _remembering(call: FileCall) -> FileCall:

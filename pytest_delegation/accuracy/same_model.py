@@ -33,7 +33,8 @@ from .variants import Change, Variant
 _MARGIN = 10.0
 # and of what the twin's weights lose, since the program's may be rounded in another way.
 _WEIGHTS_MARGIN = 3.0
-# Where the twin is poor itself, that would let anything pass. These two then set the limit.
+# Where the twin is poor itself, that would let anything pass. These two then set the limit, and a
+# match that needs the second proves little.
 _MOST_SHARE_OF_SIGNAL = 1 / 4
 _LEAST_MARGIN = 2.0
 # Half precision alone does this much, as a share of the signal.
@@ -150,15 +151,18 @@ class SameModel:
         if not matches:
             matches, wrong = self._on_a_closer_look(output, rows, must_stop=not is_near)
         signal = sum(row.signal for row in rows)
+        distinct = max(signal * _MOST_SHARE_OF_SIGNAL, _MARGIN * sum(row.floor for row in rows))
+        total = sum(row.error for row in rows)
         own = [row for row in rows if not row.call.is_made_up] or rows
         return AgainstModel(
             program=self._subject.name,
             matches=matches,
             output=output[1],
             samples=len(rows),
-            sqnr_db=round(decibels(signal, sum(row.error for row in rows)), 1),
+            sqnr_db=round(decibels(signal, total), 1),
             fresh_sqnr_db=round(decibels(signal, sum(row.twins_error for row in rows)), 1),
             least_sqnr_db=round(decibels(signal, self._limit(output, rows)), 1),
+            proves_little=matches and is_near and total > distinct,
             worst_samples=tuple(row.call.name for row in wrong[:_MOST_NAMED]),
             max_steps=round(max(row.steps for row in own), 2),
         )
@@ -457,8 +461,8 @@ def _worst_first(rows: Iterable[_Row]) -> list[_Row]:
 
 
 def _worst_of(outputs: Sequence[AgainstModel]) -> AgainstModel:
-    def room(each: AgainstModel) -> tuple[bool, float]:
-        return each.matches, (each.sqnr_db or 0) - (each.least_sqnr_db or 0)
+    def room(each: AgainstModel) -> tuple[bool, bool, float]:
+        return each.matches, not each.proves_little, (each.sqnr_db or 0) - (each.least_sqnr_db or 0)
 
     return replace(min(outputs, key=room), max_steps=max(each.max_steps or 0 for each in outputs))
 

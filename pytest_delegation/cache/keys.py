@@ -235,7 +235,6 @@ class CaseCache(ExitStack):
             raise Opaque("A model with dynamic shapes has to be exported")
         lowered_by = None
         if model.recipe.lower:
-            require_unpatched()
             lowered_by = self._reach_of_lower()
         return (
             quantizing,
@@ -336,6 +335,7 @@ class CaseCache(ExitStack):
             raise Opaque("No key covers the FVP and its runner")
         if (board := target.fingerprint()) is None:
             raise Opaque("No key covers the functions of a Backend")
+        require_unpatched()
         return digest(
             tool_versions(target.tools) or self._run_id,
             board,

@@ -1,8 +1,10 @@
-"""Find a part of ExecuTorch or torchao that the user's code has replaced, as export scripts do."""
+"""Find a part of ExecuTorch or torchao that the user's code has replaced or added to."""
 
 import operator
 import sys
 import sysconfig
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -12,6 +14,9 @@ from typing import Any
 from .opaque import Opaque
 
 _PATCHED = ("executorch.", "torchao.quantization.pt2e")
+_PASS_MANAGER = "executorch.backends.arm._passes.arm_pass_manager"
+_TABLES = frozenset({dict, defaultdict, OrderedDict, list, set})
+_TABLE_DEPTH = 3
 _TOOLS = ("executorch", "torchao", "torch", "pytest_delegation")
 
 
@@ -20,15 +25,35 @@ _unpatched: list[object] = []
 
 
 def require_unpatched() -> None:
-    """It sees functions, classes and mocks. It does not see a changed table or number."""
+    """It sees the user's functions, classes, their instances and mocks, in upstream's tables too.
+
+    It does not see a changed number, or a table whose entries are all upstream's own.
+    """
+    if getattr(sys.modules.get(_PASS_MANAGER), "_registered_pass_insertions", None):
+        raise Opaque("A pass is registered with Arm's pass manager")
     owners = _owners(len(sys.modules))
     values = [*chain.from_iterable(vars(owner).values() for owner in owners)]
+    values += _entries_of(values)
     if len(values) == len(_unpatched) and all(map(operator.is_, values, _unpatched)):
         return
     for owner in owners:
         for name, value in vars(owner).items():
             _require_upstreams(f"{owner.__name__}.{name}", value)
+            for entry in () if name.startswith("__") else _entries_of([value]):
+                _require_upstreams(f"{owner.__name__}.{name}", entry)
     _unpatched[:] = values
+
+
+def _entries_of(values: Iterable[Any]) -> list[Any]:
+    """What the tables among them hold, as the registries of node visitors and of checks do."""
+    entries: list[Any] = []
+    for _ in range(_TABLE_DEPTH):
+        # Arm keeps its tables for each TOSA specification inside such an object.
+        values = [vars(v) if type(v).__name__ == "TosaSpecMapping" else v for v in values]
+        tables = {id(each): each for each in values if type(each) in _TABLES}.values()
+        values = [*chain.from_iterable(t.values() if isinstance(t, dict) else t for t in tables)]
+        entries += values
+    return entries
 
 
 @lru_cache(maxsize=1)

@@ -32,6 +32,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.serialization import get_safe_globals
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
@@ -40,6 +41,7 @@ from ..graphs.sources import Frame, is_users_file, users_site
 from ..inputs.example import Inputs
 from ..isolation.blame import call_out
 from ..isolation.global_state import collecting_after, seed_all
+from ..isolation.opened_files import is_of_a_tool
 from ..model import in_eval_mode
 from .bytecode import Use, closure_of, codes_in, require_tested_python, uses_of, without_lines
 from .fingerprint import PLAIN_TYPES, digest, is_plain, require_dense
@@ -298,6 +300,8 @@ class Reach:
         code = function.__code__
         # Not `__module__`, which a decorator copies from the function that it wraps.
         name = f"{function.__globals__.get('__name__')}.{code.co_qualname}"
+        if function is torch.load:
+            return self._trusted(name), self._refer(_safe_globals())
         if is_upstreams(name) or self._trust.knows(name):
             return self._trusted(name), self._refer(tuple(closure_of(function).values()))
         codes, values, outside = list(codes_in(code)), [], self._origin
@@ -430,6 +434,13 @@ class Reach:
         if _ENVIRONMENT.fullmatch(origin.name):
             return origin.opaque("reads the environment")
         return origin.opaque(f"uses {origin.name}, which the cache cannot follow")
+
+
+def _safe_globals() -> tuple[object, ...]:
+    """The user's classes and functions that `torch.load` may call, though no code names them."""
+    allowed = (each[0] if type(each) is tuple else each for each in get_safe_globals())
+    own = (each for each in allowed if not is_of_a_tool(str(getattr(each, "__module__", ""))))
+    return tuple(sorted(own, key=lambda each: repr(getattr(each, "__qualname__", ""))))
 
 
 def _hides_state(kind: type) -> bool:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 from argparse import Namespace
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..api import bundled, judge_program
 from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
-from ..bundle.folders import Bundles, Manifest, earlier_bundles, withdraw
+from ..bundle.folders import Bundles
 from ..case import cases_of
 from ..costs.budgets import PROGRAM_BUDGETS
 from ..errors import DelegationSetupError, require_known
@@ -62,7 +63,6 @@ def run_check(arguments: Namespace) -> bool:
     complete = False
     try:
         options = replace(options, target=_targets(arguments, options))
-        _withdraw_bundles(arguments.model, options, inputs)
         source.require_usable()
         results_of = _of_pte if source.kind == ".pte" else _of_model
         with closing(results_of(arguments, source, options)) as results:
@@ -92,22 +92,14 @@ def run_check(arguments: Namespace) -> bool:
     return run.verdict == "passed"
 
 
-def _withdraw_bundles(model: str, options: Options, inputs: Sequence[str | Path | None]) -> None:
-    """Those of this model on these targets, so that none stands for a case that fails now."""
+def _bundles(arguments: Namespace, source: ModelSource, options: Options) -> Bundles | None:
+    """Those of one case."""
     if options.bundle is None:
-        return
-    targets = {target.id for target in resolve_targets(options.target)}
-
-    def is_meant(found: Manifest) -> bool:
-        return found["nodeid"] == Path(model).name and found["target"] in targets
-
-    folders = {folder.resolve() for folder in earlier_bundles(options.bundle, is_meant)}
-    for file in filter(None, inputs):
-        if Path(file).resolve().parent in folders:
-            raise DelegationSetupError(
-                f"--bundle would replace the folder of {file}. Choose another folder, or drop it."
-            )
-    withdraw(options.bundle, is_meant)
+        return None
+    bundles = Bundles(options.bundle, Path(arguments.model).name, source.file)
+    for file in (source.file, arguments.program):
+        bundles.note_read(file)
+    return bundles
 
 
 def _entry(model: str, result: Result, message: str | None = None) -> Entry:
@@ -142,10 +134,10 @@ def _of_pte(
         for target in resolve_targets(options.target):
             result, program = judge_program(source.file, target, options, quantized_io, child)
             result = result.with_warnings(_PTE_WARNING)
-            if options.bundle and program and result.passed:
-                bundles = Bundles(options.bundle, source.file.name)
-                result = bundles.write(bundled(result, bundles, program, target, child))
-            yield result
+            bundles = _bundles(arguments, source, options)
+            if bundles and program and result.passed:
+                result = bundled(result, bundles, program, target, child)
+            yield bundles.finish_case(result) if bundles else result
 
 
 def _of_model(
@@ -167,6 +159,7 @@ def _of_model(
         cases,
         options,
         *load_model(source),
+        bundles_of_case=partial(_bundles, arguments, source, options),
         quantize=not arguments.no_quantize,
         quantized_io=bool(arguments.quantized_io),
         strict=not arguments.no_strict,

@@ -1,27 +1,33 @@
 """Note the files that a piece of code reads and writes, through Python's audit events."""
 
+import csv
 import hashlib
 import os
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module, metadata
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
+
+from .blame import call_out
 
 # What these read is source code for a traceback, or part of an import or of a package's metadata.
 _READERS_OF_CODE = (
     *("linecache", "torch._dynamo.funcname_cache", "torch._dynamo.pgo"),
     *("importlib._bootstrap", "importlib.metadata"),
 )
-# The tools' versions cover their files, and the classes that they unpickle.
-_TOOLS = ("torch", "torchao", "executorch", "ethosu", "numpy", "pytest_delegation")
+# By package, the distribution whose version covers its files and the classes that it unpickles.
+_TOOLS = {name: name for name in ("torch", "torchao", "executorch", "numpy")}
+_TOOLS["ethosu"] = "ethos-u-vela"
 
 
 @dataclass
@@ -43,7 +49,8 @@ def files_noted() -> Iterator[OpenedFiles]:
     opened = OpenedFiles()
     token = _noting.set((*_noting.get(), opened))
     try:
-        yield opened
+        with _safetensors_noted():
+            yield opened
     finally:
         _noting.reset(token)
         opened.written = [path for path in opened.written if path.is_file()]
@@ -53,15 +60,35 @@ def files_noted() -> Iterator[OpenedFiles]:
                 del opened.read[path]
 
 
+def _safetensors_noted() -> AbstractContextManager[object]:
+    """`torch.load` hands such a file to native code, whose reading no audit event shows."""
+    try:
+        module = import_module("safetensors.torch")
+    except ImportError:
+        return nullcontext()
+    load_file = module.load_file
+
+    def note_and_load(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        note_read(filename)
+        return call_out(load_file, filename, *args, **kwargs)
+
+    return patch.object(module, "load_file", note_and_load)
+
+
+def note_unseen(action: str) -> None:
+    """`action` completes "It ...", and is something that no digest of a file covers."""
+    for opened in _noting.get():
+        opened.unseen.append(action)
+
+
 def note_read(file: str | os.PathLike[str]) -> None:
     """Say so of a file that another process reads, or whose mere existence counts."""
-    if not (noting := _noting.get()) or _is_of_a_tool(path := Path(file).absolute()):
+    if not (noting := _noting.get()) or _is_installed(path := Path(file).absolute()):
         return
     # A path that cannot be looked at counts as missing. Its reader will say what is wrong with it.
     with suppress(OSError):
         if path.exists() and not path.is_file():
-            for opened in noting:
-                opened.unseen.append(f"reads {path}, which is no regular file")
+            note_unseen(f"reads {path}, which is no regular file")
     content = content_of(str(path))
     for opened in noting:
         opened.read.setdefault(str(path), content)
@@ -100,9 +127,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             _note_open(os.fsdecode(file), mode)
     elif event == "pickle.find_class":
         module, name = arguments
-        if module.partition(".")[0] not in (*_TOOLS, *sys.stdlib_module_names):
-            for opened in _noting.get():
-                opened.unseen.append(f"unpickles a {module}.{name}")
+        if not is_of_a_tool(module):
+            note_unseen(f"unpickles a {module}.{name}")
 
 
 def _note_open(file: str, mode: str) -> None:
@@ -116,12 +142,32 @@ def _note_open(file: str, mode: str) -> None:
 def _reads_code(opener: FrameType) -> bool:
     callers = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(opener)]
     # A check may itself run in an import, so only the frames inside our own count.
-    inside = list(takewhile(lambda module: not module.startswith("pytest_delegation."), callers))
+    inside = list(takewhile(_is_not_the_checks, callers))
     return any(module.startswith(_READERS_OF_CODE) for module in inside)
 
 
-def _is_of_a_tool(path: Path) -> bool:
-    folders = (
-        folder for name in _TOOLS for folder in getattr(sys.modules.get(name), "__path__", ())
-    )
-    return any(map(path.is_relative_to, (*folders, os.devnull)))
+def _is_not_the_checks(module: str) -> bool:
+    """Our wrappers around `open` stand between a reader and its file."""
+    is_wrapper = module.endswith((".redirected_writes", ".blame"))
+    return is_wrapper or not module.startswith("pytest_delegation.")
+
+
+def is_of_a_tool(module: str) -> bool:
+    """Whether the versions of the tools and of Python cover the module's code."""
+    return module.partition(".")[0] in (*_TOOLS, "pytest_delegation", *sys.stdlib_module_names)
+
+
+def _is_installed(path: Path) -> bool:
+    """Whether a tool came with it. A user's file can lie in a folder of the same name."""
+    if str(path) == os.devnull:
+        return True
+    return any(str(path) in _files_of(name) for name in _TOOLS.keys() & set(path.parts))
+
+
+@cache
+def _files_of(package: str) -> frozenset[str]:
+    with suppress(metadata.PackageNotFoundError), unnoted():
+        installed = metadata.distribution(_TOOLS[package])
+        home, record = installed.locate_file(""), installed.read_text("RECORD") or ""
+        return frozenset(f"{home}/{row[0]}" for row in csv.reader(record.splitlines()) if row)
+    return frozenset()

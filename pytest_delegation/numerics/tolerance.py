@@ -26,9 +26,9 @@ def with_numerics(
     findings: Findings, tolerance: float | None, min_sqnr: float | None = None
 ) -> Findings:
     """Judge each method. The whole program gets the figures of the one that fares worst."""
-    against = [_against_under(tolerance, findings.against_model)]
+    against = [_against_under(tolerance, min_sqnr, findings.against_model)]
     for method in findings.methods:
-        against.append(_against_under(tolerance, method.against_model))
+        against.append(_against_under(tolerance, min_sqnr, method.against_model))
         findings = findings.with_method(method.name, against_model=against[-1])
     found = []
     for name, measurement in findings.measurements.items():
@@ -51,7 +51,12 @@ def _badness(numerics: Numerics) -> tuple[bool, float]:
     return not numerics.matches, numerics.max_steps / (numerics.limit_steps or 1)
 
 
-def _against_under(tolerance: float | None, against: AgainstModel | None) -> AgainstModel | None:
+def _against_under(
+    tolerance: float | None, min_sqnr: float | None, against: AgainstModel | None
+) -> AgainstModel | None:
+    # Whoever sets `min_sqnr` has said how much noise is acceptable, as for placeholder weights.
+    if against and against.proves_little and min_sqnr is None and tolerance is None:
+        return replace(against, matches=False)
     if against is None or against.max_steps is None or tolerance is None:
         return against
     return replace(against, matches=against.max_steps <= tolerance, tolerance=tolerance)

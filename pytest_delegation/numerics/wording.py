@@ -26,6 +26,10 @@ _EXACTLY_STALE = {
     "digest": "By the digest in its bundle's manifest, it was made from other weights or ops.",
     "weights": "Your lower function makes other integer weights of this model than the file holds.",
 }
+_TOO_NOISY = (
+    "Quantization alone adds so much noise that a fresh file cannot be told from a stale one. "
+    'Mend the accuracy, or set min_sqnr="off" if the weights are only placeholders.'
+)
 _LOWERED_WRONGLY = (
     "The file is up to date: your lower function gives the very same bytes. So the model is "
     "lowered wrongly. Check it without program, which finds the op."
@@ -164,6 +168,9 @@ def another_model(result: Result) -> Iterator[list[str]]:
         ]
     elif found.known_by in _EXACTLY_STALE:
         yield [_EXACTLY_STALE[found.known_by], "Export it again."]
+    elif found.proves_little and found.tolerance is None:
+        output = of_method(f"Output {found.output}", found.method)
+        yield [f"{output} has an SQNR of only {found.sqnr_db:g} dB against the model.", _TOO_NOISY]
     elif found.tolerance is not None:
         steps = counted(found.max_steps or 0, "step")
         limit = f"(tolerance: {found.tolerance:g})"

@@ -49,6 +49,10 @@ def fitted(example: Inputs, takes: Takes) -> Inputs:
         if sqnr(leaf, conversion.rounded(leaf.float())) >= SOUND_SQNR:
             return leaf
         low, high = conversion.float_range
+        # Zero stays where it is, unless the range lies mostly to one side of it.
+        factor = min(end / own for end, own in ((low, span.low), (high, span.high)) if own)
+        if span.low < 0 < span.high and factor * span.width > (high - low) / 2:
+            return leaf * factor * _SHARE_OF_RANGE
         from_the_middle = _SHARE_OF_RANGE * ((leaf - span.low) / span.width - 1 / 2)
         return torch.empty_like(leaf).copy_((low + high) / 2 + from_the_middle * (high - low))
 

@@ -27,6 +27,7 @@ from ..inputs.dynamic import dims_within
 from ..inputs.example import Inputs, dtype_name
 from ..isolation.blame import call_out
 from ..isolation.global_state import seed_all
+from ..isolation.redirected_writes import WriteStopped, writes_redirected
 from ..model import ModelUnderTest, OwnLowering, OwnMethod, private_copy
 from ..placement.graph import delegates_by_method
 from ..placement.reasons import rejections_noted
@@ -38,6 +39,10 @@ from .state import with_inferred_state
 
 if TYPE_CHECKING:
     from .watch import Watched
+
+
+class MustWrite(DelegationSetupError):
+    """The function cannot be called for a variant, since its writes cannot be redirected."""
 
 
 # Neither is an `Exception`, which a backend would take for a failure of the function.
@@ -57,12 +62,15 @@ def call_own_function(
     session: Session,
     files: StageFiles,
     key: LoweringKey | None = None,
+    *,
+    may_write: bool = False,
 ) -> ModelUnderTest:
     """The model with `own_lowering`, and the function's eval mode, data, dims and strides.
 
     With a `key`, a lowering that the cache knows is skipped. Raises `MustLower` if that went wrong.
+    Only the call for the user's own case `may_write` to the user's files.
     """
-    call = _Call(model, case.target, session, files, key)
+    call = _Call(model, case.target, session, files, key, may_write=may_write)
     try:
         with errors_blamed_on("lower", session.root, mute=False):
             own = call.run()
@@ -133,6 +141,8 @@ class _Call:
         session: Session,
         files: StageFiles,
         key: LoweringKey | None,
+        *,
+        may_write: bool,
     ) -> None:
         from .watch import QuantizationWatch
 
@@ -147,7 +157,7 @@ class _Call:
         self._sources: list[tuple[str, OwnMethod]] = []
         self._serializations: list[Any] = []
         self._manager: Any = None
-        self._key = key
+        self._key, self._may_write = key, may_write
 
     def run(self) -> OwnLowering:
         """A lowering that failed is returned too, if it is clear which program went into it."""
@@ -190,9 +200,8 @@ class _Call:
         named = {"kwargs": kwargs} if kwargs else {}
         seed_all()
         with torch.set_grad_enabled(model.gradients):
-            returned = self._followed(
-                partial(call_out, model.recipe.lower, self.module, inputs, **named)
-            )
+            call = partial(call_out, model.recipe.lower, self.module, inputs, **named)
+            returned = self._followed(call if self._may_write else partial(self._contained, call))
         edge = self._edge_of(returned)
         for delegate in chain(*delegates_by_method(edge).values()):
             if reason := self._target.why_foreign(delegate.backend_id, delegate.compile_specs):
@@ -201,6 +210,19 @@ class _Call:
                     "Give your function and the check the same target and board."
                 )
         return edge
+
+    def _contained(self, call: Callable[[], object]) -> object:
+        """A function that must be stopped has usually made its program by then."""
+        try:
+            with writes_redirected():
+                return call()
+        except WriteStopped as stop:
+            if self._serializations:
+                return self._serializations[-1].manager
+            raise MustWrite(
+                f"lower {stop} before it has serialized its program, so it cannot be called "
+                "without touching your files. Do that after to_executorch, or outside lower."
+            ) from None
 
     def _followed(self, call: Callable[[], object]) -> object:
         from .known_lowering import Chain

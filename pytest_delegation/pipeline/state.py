@@ -86,15 +86,16 @@ def with_fed_back(
     for name, each in model.by_method.items():
         interface = findings.interface_of(name)
         # A program that writes to an input returns that input first.
-        outputs = interface.program_outputs[-len(programs[name].outputs) :]
+        first = len(interface.program_outputs) - len(programs[name].outputs)
         found += [
             FedBack(
                 method=each.method,
                 input=given,
                 output=returned,
+                program_output=first + returned,
                 inferred=each.state_is_inferred,
                 takes=interface.program_inputs[given],
-                returns=outputs[returned],
+                returns=interface.program_outputs[first + returned],
             )
             for given, returned in (each.state or {}).items()
         ]

@@ -63,7 +63,7 @@ def _weights_differ(one: Finished, other: Finished, child: Child) -> bool:
 def with_evidence(verdict: AgainstModel, evidence: Evidence | None) -> AgainstModel:
     if evidence is None:
         return verdict
-    verdict = replace(verdict, known_by=evidence.known_by)
+    verdict = replace(verdict, known_by=evidence.known_by, proves_little=False)
     if not evidence.is_up_to_date:
         # No `tolerance` makes it this model.
         return replace(verdict, matches=False, max_steps=None)

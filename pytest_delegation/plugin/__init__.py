@@ -16,7 +16,7 @@ from ..errors import DelegationSetupError
 from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
 from ..session import Session
 from .baseline import Baseline, ExistingTests, note_shared_fixture, open_baseline
-from .bundles import bundles_of, finish_bundles, withdraw_uncollected
+from .bundles import bundles_of, finish_bundles
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
@@ -82,16 +82,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(config.stash[_FIXTURES], "delegation-fixtures")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(
-    collector: pytest.Collector,
-) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    report = yield
-    if report.failed and (root := collector.config.stash[_OPTIONS].unmarked.bundle):
-        withdraw_uncollected(root, collector.nodeid)
-    return report
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test = metafunc.definition
@@ -124,8 +114,6 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
     test = marked_test.as_running_test() if marked_test else _unmarked(item)
     item.stash[_RUNNING_TEST] = replace(test, child=item.config.stash[_SESSION].child)
-    if test.bundles:
-        test.bundles.withdraw()
     with _running(item):
         yield
     if marked_test:

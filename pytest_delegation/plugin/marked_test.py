@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
-from ..api import RunningTest
+from ..api import RunningTest, running_test
 from ..baseline.keys import key_of
 from ..case import Case
 from ..costs.budgets import USE_LOWER
@@ -156,6 +156,7 @@ class MarkedTest:
         from ..run_case import run_and_record
 
         case, session = self._next_case(), self._session
+        running_test().note_read(arguments.get("program"))
         try:
             with prepared([case], session, model, inputs, **arguments) as ready:
                 folder = self._artifacts_folder()

@@ -413,3 +413,17 @@ def test_the_users_own_function_tells_exactly(check, file_of):
     options["lower"] = partial(options["lower"], extra_flags=["--optimise=Size"])
     other = check(Classifier(), X, **options)
     assert (other.passed, other.against_model.known_by) == (True, None)
+
+
+def test_a_match_that_only_noise_explains_needs_the_users_word(check):
+    class Drowns(Classifier):
+        def forward(self, x):
+            loud = x[:, :1] * 200
+            return self.head(self.hidden(x) + loud - loud)
+
+    model = Drowns()
+    program = serialized(plain_recipe.lower(model, X, U55, calibration=(DATA * 1.2).split(1)))
+    result = check(model, X, program=program, evaluation=DATA)
+    assert (result.status, result.against_model.proves_little) == ("mismatch", True)
+    assert "cannot be told from a stale one" in describe_failure(result)
+    assert check(model, X, program=program, evaluation=DATA, min_sqnr="off").passed

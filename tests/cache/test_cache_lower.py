@@ -26,7 +26,7 @@ from pytest_delegation.backends.ethos_u.vela import VelaSession
 from pytest_delegation.cache.opaque import Opaque
 from pytest_delegation.cache.reach import Reach
 from pytest_delegation.cache.trusted import EXPORT_FUNCTION
-from support import ROOT, serialized
+from support import ROOT, only_on, serialized
 from tiny_models import Conv, Sorts, image
 
 TARGET = "ethos-u55-128"
@@ -337,3 +337,101 @@ def test_a_finished_program_is_reused_until_it_or_its_ini_file_changes(
     assert in_a_new_run().memory == first.memory
     export(Conv())
     assert in_a_new_run().status == "mismatch"
+
+
+def with_weights_from(file, read):
+    def lower(model, example):
+        model.load_state_dict(read(file))
+        return plain(model, example)
+
+    return lower
+
+
+def other_weights():
+    return {name: -value for name, value in Conv().state_dict().items()}
+
+
+@plumbing
+@only_on((1, 6))
+def test_a_safetensors_file_that_torch_load_reads_counts(again, tmp_path):
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    save_file(Conv().state_dict(), file := tmp_path / "x.safetensors")
+    lower = with_weights_from(file, torch.load)
+    assert [again(lower).work for _ in range(2)] == [LOWERED, NONE]
+    save_file(other_weights(), file)
+    assert again(lower).result.status == "degraded"
+
+
+@plumbing
+def test_a_project_folder_that_is_named_like_a_tool_counts(again, tmp_path, monkeypatch):
+    import ethosu
+
+    (file := tmp_path / "ethosu" / "weights.pt").parent.mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert str(file.parent) in ethosu.__path__
+    torch.manual_seed(0)
+    torch.save(Conv().state_dict(), file)
+    lower = with_weights_from(file, torch.load)
+    assert [again(lower).work for _ in range(2)] == [LOWERED, NONE]
+    torch.save(other_weights(), file)
+    assert again(lower).result.status == "degraded"
+
+
+class Checkpoint:
+    def __init__(self, weights):
+        self.stored = weights
+
+    def weights(self):
+        return self.stored
+
+
+@plumbing
+def test_a_class_that_torch_load_is_allowed_to_make_counts(again, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    torch.save(Checkpoint(Conv().state_dict()), file := tmp_path / "x.pt")
+    lower = with_weights_from(file, lambda file: torch.load(file).weights())
+    with torch.serialization.safe_globals([Checkpoint]):
+        assert [again(lower).work for _ in range(2)] == [LOWERED, NONE]
+        negated = lambda self: {name: -value for name, value in self.stored.items()}  # noqa: E731
+        monkeypatch.setattr(Checkpoint, "weights", negated)
+        assert again(lower).result.status == "degraded"
+
+
+@plumbing
+@only_on((1, 6))
+def test_a_pass_that_is_registered_with_arms_pass_manager_counts(again):
+    from executorch.backends.arm._passes import RewriteConvPass, arm_pass_manager
+    from executorch.exir.pass_base import ExportPass
+
+    class Refuses(ExportPass):
+        def call(self, graph_module):
+            raise ValueError("not this one")
+
+    assert [again(None).result.reused for _ in range(2)] == [False, True]
+    try:
+        for added, status in ((ExportPass(), "delegated"), (Refuses(), "error")):
+            arm_pass_manager.register_pass_insertions_before(RewriteConvPass, [added])
+            result = again(None).result
+            assert (result.status, result.reused) == (status, False)
+            assert result.not_cached == "A pass is registered with Arm's pass manager"
+    finally:
+        arm_pass_manager.clear_registered_pass_insertions()
+    assert again(None).result.reused
+
+
+@plumbing
+@only_on((1, 6))
+def test_a_class_of_the_users_in_a_table_of_upstreams_counts(again, monkeypatch):
+    from executorch.backends.arm.operator_support import tosa_supported_operators as support
+
+    class Refuses(support.SupportedTOSAOperatorCheck):
+        targets = ()
+
+    assert again(None).result.passed
+    table = support._tosa_spec_support._mapping
+    spec, checks = next(iter(table.items()))
+    monkeypatch.setitem(table, spec, [*checks, Refuses])
+    result = again(None).result
+    assert (result.reused, "_tosa_spec_support is patched" in result.not_cached) == (False, True)

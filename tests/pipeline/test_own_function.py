@@ -1,7 +1,10 @@
 """`lower=`: the user's own export function in place of the recipe."""
 
+import shutil
+import subprocess
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch import nn
 
 import plain_recipe
 from pytest_delegation import DelegationSetupError, EthosU
-from support import describe_failure, flatc_found, only_on, ops
+from support import describe_failure, flatc_found, only_on, ops, serialized
 from tiny_models import Conv, CrashesVela, Split, image, nicked
 
 U55 = "ethos-u55-128"
@@ -196,3 +199,68 @@ def test_a_program_from_before_the_call_is_refused(check):
 def test_misuse_is_refused_before_the_call(start_check, options, message):
     with pytest.raises(DelegationSetupError, match=message):
         start_check(Conv(), image(), **{"lower": plain} | options)
+
+
+class Enlarges(nn.Module):
+    """A U55 leaves this upsampling on the CPU, and a rewrite mends that."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+        self.eval()
+
+    def forward(self, x):
+        return nn.functional.interpolate(self.conv(x), scale_factor=3)
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+
+
+@pytest.mark.plumbing
+@only_on((1, 6))
+def test_what_it_writes_for_a_variant_never_reaches_the_users_files(check, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    after_each_call = []
+
+    def spec_with_intermediates(*arguments):
+        return EthosUCompileSpec(*arguments).dump_intermediate_artifacts_to(str(tmp_path / "dump"))
+
+    def lower(model, example):
+        after_each_call.append(contents(tmp_path))
+        torch.save(model.state_dict(), "weights.pt")
+        with Path("log.txt").open("a") as log:
+            log.write(type(model).__name__)
+        edge = plain_recipe.lower(model, example, "ethos-u55-128")
+        with open("draft.pte", "wb") as file:  # noqa: PTH123
+            (program := edge.to_executorch()).write_to_file(file)
+        Path("draft.pte").replace("model.pte")
+        subprocess.run(["cp", "model.pte", "copy.pte"], check=True)
+        return program
+
+    monkeypatch.setattr(plain_recipe, "EthosUCompileSpec", spec_with_intermediates)
+    result = check(Enlarges(), image(), lower=lower, fixes=True, layout="channels_last")
+    assert (result.status, result.fixes[0].status) == ("fallback", "delegated")
+    _, *seen_by_variants = after_each_call
+    assert len(seen_by_variants) > 1
+    assert all(each == contents(tmp_path) for each in seen_by_variants)
+    assert {"model.pte", "copy.pte", "weights.pt", "log.txt", "out.tosa"} <= {*contents(tmp_path)}
+    assert len(contents(tmp_path)["model.pte"]) == result.memory.pte_bytes
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize("cleans_first", [False, True])
+def test_it_does_not_write_over_the_file_that_it_is_checked_with(check, tmp_path, cleans_first):
+    def lower(model, example):
+        if cleans_first:
+            shutil.rmtree(tmp_path)
+        program = serialized(plain_recipe.lower(model, example, "ethos-u55-128"))
+        program.save(str(tmp_path / "model.pte"))
+        return program
+
+    model, x, file = Conv(), image(), tmp_path / "model.pte"
+    file.write_bytes(stored := serialized(plain_recipe.lower(model, x, "ethos-u55-128")).buffer)
+    assert check(model, x, lower=lower, program=file).passed
+    model.conv.weight.data *= -1
+    assert check(model, x, lower=lower, program=file).is_of_another_model
+    assert file.read_bytes() == stored

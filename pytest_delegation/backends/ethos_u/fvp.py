@@ -22,7 +22,7 @@ from ...findings import ProgramTensor
 from ...inputs.layouts import from_memory, to_memory
 from ...isolation.child import describe_exit, with_last_output
 from ...options import TIMEOUT_SETTING, Options
-from ...runtime.calls import Serialized
+from ...runtime.calls import Finished, Serialized
 from ..target import Target
 
 
@@ -92,6 +92,7 @@ class FvpRunner:
         return cls(simulator, Path(executable).absolute(), elf.absolute(), options.timeout)
 
     def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]:
+        _require_runnable(program.opened())
         names = [f"i{index}.bin" for index in range(len(inputs))]
         command_line = " -i ".join(["executor_runner -m program.pte -o out", *names])
         if len(command_line) > _MAX_COMMAND_LINE:
@@ -156,6 +157,17 @@ class FvpRunner:
             return log
         message = with_last_output(f"The simulator {problem}", log)
         raise ToolError(message, inconclusive=status is None)
+
+
+def _require_runnable(program: Finished) -> None:
+    from ...runtime.arms_runner import method_run_by_arms_runner, why_not_on_arms_runner
+
+    reason = why_not_on_arms_runner(program)
+    if (first := method_run_by_arms_runner(program).name) != "forward":
+        reason = f"Arm's runner runs only the first method, which is {first} and not forward"
+    if reason:
+        message = f'The simulator cannot run this program: {reason}. Use numerics="host".'
+        raise ToolError(message, inconclusive=True)
 
 
 def _run(command: list[str], folder: Path, output: Any, timeout: float) -> int | None:

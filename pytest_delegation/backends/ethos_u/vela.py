@@ -16,6 +16,7 @@ from ...findings import Estimate, Estimates
 from ...isolation.blame import call_out
 from ...isolation.child import Child
 from ...isolation.opened_files import note_read
+from ...isolation.redirected_writes import for_writing
 from ..target import OpCost
 from .board import Flags, parse_flags
 from .tosa_graph import TosaGraph
@@ -98,7 +99,8 @@ class VelaSession:
         command = _COMMAND.fullmatch(" ".join(words))
         if command is None:
             raise ToolError(f"This ExecuTorch calls Vela in an unknown way: {' '.join(words)}")
-        folder = Path(command["folder"]).absolute()
+        # A compile spec can name a folder of the user's for these files.
+        folder = Path(for_writing(command["folder"])).absolute()
         flags = parse_flags(command["flags"])
         given_ini = flags.get("--config", "")
         ini = self._locate_ini(given_ini)

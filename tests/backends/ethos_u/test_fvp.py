@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fvp_stand_in
+import methods_recipe
 from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.backends import resolve_target
@@ -237,3 +238,17 @@ def test_relative_paths_are_found_from_the_working_folder(tools, monkeypatch):
     options = Options(fvp=Path("FVP_Corstone_SSE-300_Ethos-U55"), fvp_runner=Path("runner.elf"))
     runner = resolve_target("ethos-u55-128").find_simulator(options)
     assert (runner.executable.parent, runner.elf) == (tools, tools / "runner.elf")
+
+
+def test_a_program_whose_first_method_is_not_forward_gets_no_verdict(check, tools, make_session):
+    class WithAux(Conv):
+        def aux(self, x):
+            return -self.conv(x)
+
+    model, x = WithAux(), image()
+    data = {"aux": [(x,)], "forward": [(x,)]}
+    program = methods_recipe.lower(model, dict.fromkeys(data, x), "ethos-u55-128", calibration=data)
+    session = make_session(fvp=tools, fvp_runner=tools / "runner.elf")
+    result = check(model, x, numerics="fvp", session=session, program=program)
+    assert (result.status, result.error.inconclusive) == ("error", True)
+    assert "runs only the first method, which is aux" in result.error.message

@@ -249,6 +249,19 @@ def test_what_it_writes_for_a_variant_never_reaches_the_users_files(check, tmp_p
 
 
 @pytest.mark.plumbing
+def test_one_that_must_touch_files_first_keeps_its_verdict_and_gets_no_trials(check, tmp_path):
+    def lower(model, example):
+        (tmp_path / "model.pte").unlink(missing_ok=True)
+        program = serialized(plain_recipe.lower(model, example, "ethos-u55-128"))
+        program.save(str(tmp_path / "model.pte"))
+        return program
+
+    result = check(Conv(), image(), lower=lower, fixes=True, min_sqnr=90)
+    assert (result.status, result.fixes, result.quick_trials) == ("degraded", (), ())
+    assert (tmp_path / "model.pte").stat().st_size == result.memory.pte_bytes
+
+
+@pytest.mark.plumbing
 @pytest.mark.parametrize("cleans_first", [False, True])
 def test_it_does_not_write_over_the_file_that_it_is_checked_with(check, tmp_path, cleans_first):
     def lower(model, example):

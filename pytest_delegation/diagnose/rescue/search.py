@@ -9,6 +9,7 @@ from ...accuracy.unrounded import rounded_layers
 from ...backends.target import SuggestsSettings
 from ...inputs.data import spread
 from ...options import DEFAULT_MIN_SQNR, SOUND_SQNR
+from ...pipeline.own_function import MustWrite
 from ...result import Fix, QuickTrial, Result, Status
 from ..failure import FailedCase, Trials
 from .code import Plan, Step, fix_of, summary_of
@@ -43,7 +44,10 @@ class Rescue:
 
 
 def rescue(failed: FailedCase) -> Rescue:
-    quick = QuickTrials(failed)
+    try:
+        quick = QuickTrials(failed)
+    except MustWrite:
+        return Rescue()
     # A function that trains with quantization, or converts in another way, shows no quantizer.
     start = None if quick.model.own_lowering and not quick.own_quantizer else quick.run(())
     if start is None:

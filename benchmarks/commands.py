@@ -132,7 +132,7 @@ def main(graphs, products):
     for is_u85, interface in enumerate([U55, U85]):
         print("\nNever run on a", "U85:" if is_u85 else "U55 or U65:")
         for register, fields in interface.fields.items():
-            for field, (_, _, names) in fields.items():
+            for field, (_, _, names, _) in fields.items():
                 unseen = [
                     n for n in (names or {}).values() if (is_u85, register, field, n) not in seen
                 ]

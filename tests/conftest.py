@@ -53,13 +53,14 @@ def only_real_tests_lower(request, monkeypatch):
         monkeypatch.setattr("pytest_delegation.pipeline.export.export_module", refuse)
 
 
-@pytest.fixture(autouse=True)
-def injected_faults_are_no_patch(monkeypatch):
-    """They stay for good, and would turn the cache of `lower` off for every later test."""
+@pytest.fixture(autouse=True, scope="session")
+def injected_faults_are_no_patch():
+    """They stay for good, and would turn the cache off for every later test."""
     is_users = patches._is_users
-    monkeypatch.setattr(
+    with patch.object(
         patches, "_is_users", lambda file, name: name != "injected_fault" and is_users(file, name)
-    )
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,8 @@ STATUSES = ["delegated", "fallback", "mismatch", "error"]
 
 
 def findings(case):
-    return {field.name: case[field.name] for field in fields(Result)}
+    # Only this process excuses the injected fault, which the cache takes for a patch elsewhere.
+    return {field.name: case[field.name] for field in fields(Result) if field.name != "not_cached"}
 
 
 @pytest.mark.real

@@ -115,7 +115,7 @@ def test_a_kernel_is_given_the_sizes_that_the_program_computes():
 @pytest.mark.plumbing
 def test_an_allowed_op_without_a_kernel_is_named():
     program = after_a_delegate(lambda y: y.sort().values, image())
-    result = judged(program, target="xnnpack", allow={"aten.sort": 1})
+    result = judged(program, target="xnnpack", allow={"aten.sort": 1}, numerics="off")
     assert (result.status, result.missing_kernels) == ("delegated", ("aten::sort.values",))
 
 

@@ -1,5 +1,6 @@
 """Whether `check(program=...)` passes fresh files, and how small a change of weights it catches.
 
+Only the outputs decide here, as they do for a change that a file's weights do not show.
 Each file comes from the plain upstream recipe. Arguments pick models by name.
 """
 
@@ -7,22 +8,19 @@ import copy
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from executorch.backends.arm import quantizer as arm
 from torch import nn
 
-from one_case import open_session
+from one_case import check_once, open_session
 
 # isort: split
 import plain_recipe
 from mlperf_tiny import ARCHITECTURES, initialised
-from pytest_delegation.case import cases_of
 from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.isolation.output import muted
-from pytest_delegation.options import Options
-from pytest_delegation.pipeline.prepare import prepared
-from pytest_delegation.run_case import run_and_record
 from scale import scaled
 from workload import OneConvolution
 
@@ -68,10 +66,9 @@ def changed(model, share):
     return model
 
 
-def check_once(session, model, example, file, **data):
-    (case,) = cases_of(Options(target=(TARGET,), layouts=("given",)))
-    with prepared([case], session, model, example, program=file, **data) as ready:
-        return run_and_record(ready, case, session)
+def by_outputs(session, model, example, file, **data):
+    with patch("pytest_delegation.run_program.exact_evidence", return_value=None):
+        return check_once(session, model, example, TARGET, "given", program=file, **data)
 
 
 def measure(architecture, session, folder):
@@ -86,7 +83,7 @@ def measure(architecture, session, folder):
         files[name] = exported(model, example, folder / f"{number}.pte", **by_name[name])
         verdicts = []
         for arguments in ({}, held_out):
-            found = check_once(session, model, example, files[name], **arguments).against_model
+            found = by_outputs(session, model, example, files[name], **arguments).against_model
             room = f"{found.sqnr_db - found.least_sqnr_db:+.1f} dB"
             verdicts.append(f"{'passes' if found.matches else 'FAILS'} {room:>9}")
         print(f"  fresh, {name:<17}{verdicts[0]}; on held-out data {verdicts[1]}", flush=True)
@@ -95,7 +92,7 @@ def measure(architecture, session, folder):
     for given, arguments in givens.items():
         for share in CHANGES:
             other = changed(model, share)
-            result = check_once(session, other, example, files["32 other samples"], **arguments)
+            result = by_outputs(session, other, example, files["32 other samples"], **arguments)
             if result.is_of_another_model:
                 break
         caught = f"{100 * share:g} %" if result.is_of_another_model else "none"

@@ -211,8 +211,9 @@ class AgainstModel:
     # Some of the samples that are too far off each on its own, the worst first.
     worst_samples: tuple[str, ...] = ()
     # What shows exactly whether it is up to date: the digest in its bundle's manifest, the same
-    # bytes from the user's `lower`, or other integer weights from it.
+    # bytes from the user's `lower`, or integer weights that are no rounding of the `stale_layer`'s.
     known_by: Literal["digest", "bytes", "weights"] | None = None
+    stale_layer: Place | None = None
     # How far any output is from the model quantized anew. The user's `tolerance` limits this.
     max_steps: float | None = None
     tolerance: float | None = None

@@ -184,7 +184,7 @@ class ModelUnderTest:
     def measures_accuracy(self, case: Case) -> bool:
         models = (self, *self.methods.values())
         is_asked_for = bool(case.accuracy_limits) or any(m.accuracy_arguments for m in models)
-        return case.options.numerics != "off" or is_asked_for
+        return case.options.numerics != "off" or is_asked_for or self.program is not None
 
     def at_one_size(self) -> ModelUnderTest:
         """The model with static shapes. The samples go too, since they may have other sizes."""

@@ -119,7 +119,7 @@ def _against_the_model(
             names,
             ComparedCalls(model, for_twin, quantized, takes, has_buffers=has_buffers),
         ).verdicts()
-        evidence = exact_evidence(program, model, twins, takes, session.child)
+        evidence = exact_evidence(program, model, quantized, session.child, session.root)
         for name, each in methods.items():
             verdict = replace(with_evidence(verdicts[name], evidence), method=each.method)
             findings = findings.with_method(name, against_model=verdict)

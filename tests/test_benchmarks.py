@@ -31,6 +31,7 @@ SMOKE_TESTS = {
     "speed.py": r"Nothing changed \(times faster\) +\d(.|\n)*Ten times as deep",
     "sqnr_drift.py": r"of 2 pairs regress",
     "stale_files.py OneConvolution": r"passes(.|\n)*calibration data: caught from 50 %",
+    "stale_weights.py example/FlattensWithReshape": r"fresh passes +stale fails by its weights",
 }
 
 

@@ -64,7 +64,7 @@ class Unrounded:
         self.layers = rounded_layers(program)
         self.output_node = measured_nodes(program)[output]
         self._leaves = leaves
-        self._fixed = _constant_values(program, leaves)
+        self._fixed = constant_values(program, leaves)
         self.constants = {
             node: Constant(node, next(iter(node.users)), exact, rounded)
             for node, rounded in self._fixed.items()
@@ -97,7 +97,7 @@ class Unrounded:
         return output
 
 
-def _constant_values(program: Program, leaves: Sequence[Any]) -> dict[Node, Tensor]:
+def constant_values(program: Program, leaves: Sequence[Any]) -> dict[Node, Tensor]:
     """The float tensors that were stored as integers, as the ops on the input get them."""
     varying = downstream(*program.inputs, *program.state)
     dequantized = downstream(

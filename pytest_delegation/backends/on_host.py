@@ -1,6 +1,6 @@
 """Run a finished program on the host, whichever backend made it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -27,6 +27,7 @@ from ..runtime.host import RuntimeProgram, runtime_has
 from ..runtime.loaded import LoadedMethod, load_methods
 from .cortex_m.reference_ops import convolutions_in_int64
 from .cortex_m.roles import role_on_unknown_core
+from .cortex_m.shapes import order_of_weights
 from .ethos_u import target as ethos_u
 from .ethos_u.delegate import HostNpu
 from .ethos_u.payload import read_program
@@ -118,21 +119,22 @@ def kernel_faults(program: Finished, child: Child) -> list[DeviceFault]:
     return faults
 
 
-def integer_weights(program: Finished, child: Child) -> list[Array]:
-    """Those that an Ethos-U decodes, and those of CPU kernels. Other delegates hide theirs."""
-    file, found = program.file, []
+def integer_weights(program: Finished, child: Child) -> Iterator[Array]:
+    """An Ethos-U's and CMSIS-NN's, in PyTorch's order of dims. Other delegates hide theirs."""
+    file = program.file
     for plan in file.program.execution_plan:
         for delegate in plan.delegates:
             if delegate.id == ethos_u.BACKEND_ID:
                 payload = file.program.backend_delegate_data[delegate.processed.index].data
                 loaded = read_program(payload, file.named_data)
-                found += child.call("The NPU's commands", weights_of, *loaded)
-        for value in (each.val for each in plan.values):
-            # A tensor with one dim is a table, which changes with the calibration.
-            if (tensor := pte.tensor_of(value)) and tensor.dtype == "int8" and tensor.shape[1:]:
-                stored = None if value.allocation_info else file.stored_bytes(value)
-                found += [np.frombuffer(stored, np.int8).reshape(tensor.shape)] if stored else []
-    return found
+                yield from child.call("The NPU's commands", weights_of, *loaded)
+        for call in (c for c in pte.instructions(plan) if isinstance(c, schema.KernelCall)):
+            if order := order_of_weights(pte.op_of(plan, call)):
+                value = plan.values[call.args[1]].val
+                if not value.allocation_info and (stored := file.stored_bytes(value)):
+                    in_memory = [value.sizes[dim] for dim in value.dim_order]
+                    weights = np.frombuffer(stored, np.int8).reshape(in_memory)
+                    yield weights.transpose(np.argsort(value.dim_order)).transpose(order)
 
 
 def lacks_data(file: pte.File) -> bool:

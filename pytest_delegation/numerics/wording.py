@@ -22,10 +22,11 @@ _EXPORT_AGAIN = (
     "which finds the op."
 )
 _OLDER_WEIGHTS = "The likely cause: it was exported from older weights. Export it again."
-_EXACTLY_STALE = {
-    "digest": "By the digest in its bundle's manifest, it was made from other weights or ops.",
-    "weights": "Your lower function makes other integer weights of this model than the file holds.",
-}
+_OTHER_DIGEST = "By the digest in its bundle's manifest, it was made from other weights or ops."
+_OWN_ROUNDING = (
+    "If your export changes the weights or learns their rounding, give the check its quantizer, "
+    "or lower=your_export_function."
+)
 _TOO_NOISY = (
     "Quantization alone adds so much noise that a fresh file cannot be told from a stale one. "
     'Mend the accuracy, or set min_sqnr="off" if the weights are only placeholders.'
@@ -166,8 +167,12 @@ def another_model(result: Result) -> Iterator[list[str]]:
             "The likely cause: it was exported from an older model, or with another example "
             "input. Export it again."
         ]
-    elif found.known_by in _EXACTLY_STALE:
-        yield [_EXACTLY_STALE[found.known_by], "Export it again."]
+    elif layer := found.stale_layer:
+        lead = f"Its integer weights are no rounding of those of {layer.title}"
+        yield [lead, *indented([verbatim(layer.source_line)])]
+        yield [_OLDER_WEIGHTS, _OWN_ROUNDING]
+    elif found.known_by == "digest":
+        yield [_OTHER_DIGEST, "Export it again."]
     elif found.proves_little and found.tolerance is None:
         output = of_method(f"Output {found.output}", found.method)
         yield [f"{output} has an SQNR of only {found.sqnr_db:g} dB against the model.", _TOO_NOISY]

@@ -177,7 +177,7 @@ def _rounds_of(
 ) -> Iterator[Iterable[Call]]:
     twin, came_quantized = quantized.runnable, quantized.unrounded is not None
     # The same scales at the inputs show that the export saw the twin's data.
-    is_alike = has_the_twins_inputs(twin, takes)
+    is_alike = _has_the_twins_inputs(twin, takes)
     is_named = given.calibration is not None or given.recipe.lower or came_quantized
     is_the_exports = is_alike and bool(is_named)
     # Unless the user has named that data as the export's, the export may have seen more.
@@ -197,7 +197,7 @@ def _rounds_of(
         yield _Samples(method, "evaluation", given.evaluation, not is_the_exports)
 
 
-def has_the_twins_inputs(twin: Program, takes: Takes) -> bool:
+def _has_the_twins_inputs(twin: Program, takes: Takes) -> bool:
     pairs = [
         (theirs, ours)
         for theirs, ours in zip(takes, map(Quantization.of_input, twin.inputs), strict=True)

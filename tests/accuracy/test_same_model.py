@@ -12,6 +12,7 @@ import methods_recipe
 import plain_recipe
 from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError, load
+from pytest_delegation.diagnose.rescue.mends import correct_biases, even_out_channels
 from support import describe_failure, only_on, serialized
 
 pytestmark = [pytest.mark.real, pytest.mark.plumbing]
@@ -83,18 +84,62 @@ def test_one_scale_for_all_channels_is_no_other_model(check, tmp_path):
 
 @pytest.mark.parametrize("example", [X, torch.zeros(1, 16)], ids=["data", "zeros"])
 def test_older_weights_fail_by_default(check, file_of, example):
-    result = check(retrained(0.2), example, program=file_of())
-    assert (result.status, result.against_model.matches) == ("mismatch", False)
+    result = check(retrained(1.0), example, program=file_of())
+    assert (result.status, result.against_model.known_by) == ("mismatch", None)
     text = describe_failure(result)
     assert text.startswith("Classifier does not match model.pte on ethos-u55-128")
     assert "The likely cause: it was exported from older weights. Export it again." in text
     assert check(Classifier(), example, program=file_of()).passed
 
 
+@pytest.mark.parametrize("recipe", ["data", "per tensor"])
+def test_the_files_weights_show_a_little_training(check, file_of, recipe):
+    options = {"program": file_of(recipe), "numerics": "off", "tolerance": 5}
+    assert check(Classifier(), X, **options).passed
+    model = Classifier()
+    model.head.weight.data = retrained(0.005).head.weight.data
+    result = check(model, X, **options)
+    found = result.against_model
+    assert (result.status, found.known_by, found.sqnr_db > 30) == ("mismatch", "weights", True)
+    assert "no rounding of those of aten.linear.default in head (Linear)" in describe_failure(
+        result
+    )
+
+
+@only_on((1, 6))
+def test_cmsis_nns_weights_show_it_too(check, tmp_path):
+    layers = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16), nn.Flatten(), nn.Linear(16, 8)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(1, 3, 5, 5)
+    options = {"target": "cortex-m55", "layout": "channels_last"}
+    assert check(model, x, artifacts=tmp_path, **options).passed
+    options["program"] = tmp_path / "model.pte"
+    assert check(model, x, **options).passed
+    for name in ("0", "1", "3"):
+        trained = copy.deepcopy(model)
+        trained[int(name)].weight.data *= 1 + 0.02 * torch.randn_like(model[int(name)].weight)
+        assert check(trained, x, **options).against_model.stale_layer.module == name
+
+
+def test_a_file_with_evened_channels_is_no_other_model(check, tmp_path):
+    def evened(spec, samples):
+        quantizer = arm.EthosUQuantizer(spec).set_global(arm.get_symmetric_quantization_config())
+        even_out_channels(quantizer, samples)
+        correct_biases(quantizer, samples)
+        return quantizer
+
+    assert check(Classifier(), X, calibration=DATA, quantizer=evened, artifacts=tmp_path).passed
+    for told in ({}, {"quantizer": evened}):
+        assert check(
+            Classifier(), X, calibration=DATA, program=tmp_path / "model.pte", **told
+        ).passed
+
+
 def test_a_tolerance_catches_less_with_the_exports_own_data(check, file_of):
     options = {"program": file_of(), "calibration": DATA}
     assert check(Classifier(), X, tolerance=1, **options).passed
-    model = retrained(0.01)
+    # The file's weights do not show a bias.
+    model = Classifier()
+    model.head.bias.data[0] += 0.02
     assert check(model, X, **options).passed
     result = check(model, X, tolerance=1, **options)
     assert (result.status, result.reused) == ("mismatch", True)
@@ -329,7 +374,7 @@ def test_two_rare_classes_that_have_changed_places(check, rare):
     for order in (torch.arange(200), torch.randperm(200)):
         result = check(swapped, X, program=program, evaluation=data[order], min_sqnr="off")
         found = result.against_model
-        assert (result.status, found.samples) == ("mismatch", 200)
+        assert (result.status, found.samples, found.known_by) == ("mismatch", 200, None)
         names = {f"evaluation sample {n}" for n in range(200) if order[n] >= 200 - len(rare)}
         assert found.worst_samples
         assert set(found.worst_samples) <= names
@@ -408,7 +453,6 @@ def test_the_users_own_function_tells_exactly(check, file_of):
     assert (fresh.passed, fresh.against_model.known_by) == (True, "bytes")
     result = check(retrained(0.002), X, tolerance=5, **options)
     assert (result.status, result.against_model.known_by) == ("mismatch", "weights")
-    assert "makes other integer weights" in describe_failure(result)
     # A script that made other bytes of the same weights is no reason to fail.
     options["lower"] = partial(options["lower"], extra_flags=["--optimise=Size"])
     other = check(Classifier(), X, **options)

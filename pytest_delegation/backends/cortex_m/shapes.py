@@ -14,12 +14,22 @@ from ...placement.roles import Step
 _MOST_DIMS = 4
 # With more input channels and a stride of up to 2, a transposed convolution runs as a plain one.
 _MOST_CHANNELS_SPREAD = 16
+_WEIGHT_ORDERS = {
+    "cortex_m.quantized_conv2d": (0, 3, 1, 2),
+    "cortex_m.quantized_depthwise_conv2d": (3, 0, 1, 2),
+    "cortex_m.quantized_linear": (0, 1),
+}
 
 
 class _Image(NamedTuple):
     height: int
     width: int
     channels: int
+
+
+def order_of_weights(op: str) -> tuple[int, ...] | None:
+    """The permutation that gives a kernel's weights the dims that they have in PyTorch."""
+    return _WEIGHT_ORDERS.get(op.rpartition(".")[0].removesuffix("_nhwc"))
 
 
 def why_unsupported(step: Step, has_mve: bool | None) -> str | None:

@@ -62,7 +62,7 @@ def changed(model, share):
     """Each weight moves at random, by this share of its layer's typical weight."""
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
     for weight in (each.data for each in model.parameters() if each.ndim > 1):
-        weight += share * weight.std() * torch.randn(weight.shape, generator=generator)
+        weight += share * weight.std(correction=0) * torch.randn(weight.shape, generator=generator)
     return model
 
 

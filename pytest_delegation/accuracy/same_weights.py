@@ -8,7 +8,7 @@ reorders weights and makes new ones.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,14 +53,28 @@ def weights_of_layers(
             yield LayerWeights(op, _by_channels(exact), _by_channels(rounded))
 
 
-def first_stale_layer(blocks: Iterable[Tensor], layers: Sequence[LayerWeights]) -> Node | None:
+class Comparison(NamedTuple):
+    # The first layer whose weights the program holds in an older version.
+    stale: Node | None
+    # Whether it holds those of each layer that is large enough to be recognized.
+    has_all: bool
+
+
+def compare_weights(blocks: Iterable[Tensor], layers: Sequence[LayerWeights]) -> Comparison:
     """Each of `blocks` has a program's integers for some output channels of one layer."""
+    found = set()
     for block in (part for each in blocks for part in _by_channels(each).split(_MOST_CHANNELS)):
         alike = [(each, rows) for each in layers for rows in _rows_like(block, each.exact)]
-        candidates = (own[rows] for each, rows in alike for own in (each.exact, each.rounded))
-        if alike and not any(is_a_rounding(block, each) for each in candidates):
-            return alike[0][0].op
-    return None
+        same = {
+            each.op
+            for each, rows in alike
+            if any(is_a_rounding(block, own[rows]) for own in (each.exact, each.rounded))
+        }
+        if alike and not same:
+            return Comparison(alike[0][0].op, has_all=False)
+        found |= same
+    large = {each.op for each in layers if each.exact.numel() >= _COMPARED_SIGNS}
+    return Comparison(None, has_all=bool(large) and large <= found)
 
 
 def _by_channels(weights: Tensor) -> Tensor:

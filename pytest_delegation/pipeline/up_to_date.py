@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..accuracy.same_weights import first_stale_layer, weights_of_layers
+from ..accuracy.same_weights import compare_weights, weights_of_layers
 from ..backends.on_host import integer_weights
 from ..findings import AgainstModel, Place
 from ..graphs.sources import place_of
@@ -20,7 +20,8 @@ from .model_digest import model_digest
 
 
 class Evidence(NamedTuple):
-    known_by: Literal["digest", "bytes", "weights"]
+    # None if only the weights are known to be up to date, and not the biases or the ops.
+    known_by: Literal["digest", "bytes", "weights"] | None
     is_up_to_date: bool
     stale_layer: Place | None = None
 
@@ -49,8 +50,10 @@ def exact_evidence(
             twins[name].runnable, each.example.leaves, twins[name].originals
         )
     ]
-    stale = first_stale_layer(map(torch.tensor, integer_weights(program, child)), layers)
-    return Evidence("weights", False, place_of(stale, root)) if stale else None
+    weights = compare_weights(map(torch.tensor, integer_weights(program, child)), layers)
+    if weights.stale:
+        return Evidence("weights", False, place_of(weights.stale, root))
+    return Evidence(None, True) if weights.has_all else None
 
 
 def with_evidence(verdict: AgainstModel, evidence: Evidence | None) -> AgainstModel:

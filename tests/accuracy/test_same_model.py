@@ -467,6 +467,9 @@ def test_a_match_that_only_noise_explains_needs_the_users_word(check):
 
     model = Drowns()
     program = serialized(plain_recipe.lower(model, X, U55, calibration=(DATA * 1.2).split(1)))
+    # The file's weights vouch for it.
+    assert check(model, X, program=program, evaluation=DATA).against_model.matches
+    model.hidden.weight.data = model.hidden.weight.data.flip(0)
     result = check(model, X, program=program, evaluation=DATA)
     assert (result.status, result.against_model.proves_little) == ("mismatch", True)
     assert "cannot be told from a stale one" in describe_failure(result)

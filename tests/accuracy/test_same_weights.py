@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_delegation.accuracy.same_weights import LayerWeights, first_stale_layer, is_a_rounding
+from pytest_delegation.accuracy.same_weights import LayerWeights, compare_weights, is_a_rounding
 
 SHAPES = st.tuples(st.integers(1, 12), st.integers(1, 12), st.sampled_from([1, 3, 9]))
 
@@ -49,7 +49,7 @@ def test_a_block_is_found_in_its_layer_and_no_other_counts():
     block = rounded(second)[16:96]
 
     def stale(blocks, **weights):
-        return first_stale_layer(blocks, [LayerWeights(n, w, w) for n, w in weights.items()])
+        return compare_weights(blocks, [LayerWeights(n, w, w) for n, w in weights.items()]).stale
 
     assert stale([block], first=first, second=second) is None
     assert stale([block], first=first, second=trained) == "second"
@@ -61,4 +61,11 @@ def test_a_block_is_found_in_its_layer_and_no_other_counts():
 def test_a_quantizer_that_the_check_was_given_may_round_in_its_own_way():
     weights = torch.randn(16, 32, 1)
     learned = rounded(weights + 0.01 * torch.randn_like(weights))
-    assert first_stale_layer([learned], [LayerWeights("fc", weights, learned / 50)]) is None
+    assert compare_weights([learned], [LayerWeights("fc", weights, learned / 50)]) == (None, True)
+
+
+def test_a_layer_that_was_replaced_is_missing():
+    weights = torch.randn(2, 16, 32, 1)
+    layers = [LayerWeights(n, each, each) for n, each in enumerate(weights)]
+    assert compare_weights(map(rounded, weights), layers).has_all
+    assert compare_weights([rounded(weights[0]), -rounded(weights[1])], layers) == (None, False)

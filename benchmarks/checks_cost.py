@@ -15,21 +15,24 @@ import torch
 
 import one_case  # noqa: F401 (puts the examples on the path)  # isort: split
 from pytest_delegation import check
+from pytest_delegation.checks.measure import CHECKS
+from pytest_delegation.checks.numerics.outputs import check_numerics
+from pytest_delegation.checks.numerics.program_run import check_program_run
 from workload import LAYOUTS, MODELS, TARGET, build
 
 TIMED = {
-    "pipeline.quantize.Program": "copies of the programs",
-    "pipeline.quantize.BeforeConverting.originals": "accuracy",
-    "pipeline.quantize.BeforeConverting": "accuracy",
-    "run_case.with_accuracy": "accuracy",
-    "run_case.expected_outputs": "expected outputs",
-    "run_case.run": "running and comparing",
-    "run_case.compare": "running and comparing",
+    "build.quantize.RunnableGraph": "copies of the programs",
+    "build.quantize.BeforeConverting.originals": "accuracy",
+    "build.quantize.BeforeConverting": "accuracy",
+    "run.check_accuracy": "accuracy",
+    "build.producers.expectations": "expected outputs",
 }
-
-
+COMPARING = (check_program_run, check_numerics)
 # These calls lie inside those above.
-RUN_OF_THE_FILE = ("backends.ethos_u.lowering.run_file", "pipeline.run.spanning_the_range")
+RUN_OF_THE_FILE = (
+    "backends.ethos_u.lowering.check_commands",
+    "checks.numerics.program_run.spanning_the_range",
+)
 
 
 def timed(function, part, seconds):
@@ -49,6 +52,11 @@ def main(calibration_samples):
         for name, part in TIMED.items():
             target = f"pytest_delegation.{name}"
             patches.enter_context(patch(target, timed(pkgutil.resolve_name(target), part, seconds)))
+        checks = [
+            timed(each, "running and comparing", seconds) if each in COMPARING else each
+            for each in CHECKS
+        ]
+        patches.enter_context(patch("pytest_delegation.checks.measure.CHECKS", checks))
         for name in RUN_OF_THE_FILE:
             target = f"pytest_delegation.{name}"
             patches.enter_context(

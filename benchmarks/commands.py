@@ -18,13 +18,12 @@ import numpy as np
 
 from pytest_delegation.backends.ethos_u import known_faults, vela
 from pytest_delegation.backends.ethos_u.first_wrong import first_wrong_operator
-from pytest_delegation.backends.ethos_u.tosa_graph import TosaGraph
-from pytest_delegation.backends.ethos_u.tosa_model import outputs_of
-from pytest_delegation.errors import ToolError
-from pytest_delegation.isolation.child import Child
-from pytest_delegation.npu.interpreter import NpuProgram, run
-from pytest_delegation.npu.registers import U55, U85
-from pytest_delegation.npu.stream import Operation
+from pytest_delegation.backends.ethos_u.tosa import TosaGraph, outputs_of
+from pytest_delegation.core.errors import ToolError
+from pytest_delegation.execute.child import Child
+from pytest_delegation.execute.npu.interpreter import NpuProgram, run
+from pytest_delegation.execute.npu.registers import U55, U85
+from pytest_delegation.execute.npu.stream import Operation
 
 # By product: whose graphs it takes, its sizes, and a system config.
 PRODUCTS = {
@@ -95,10 +94,10 @@ def verdict(child, file, flags, folder):
             position = child.call("The NPU's commands", first_wrong_operator, *arguments)
             if position is None:
                 return "WRONG, at no operator"
-            op, symptom = graph.operators[position], outcome.fault or ""
-            suspect = known_faults.Suspect(graph, op, "u85" in flags[0], symptom)
+            op = graph.operators[position]
+            suspect = known_faults.Suspect(graph, op, "u85" in flags[0], outcome.symptom)
             name = known_faults.known_fault_at(suspect)[1]
-            return name or f"WRONG at {op.name} {position} {symptom}"
+            return name or f"WRONG at {op.name} {position} {outcome.fault or ''}"
     return "exact"
 
 

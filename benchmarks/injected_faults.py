@@ -16,14 +16,21 @@ from tosa.DType import DType
 from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
-from one_case import ROOT, check_once, open_session  # isort: split
+from one_case import ROOT, open_session  # isort: split
 
 from mlperf_tiny import initialised
-from pytest_delegation import run_case
 from pytest_delegation.backends.ethos_u import lowering
-from pytest_delegation.backends.ethos_u.tosa_graph import _listed
-from pytest_delegation.graphs.sources import place_of
-from pytest_delegation.numerics.tolerance import with_numerics
+from pytest_delegation.backends.ethos_u.tosa import _listed
+from pytest_delegation.build.arguments import prepared
+from pytest_delegation.build.case import cases_of
+from pytest_delegation.build.files import NO_FILES
+from pytest_delegation.build.producers import RecipeBuild
+from pytest_delegation.checks.measure import measure
+from pytest_delegation.checks.numerics.outputs import check_numerics
+from pytest_delegation.checks.verdict import judge_case, with_numerics
+from pytest_delegation.core.options import Options
+from pytest_delegation.execute.graphs.sources import place_of
+from pytest_delegation.upstream.global_state import global_state_restored
 from scale import scaled
 from workload import MODELS
 
@@ -86,13 +93,8 @@ def steps_moved(sound, faulty):
 
 
 def lowered(architecture, session):
-    """The arguments of two stages, the TOSA graphs, and the place of each TOSA tensor."""
-    places, lower, emit = {}, run_case.lower, backend.process_call_function
-
-    def mark_and_lower(quantized, *rest):
-        for node in quantized["forward"].program.graph.nodes:
-            node.meta["custom"] = {**node.meta.get("custom", {}), "place": place_of(node, ROOT)}
-        return lower(quantized, *rest)
+    """A build and its findings, the TOSA graphs, and the place of each TOSA tensor."""
+    places, emit = {}, backend.process_call_function
 
     def note_and_emit(node, *rest):
         places[node.name] = node.meta.get("custom", {}).get("place")
@@ -100,28 +102,33 @@ def lowered(architecture, session):
 
     torch.manual_seed(0)
     shape = architecture.input_shape
+    model = initialised(architecture(), shape)
+    (case,) = cases_of(Options(target=("ethos-u55-128",), layouts=("contiguous",)))
     with (
-        patch.object(run_case, "lower", mark_and_lower),
+        prepared([case], session, model, torch.randn(shape)) as ready,
+        global_state_restored(),
         patch.object(backend, "process_call_function", note_and_emit),
-        patch.object(run_case, "run", wraps=run_case.run) as run,
-        patch.object(run_case, "compare", wraps=run_case.compare) as compare,
         patch.object(lowering, "TosaDevice", wraps=lowering.TosaDevice) as device,
     ):
-        model = initialised(architecture(), shape)
-        assert check_once(session, model, torch.randn(shape)).status == "delegated"
-    return run.call_args.args, compare.call_args.args, device.call_args.args[0], places
+        build = RecipeBuild(ready, case, session, NO_FILES)
+        for node in build.quantized["forward"].program.graph.nodes:
+            node.meta["custom"] = {**node.meta.get("custom", {}), "place": place_of(node, ROOT)}
+        findings = measure(build)
+    assert judge_case(findings, ready, case).status == "delegated"
+    return build, findings, device.call_args.args[0], places
 
 
 def inject_faults(architecture, session, counts):
-    arguments, compared, graphs, places = lowered(architecture, session)
+    build, findings, graphs, places = lowered(architecture, session)
     ((payload, graph),) = graphs.items()
-    sound = run_case.run(*arguments)
+    (_, sound), *_ = build.results
     draw = random.Random(0)
     for _ in range(FAULTS_PER_MODEL):
         graphs[payload], fault, tensor = with_a_fault(graph, draw)
-        faulty = run_case.run(*arguments)
-        steps = steps_moved(sound.calls[0], faulty.calls[0])
-        numerics = with_numerics(run_case.compare(faulty, *compared[1:]), None).numerics
+        del build.outcomes["results"]
+        (_, faulty), *_ = build.results
+        steps = steps_moved(sound, faulty)
+        numerics = with_numerics(check_numerics(build, findings), None).numerics
         found, place = numerics.first_divergence, places[tensor]
         is_placed = found is not None and (found.op, found.module) == (place.op, place.module)
         tally = counts[steps > SMALL_STEPS]

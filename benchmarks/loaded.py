@@ -13,11 +13,11 @@ from one_case import open_session
 
 # isort: split
 from pytest_delegation import DelegationSetupError, load
-from pytest_delegation.case import cases_of
-from pytest_delegation.errors import InternalError
-from pytest_delegation.options import Options
-from pytest_delegation.pipeline.prepare import prepared
-from pytest_delegation.run_case import run_and_record
+from pytest_delegation.build.arguments import prepared
+from pytest_delegation.build.case import cases_of
+from pytest_delegation.core.errors import InternalError
+from pytest_delegation.core.options import Options
+from pytest_delegation.run import run_case
 from scale import scaled
 from shipped import ModelInputs, ModelUnderTest
 
@@ -27,7 +27,7 @@ LAYOUTS = {"ethos-u55-128": "contiguous", "cortex-m55": "channels_last", "xnnpac
 def exported(session, target, folder):
     (case,) = cases_of(Options(target=(target,), layouts=(LAYOUTS[target],), fixes=False))
     with prepared([case], session, ModelUnderTest, ModelInputs) as ready:
-        run_and_record(ready, case, session, folder)
+        run_case(ready, case, session, folder)
     return folder / "model.pte"
 
 

@@ -4,13 +4,13 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from pytest_delegation.case import cases_of
-from pytest_delegation.isolation.global_state import global_state_restored
-from pytest_delegation.options import Options
-from pytest_delegation.pipeline.files import NO_FILES
-from pytest_delegation.pipeline.prepare import prepared
-from pytest_delegation.run_case import run_and_record, run_case
-from pytest_delegation.session import Session
+from pytest_delegation.build.arguments import prepared
+from pytest_delegation.build.case import cases_of
+from pytest_delegation.build.files import NO_FILES
+from pytest_delegation.build.session import Session
+from pytest_delegation.core.options import Options
+from pytest_delegation.run import run_trial
+from pytest_delegation.upstream.global_state import global_state_restored
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "example_models"))
@@ -25,6 +25,4 @@ def check_once(
 ):
     (case,) = cases_of(Options(target=(target,), layouts=(layout,)))
     with prepared([case], session, model, inputs, **arguments) as ready, global_state_restored():
-        if ready.program:
-            return run_and_record(ready, case, session)
-        return run_case(ready, case, session, files, is_variant=True)
+        return run_trial(ready, case, session, files)

@@ -1,7 +1,7 @@
 """The baseline: the loop that a user would write around the upstream recipe."""
 
 from plain_recipe import lower
-from pytest_delegation.inputs.layouts import apply_layout
+from pytest_delegation.execute.layouts import apply_layout
 from workload import LAYOUTS, MODELS, TARGET, build, file_of
 
 for make_model in MODELS:

@@ -21,11 +21,10 @@ from one_case import check_once, open_session  # isort: split
 from mlperf_tiny import DSCNN, initialised
 from pytest_delegation.backends.ethos_u import lowering
 from pytest_delegation.backends.ethos_u.payload import read_program
-from pytest_delegation.backends.ethos_u.tosa_graph import TosaGraph
-from pytest_delegation.backends.ethos_u.tosa_model import outputs_of
-from pytest_delegation.graphs import pte
-from pytest_delegation.npu import interpreter
-from pytest_delegation.npu.stream import read_stream
+from pytest_delegation.backends.ethos_u.tosa import TosaGraph, outputs_of
+from pytest_delegation.execute import pte
+from pytest_delegation.execute.npu import interpreter
+from pytest_delegation.execute.npu.stream import read_stream
 from scale import scaled
 from swept_ops import Swept, swept_ops
 
@@ -34,17 +33,17 @@ OUTCOMES = {False: "mismatch", None: "not run", True: "same outputs"}
 
 def checked(session, model, shape, target="ethos-u55-128"):
     """The function that runs the model's `.pte`, and what the check has called it with."""
-    calls, run_file = [], lowering.run_file
+    calls, check_commands = [], lowering.check_commands
 
     def noted(*arguments):
         calls.append(arguments)
-        return run_file(*arguments)
+        return check_commands(*arguments)
 
-    with patch.object(lowering, "run_file", noted):
+    with patch.object(lowering, "check_commands", noted):
         result = check_once(session, initialised(model, shape), torch.randn(shape), target)
     assert result.program_run.matches
     *lowered, program, samples = calls[0]
-    return partial(run_file, *lowered), lowered[0]["forward"][0].tosa, program, samples
+    return partial(check_commands, *lowered), lowered[0]["forward"][0].tosa, program, samples
 
 
 def npu_program_in(program):
@@ -115,13 +114,13 @@ def flips(session, trials):
         "DS-CNN": (DSCNN(), DSCNN.input_shape),
     }
     for name, (model, shape) in list(models.items())[: scaled(None, 1)]:
-        run_file, _, program, samples = checked(session, model, shape)
+        check_commands, _, program, samples = checked(session, model, shape)
         for kind, positions in parts_of(program).items():
             draw, counts = random.Random(0), Counter()
             for position in draw.choices(sorted(positions), k=trials):
                 data = bytearray(program.pte)
                 data[position] ^= 1 << draw.randrange(8)
-                matches = run_file(replace(program, pte=bytes(data)), samples).run.matches
+                matches = check_commands(replace(program, pte=bytes(data)), samples).run.matches
                 counts[OUTCOMES[matches]] += 1
             print(f"{name:<18}{kind:<20}{dict(counts.most_common())}", flush=True)
 

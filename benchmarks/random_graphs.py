@@ -12,16 +12,14 @@ import torch
 
 from false_alarms import sixteen_bits
 from one_case import open_session
-from pytest_delegation.case import cases_of
-from pytest_delegation.errors import StageFailure
-from pytest_delegation.isolation.global_state import global_state_restored
-from pytest_delegation.options import Options
-from pytest_delegation.pipeline.export import export_methods
-from pytest_delegation.pipeline.files import NO_FILES
-from pytest_delegation.pipeline.lower import lower
-from pytest_delegation.pipeline.prepare import prepared
-from pytest_delegation.pipeline.quantize import quantize
-from pytest_delegation.pipeline.shortcuts import shortcuts, with_room_on_the_stack
+from pytest_delegation.build.arguments import prepared
+from pytest_delegation.build.case import cases_of
+from pytest_delegation.build.files import NO_FILES
+from pytest_delegation.build.producers import RecipeBuild
+from pytest_delegation.core.errors import StageFailure
+from pytest_delegation.core.options import Options
+from pytest_delegation.upstream.global_state import global_state_restored
+from pytest_delegation.upstream.shortcuts import shortcuts, with_room_on_the_stack
 from random_programs import random_program
 
 TARGETS = {"u55": "ethos-u55-128", "u85": "ethos-u85-256"}
@@ -42,11 +40,8 @@ def graphs_of(session, family, seed):
         global_state_restored(),
         shortcuts(),
     ):
-        ready = ready.for_case(case)
         try:
-            exported = export_methods(ready, case, session, NO_FILES)
-            quantized = quantize(exported, ready, case, session, NO_FILES)
-            files = lower(quantized, ready, case, session, NO_FILES).files
+            files = RecipeBuild(ready, case, session, NO_FILES).lowered.files
         except StageFailure as failure:
             return f"{text}{failure.error.stage}: {failure.error.message}\n", []
     return text, [graph for name, graph in files.items() if name.endswith(".tosa")]

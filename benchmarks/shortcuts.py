@@ -22,11 +22,12 @@ import torch
 
 from one_case import check_once, open_session  # isort: split
 
-from pytest_delegation import run_case
-from pytest_delegation.cache import reach
-from pytest_delegation.cache.keys import CaseCache
-from pytest_delegation.cache.opaque import Opaque
-from pytest_delegation.pipeline import lower, quantize, shortcuts
+from pytest_delegation import run
+from pytest_delegation.build import producers, quantize
+from pytest_delegation.build.cache import dependencies
+from pytest_delegation.build.cache.fingerprint import Uncacheable
+from pytest_delegation.build.case_cache import CaseCache
+from pytest_delegation.upstream import shortcuts
 from workload import LAYOUTS, MODELS, build
 
 PATCHES = [
@@ -47,21 +48,23 @@ def without(name):
     patches = ExitStack()
     if name in LOOKUPS:
         patches.enter_context(
-            patch.object(CaseCache, LOOKUPS[name], lambda *arguments: Opaque("Left out"))
+            patch.object(CaseCache, LOOKUPS[name], lambda *arguments: Uncacheable("Left out"))
         )
     elif name == "with_room_on_the_stack":
-        function = run_case.run_case
+        function = run._findings
         patches.callback(setattr, function, "__code__", function.__code__)
         function.__code__ = function.__code__.replace(co_stacksize=100)
     elif name:
-        for module in (shortcuts, quantize, lower, run_case):
+        for module in (shortcuts, quantize, producers, run):
             patches.enter_context(patch.object(module, name, nullcontext, create=True))
     return patches
 
 
 def source_moved():
-    source_of = reach._source_of
-    return patch.object(reach, "_source_of", lambda *arguments: ["moved", source_of(*arguments)])
+    source_of = dependencies._source_of
+    return patch.object(
+        dependencies, "_source_of", lambda *arguments: ["moved", source_of(*arguments)]
+    )
 
 
 def cpu_seconds(make_model, layout, session):
@@ -78,14 +81,14 @@ def print_savings(names, runs):
         sessions = {
             name: stack.enter_context(open_session(no_cache=False)) for name in (None, *names)
         }
-        for run, state in runs.items():
+        for title, state in runs.items():
             seconds = Counter()
             for make_model in MODELS:
                 for layout in LAYOUTS:
                     for name in shuffler.sample(list(sessions), len(sessions)):
                         with without(name), state():
                             seconds[name] += cpu_seconds(make_model, layout, sessions[name])
-            print(f"{run}: {seconds[None]:.1f} s of CPU time. Each one saves:")
+            print(f"{title}: {seconds[None]:.1f} s of CPU time. Each one saves:")
             for name in names:
                 print(f"    {name:<32}{1 - seconds[None] / seconds[name]:6.1%}", flush=True)
 

@@ -13,9 +13,9 @@ from one_case import check_once, open_session
 
 # isort: split
 from mlperf_tiny import initialised
-from pytest_delegation.baseline.compare import changes_between, worse_and_better
-from pytest_delegation.figures import figures_of
-from pytest_delegation.options import Options
+from pytest_delegation.core.figures import figures_of
+from pytest_delegation.core.options import Options
+from pytest_delegation.report.baseline.compare import changes_between, worse_and_better
 from scale import scaled
 from workload import MODELS
 

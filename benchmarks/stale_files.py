@@ -19,8 +19,8 @@ from one_case import check_once, open_session
 # isort: split
 import plain_recipe
 from mlperf_tiny import ARCHITECTURES, initialised
-from pytest_delegation.graphs.flatc import flatc_found
-from pytest_delegation.isolation.output import muted
+from pytest_delegation.upstream.export_script import flatc_found
+from pytest_delegation.upstream.output import muted
 from scale import scaled
 from workload import OneConvolution
 
@@ -67,7 +67,7 @@ def changed(model, share):
 
 
 def by_outputs(session, model, example, file, **data):
-    with patch("pytest_delegation.run_program.exact_evidence", return_value=None):
+    with patch("pytest_delegation.checks.same_model.exact_evidence", return_value=None):
         return check_once(session, model, example, TARGET, "given", program=file, **data)
 
 

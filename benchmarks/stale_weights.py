@@ -14,7 +14,7 @@ import torch
 from one_case import check_once, open_session  # isort: split
 
 from false_alarms import MODELS
-from pytest_delegation.pipeline.files import StageFiles
+from pytest_delegation.build.files import StageFiles
 from stale_files import changed
 
 CHANGE = 0.005

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mlperf_tiny import ARCHITECTURES, DSCNN, initialised
-from pytest_delegation.options import LAYOUT_NAMES
+from pytest_delegation.core.options import LAYOUT_NAMES
 from scale import scaled
 
 TARGET = "ethos-u55-128"

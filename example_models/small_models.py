@@ -1,4 +1,4 @@
-"""Small models that each show one thing, with a mended twin where one exists."""
+"""Small models that each show one thing, with a mended variant where one exists."""
 
 import torch
 from torch import Tensor, nn

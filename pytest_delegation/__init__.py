@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import assert_fully_delegated, check, load
     from .backends import Backend, EthosU
-    from .errors import DelegationError, DelegationSetupError
+    from .core.errors import DelegationError, DelegationSetupError
+    from .core.result import Result
     from .plugin.fixture import Delegation
-    from .result import Result
 
 __all__ = [
     "Backend",
@@ -26,10 +26,10 @@ __all__ = [
 _HOMES = {
     "Backend": ".backends",
     "Delegation": ".plugin.fixture",
-    "DelegationError": ".errors",
-    "DelegationSetupError": ".errors",
+    "DelegationError": ".core.errors",
+    "DelegationSetupError": ".core.errors",
     "EthosU": ".backends",
-    "Result": ".result",
+    "Result": ".core.result",
     "assert_fully_delegated": ".api",
     "check": ".api",
     "load": ".api",

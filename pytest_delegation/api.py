@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .backends import resolve_target
 from .backends.target import Target
-from .bundle.folders import Bundles
-from .case import cases_of, require_estimates
-from .costs.budgets import PROGRAM_BUDGETS, USE_LOWER, require_measured_budgets
-from .errors import DelegationSetupError, require_known, unchecked_result, with_arguments_checked
-from .isolation.blame import bugs_as_internal_errors
-from .isolation.child import Child
-from .isolation.output import muted
-from .options import FUNCTION, MARKER, Options, checked_keys, options_in
+from .build.case import Case, cases_of
+from .build.session import Session
+from .checks.verdict import USE_LOWER
+from .core.errors import (
+    DelegationSetupError,
+    require_known,
+    unchecked_result,
+    with_arguments_checked,
+)
+from .core.options import FUNCTION, MARKER, PROGRAM_BUDGETS, Options, checked_keys, options_in
+from .core.result import Result
+from .report.bundle.folders import Bundles
 from .report.failure import describe_failure, require_passed
-from .result import Result
-from .verdict import judge
+from .upstream.blame import bugs_as_internal_errors
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.export import ExportedProgram
 
     from .backends import Backend, EthosU
-    from .loaded_program import LoadedProgram
-    from .runtime.calls import Finished
+    from .checks.loaded_program import LoadedProgram
 
 
 @with_arguments_checked
@@ -65,26 +66,8 @@ def check(
     Its `fixes` are those that were tried, and with `shrink` its `shrunk` names the ops at fault.
     Misuse and missing tools raise `DelegationSetupError`.
     """
-    from .run_case import run_without_pytest
-
-    arguments = [name for name in inspect.signature(check).parameters if name != "options"]
-    for key in options:
-        require_known("argument", key, [*options_in(MARKER) | options_in(FUNCTION), *arguments])
-    keys = checked_keys(options)
-    if "target" not in keys:
-        raise DelegationSetupError('check needs a target: write target="ethos-u55-128".')
-    if not keys.get("enabled", True):
-        raise DelegationSetupError("With enabled=False nothing would be checked. Drop it.")
-    if keys.get("max_regression") is not None:
-        raise DelegationSetupError(
-            "max_regression needs a baseline, which only a pytest run has. Drop it."
-        )
-    running_test().note_read(program)
-    # A finished program has no layout, so one case for each target is enough.
-    chosen = Options(layouts=() if program is None else ("given",)).updated(keys)
-    results = run_without_pytest(
-        cases_of(chosen),
-        chosen,
+    return check_in_session(
+        None,
         model,
         inputs,
         kwargs=kwargs,
@@ -101,8 +84,40 @@ def check(
         program=program,
         state=state,
         methods=methods,
+        **options,
     )
-    return list(results)
+
+
+def check_in_session(
+    session: Session | None, model: Any, inputs: Any, folder: Path | None = None, /, **keywords: Any
+) -> list[Result]:
+    """`check`, with the cache and the child process of a session, and artifacts in `folder`."""
+    from .run import run_cases
+
+    names = [name for name in inspect.signature(check).parameters if name != "options"]
+    for key in keywords:
+        require_known("argument", key, [*options_in(MARKER) | options_in(FUNCTION), *names])
+    arguments = {name: keywords.pop(name) for name in names if name in keywords}
+    keys = checked_keys(keywords)
+    if "target" not in keys:
+        raise DelegationSetupError('check needs a target: write target="ethos-u55-128".')
+    if not keys.get("enabled", True):
+        raise DelegationSetupError("With enabled=False nothing would be checked. Drop it.")
+    if keys.get("max_regression") is not None:
+        raise DelegationSetupError(
+            "max_regression needs a baseline, which only a pytest run has. Drop it."
+        )
+    running_test().note_read(program := arguments.get("program"))
+    # A finished program has no layout, so one case for each target is enough.
+    options = Options(layouts=() if program is None else ("given",)).updated(keys)
+    cases = cases_of(options)
+    with _own_or_new(session, options) as opened:
+        return list(run_cases(cases, opened, model, inputs, lambda case: folder, **arguments))
+
+
+def _own_or_new(session: Session | None, options: Options) -> AbstractContextManager[Session]:
+    """A new session's child process and temporary files end with it."""
+    return nullcontext(session) if session else closing(Session.standalone(options))
 
 
 @with_arguments_checked
@@ -125,6 +140,9 @@ def assert_fully_delegated(
     "off", the program is also run on seeded inputs, and a `.bpte` on its own test vectors.
     """
     __tracebackhide__ = True
+    from .build.finished import name_of
+    from .run import run_program
+
     test, board = running_test(), None
     test.note_read(program)
     try:
@@ -135,18 +153,22 @@ def assert_fully_delegated(
         if numerics is None and test.options.numerics == "off":
             numerics = "off"
         numerics = require_known("numerics", numerics or "host", ("host", "off"))
-        options = replace(options, numerics=numerics)
-        with nullcontext(test.child) if test.child else closing(Child(Options.timeout)) as child:
-            result, finished = judge_program(
-                program, board, options, quantized_io, child, marked.budgets
+        case = Case(target=board, layout="given", options=replace(options, numerics=numerics))
+        with _own_or_new(test.session, Options()) as session:
+            result = run_program(
+                program,
+                case,
+                session,
+                quantized_io=quantized_io,
+                optional_budgets=marked.budgets,
+                against_baseline=test.against_baseline,
+                bundles=test.bundles,
             )
-            if test.against_baseline:
-                result = test.against_baseline(result)
-            if test.bundles and finished and result.passed:
-                result = bundled(result, test.bundles, finished, board, child)
     except DelegationSetupError as error:
         name = board.id if board else None
-        test.results.append(unchecked_result(error, target=name, layout=None, model=_name(program)))
+        test.results.append(
+            unchecked_result(error, target=name, layout=None, model=name_of(program))
+        )
         raise
     test.results.append(result)
     if result.lacks_entry or (result.error and result.error.inconclusive):
@@ -162,12 +184,13 @@ def load(program: Any) -> LoadedProgram:
     Call it for `forward`, or `.run(name, ...)` for any method. It needs no model or simulator.
     A damaged file, or an input of another shape or dtype, raises `DelegationSetupError`.
     """
-    from .isolation.global_state import global_state_restored
+    from .upstream.global_state import global_state_restored
+    from .upstream.output import muted
 
     running_test().note_read(program)
     with bugs_as_internal_errors(), global_state_restored(), muted():
-        # It is imported here, because importing ExecuTorch prints and changes global state.
-        from .loaded_program import LoadedProgram
+        # The import is here, because importing ExecuTorch prints and changes global state.
+        from .checks.loaded_program import LoadedProgram
 
         return LoadedProgram(program)
 
@@ -198,57 +221,6 @@ def _program_options(allow: object, quantized_io: bool, budgets: Mapping[str, ob
     return Options().updated(checked_keys({"allow": allow, **budgets}))
 
 
-def judge_program(
-    program: Any,
-    target: Target,
-    options: Options,
-    quantized_io: bool,
-    child: Child,
-    markers_budgets: Mapping[str, float] | None = None,
-) -> tuple[Result, Finished | None]:
-    """Judge a finished program. It is returned too, unless it could not be serialized.
-
-    A marker's budget may lack its figure here, since another check of the test may cover it.
-    """
-    from .isolation.global_state import global_state_restored
-
-    require_estimates(target, options.budgets)
-    required = {**options.budgets, **target.budgets}
-    try:
-        with bugs_as_internal_errors(), global_state_restored(), muted():
-            # It is imported here, because importing ExecuTorch prints and changes global state.
-            from .pipeline.finished import read_alone
-
-            findings, finished = read_alone(program, target, quantized_io, options, child)
-    except DelegationSetupError:
-        raise
-    except Exception as error:
-        # A tool or the machine has failed, which says nothing about the program.
-        raise DelegationSetupError(
-            f"{_name(program)} could not be checked. {type(error).__name__}: {error}"
-        ) from error
-    held_to = replace(options, budgets={**(markers_budgets or {}), **required})
-    result = judge(findings, held_to, target=target.id, device=target.traits.device)
-    require_measured_budgets(result, required)
-    return replace(result, model=_name(program)), finished
-
-
-def bundled(
-    result: Result, bundles: Bundles, program: Finished, target: Target, child: Child
-) -> Result:
-    """Hand `bundles` the files of a finished program that has passed."""
-    from .isolation.global_state import global_state_restored
-
-    with bugs_as_internal_errors(), global_state_restored(), muted():
-        from .bundle.contents import with_bundle
-
-        return with_bundle(result, bundles, program, target, child)
-
-
-def _name(program: Any) -> str:
-    return Path(program).name if isinstance(program, str | os.PathLike) else type(program).__name__
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunningTest:
     """The test in which `assert_fully_delegated` is called. The plugin says which that is."""
@@ -261,9 +233,9 @@ class RunningTest:
     strict: bool = False
     against_baseline: Callable[[Result], Result] | None = None
     bundles: Bundles | None = None
-    # The session's, since a new one can take seconds to start.
-    child: Child | None = None
-    # That of its case, if it is marked.
+    # The run's session, since a new child process can take seconds to start.
+    session: Session | None = None
+    # The target of the test's case, if the test is marked.
     target: Target | None = None
     options: Options = field(default_factory=Options)
 
@@ -272,7 +244,7 @@ class RunningTest:
             self.bundles.note_read(program)
 
 
-# It is a stack since a test can run pytest itself, and global so that a test's threads see it.
+# A test can run pytest itself, hence a stack. The stack is global for the test's threads.
 _stack: list[RunningTest] = []
 
 

@@ -12,12 +12,11 @@ import torch
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
-import pytest_delegation
 import ready_findings
-from pytest_delegation.cache import patches
-from pytest_delegation.options import Options
-from pytest_delegation.run_case import run_and_record
-from pytest_delegation.session import Session
+from pytest_delegation.api import check_in_session
+from pytest_delegation.build.cache import trusted as patches
+from pytest_delegation.build.session import Session
+from pytest_delegation.core.options import Options
 from support import HEADER, OTHER_PLUGINS_OFF, ROOT
 
 pytest_plugins = ["pytester"]
@@ -50,7 +49,7 @@ def only_real_tests_lower(request, monkeypatch):
         pytest.fail("This test reached export. Use ready findings, or mark it `real`.")
 
     if not request.node.get_closest_marker("real"):
-        monkeypatch.setattr("pytest_delegation.pipeline.export.export_module", refuse)
+        monkeypatch.setattr("pytest_delegation.build.export.export_module", refuse)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -94,17 +93,8 @@ def start_check(make_session):
     shared = make_session()
 
     def check(model, inputs, *, layout="given", session=shared, artifacts=None, **options):
-        def with_artifacts(model, case, session, folder):
-            return run_and_record(model, case, session, artifacts)
-
-        # The public function has no cache and no artifacts, and starts a child process each time.
-        with (
-            patch("pytest_delegation.run_case.Session", return_value=session),
-            patch.object(session, "close"),
-            patch("pytest_delegation.run_case.run_and_record", with_artifacts),
-        ):
-            options = {"target": "ethos-u55-128", "layouts": layout, "fixes": False, **options}
-            (result,) = pytest_delegation.check(model, inputs, **options)
+        options = {"target": "ethos-u55-128", "layouts": layout, "fixes": False, **options}
+        (result,) = check_in_session(session, model, inputs, artifacts, **options)
         return result
 
     return check
@@ -116,10 +106,13 @@ def checked_cases(monkeypatch):
     calls = []
 
     def noted(model, case):
-        samples = [sample.tensors for sample in model.calibration_samples()]
-        evaluation = list(model.evaluation or ())
+        method = next(iter(model.methods.values()))
+        samples = [sample.tensors for sample in method.calibration_samples()]
+        evaluation = list(method.evaluation or ())
         calls.append(
-            SimpleNamespace(model=model, case=case, samples=samples, evaluation=evaluation)
+            SimpleNamespace(
+                model=model, method=method, case=case, samples=samples, evaluation=evaluation
+            )
         )
         return ready_findings.findings_for(model, case)
 

@@ -11,10 +11,17 @@ from unittest.mock import patch
 
 import pytest
 
-from pytest_delegation.findings import Comparison, CpuOp, Estimates, Findings, Numerics, StageError
+from pytest_delegation.core.findings import (
+    Comparison,
+    CpuOp,
+    Estimates,
+    Findings,
+    Numerics,
+    StageError,
+)
 from records import accuracy
 
-SEAM = "pytest_delegation.cache.keys.CaseCache.before_export"
+SEAM = "pytest_delegation.build.case_cache.CaseCache.before_export"
 
 
 def as_lookup(find):
@@ -36,6 +43,7 @@ def findings_for(model, case):
         else None,
     )
     return {
+        "Captioner": passing,
         "Conv": passing,
         "Costly": passing,
         "TwoInTwoOut": passing,

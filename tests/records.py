@@ -10,10 +10,11 @@ from dataclasses import replace
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from pytest_delegation.baseline.compare import Lookup, hold_against
-from pytest_delegation.figures import Recorded, figures_of
-from pytest_delegation.findings import (
+from pytest_delegation.core.faults import Status
+from pytest_delegation.core.figures import Recorded, figures_of
+from pytest_delegation.core.findings import (
     Accuracy,
+    Budget,
     CpuOp,
     Estimates,
     Findings,
@@ -27,12 +28,14 @@ from pytest_delegation.findings import (
     OutputAccuracy,
     Place,
     ProgramTensor,
+    Shortfall,
     StageError,
 )
-from pytest_delegation.options import Options
+from pytest_delegation.core.options import Options
+from pytest_delegation.core.result import Change, ExampleTensor, Fix, Result
 from pytest_delegation.report import json, markdown, terminal
-from pytest_delegation.report.run import Entry, Run
-from pytest_delegation.result import Budget, Change, ExampleTensor, Fix, Result, Shortfall, Status
+from pytest_delegation.report.baseline.compare import Lookup, hold_against
+from pytest_delegation.report.run import Entry, Report
 
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
 
@@ -114,7 +117,7 @@ def against(before, after, *, updating=False, **options):
 
 
 def run_of(*entries, complete=True, versions=None, **fields):
-    return Run(entries, complete=complete, versions=versions or {}, **fields)
+    return Report(entries, complete=complete, versions=versions or {}, **fields)
 
 
 def as_page(renderer, run):

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from installed import EXECUTORCH
-from pytest_delegation.graphs.flatc import flatc_found
 from pytest_delegation.report.failure import describe_failure as describe_failure
+from pytest_delegation.upstream.export_script import flatc_found
 
 ROOT = Path(__file__).resolve().parents[1]
 

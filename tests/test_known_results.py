@@ -122,6 +122,7 @@ def test_vela_refuses_a_huge_linear(check):
 
 @only_on((1, 1), (1, 5), (1, 6))
 @pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.essential
 def test_relu_before_cat(check, calibrated):
     calibration = torch.rand(8, 3, 6, 8) * 2 - 1 if calibrated else None
     result = check(DenseBlock().eval(), image(), calibration=calibration)

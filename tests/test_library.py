@@ -49,7 +49,8 @@ def test_arguments_reach_the_stages(checked_cases):
     keys = {"target": U55, "layouts": "permute", "numerics": "off", "tolerance": 3}
     check(Conv(), (), kwargs={"x": image()}, timeout=7, **recipe, **keys)
     (call,) = checked_cases
-    assert vars(call.model.recipe) == {**recipe, "quantize": True, "lower": None}
+    found = {**vars(call.model.recipe), "quantizer": call.method.quantizer}
+    assert found == {**recipe, "quantize": True, "lower": None, "gradients": True}
     assert (call.case.layout, call.case.options.numerics, call.case.options.tolerance) == (
         "permute",
         "off",

@@ -51,6 +51,7 @@ def changed(file, folder, change):
     return folder / "changed.pte"
 
 
+@pytest.mark.essential
 def test_it_computes_the_model_in_any_strides(made, capfd):
     model, x, file = made
     program = load(file)
@@ -274,7 +275,7 @@ def test_the_runtimes_own_view_and_loop_kernels():
 @pytest.mark.plumbing
 def test_threads_leave_the_process_as_it_was(made, monkeypatch):
     """The first thread waits inside `load` for the second, and leaves before it."""
-    from pytest_delegation import loaded_program
+    from pytest_delegation.checks import loaded_program
 
     def state():
         streams = sys.stdout, sys.stderr, os.fstat(1).st_ino, os.fstat(2).st_ino

@@ -55,6 +55,7 @@ def failure(program, **options):
 
 
 @FORMS
+@pytest.mark.essential
 def test_cpu_op_and_allow(split, form):
     result = failure(split[form])
     assert (result.delegates, len(result.cpu_ops)) == (2, 1)
@@ -205,7 +206,7 @@ def test_a_program_that_cannot_be_serialized_does_not_pass(integer, monkeypatch)
 
 
 def test_a_bug_of_ours_is_no_damaged_file(integer, monkeypatch):
-    monkeypatch.setattr("pytest_delegation.costs.memory.planned_bytes", lambda program: [][0])
+    monkeypatch.setattr("pytest_delegation.checks.costs.planned_bytes", lambda program: [][0])
     with pytest.raises(DelegationSetupError, match="This is a bug in pytest-delegation") as caught:
         assert_fully_delegated(integer["pte"], target=U55)
     assert "damaged" not in str(caught.value)

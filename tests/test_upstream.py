@@ -3,85 +3,113 @@
 import inspect
 import itertools
 import os
+import pkgutil
+import re
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from executorch.backends.arm import arm_vela
 from executorch.backends.arm.ethosu import EthosUBackend
-from executorch.backends.arm.tosa import backend as tosa_backend
-from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
-from executorch.exir.program import _program
 from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
-from torch.export import _trace
-from torchao.quantization.pt2e import quantize_pt2e
 
-from pytest_delegation.backends.ethos_u.lowering import (
-    delegates_reported,
-    nodes_reported,
-    vela_replaced,
-)
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
-from pytest_delegation.diagnose.rescue.trials import quantizer_changed
-from pytest_delegation.inputs.layouts import dim_order_of
-from pytest_delegation.pipeline import known_lowering, shortcuts, watch
-from pytest_delegation.placement.reasons import rejections_noted
-from pytest_delegation.plugin.capture.activity import module_calls_through
+from pytest_delegation.execute.layouts import dim_order_of
 from pytest_delegation.plugin.options import unknown_ini_keys
+from pytest_delegation.upstream import (
+    arm,
+    export_script,
+    module_calls,
+    opened_files,
+    redirected_writes,
+    shortcuts,
+)
+from pytest_delegation.upstream.messages import cause_in
 from support import flatc_found
 
 pytestmark = pytest.mark.real
 
 
-def patched_things():
-    return [
-        arm_vela.vela,
-        quantize_pt2e.prepare,
-        quantize_pt2e._fuse_conv_bn_,
-        quantize_pt2e._convert_to_reference_decomposed_fx,
-        _program._gen_edge_manager_for_partitioners,
-        torch.export.ExportedProgram.run_decompositions,
-        EdgeProgramManager.to_executorch,
-        known_lowering.decorated_by(_program.to_edge).cell_contents,
-        known_lowering.decorated_by(_program.to_edge_transform_and_lower).cell_contents,
-        torch.fx.Node.replace_all_uses_with,
-        tosa_backend.process_call_function,
-        EthosUBackend._compile_tosa_flatbuffer,
-        WhyNoPartitionReporter.report_reject,
-        WhyNoPartition.__call__,
-        torch.nn.Module.__call__,
-        _trace._export,
-        os.environ.get("FLATC_EXECUTABLE"),
-        PyExprCSEPass.count,
-        PyExprCSEPass.replace,
-        torch._export.utils._materialize_cpp_cia_ops,
-        torch.fx.graph_module._forward_from_src,
-    ]
+PATCHES = [
+    arm.convolutions_in_int64,
+    lambda: arm.delegates_reported(print),
+    lambda: arm.nodes_reported(print),
+    lambda: arm.preprocess_through(print),
+    lambda: arm.vela_replaced(print),
+    lambda: export_script.exports_through(print),
+    lambda: export_script.lowerings_reported(print),
+    export_script.modules_without_guards,
+    lambda: export_script.quantizer_changed(print),
+    lambda: export_script.quantizing_through(print, print),
+    export_script.rejections_noted,
+    lambda: export_script.serializations_reported(print),
+    lambda: module_calls.module_calls_through(print),
+    opened_files.files_noted,
+    redirected_writes.writes_redirected,
+    shortcuts.forward_compiled_on_use,
+    shortcuts.guards_not_optimized,
+    shortcuts.operators_listed_once,
+]
+# Every patch names its target as "module:Owner.name", so a new one cannot go untested.
+TARGETS = sorted(
+    {
+        target
+        for file in Path(arm.__file__).parent.glob("*.py")
+        for target in re.findall(r'"([\w.]+:[\w.]+)"', file.read_text())
+    }
+    - {"module:Owner.name"}
+)
 
 
-def test_every_patch_applies_and_is_undone(monkeypatch):
+@pytest.mark.essential
+def test_every_patch_applies_and_is_undone():
+    def originals():
+        return {target: pkgutil.resolve_name(target) for target in TARGETS}
+
+    before, changed = originals(), set()
+    for apply in PATCHES:
+        with apply():
+            changed |= {target for target, now in originals().items() if now != before[target]}
+        assert originals() == before
+    assert sorted(changed) == TARGETS
+
+
+def test_flatc_is_found_only_meanwhile(monkeypatch):
     monkeypatch.delenv("FLATC_EXECUTABLE", raising=False)
-    before = patched_things()
-    with ExitStack() as patches:
-        patches.enter_context(vela_replaced(print))
-        patches.enter_context(delegates_reported(print))
-        patches.enter_context(nodes_reported(print))
-        patches.enter_context(watch.QuantizationWatch().watching())
-        patches.enter_context(known_lowering.Chain(None, print).following())
-        patches.enter_context(quantizer_changed(print))
-        patches.enter_context(watch.lowerings_reported(print))
-        patches.enter_context(watch.serializations_reported(print))
-        patches.enter_context(rejections_noted())
-        patches.enter_context(module_calls_through(print))
-        patches.enter_context(flatc_found())
-        patches.enter_context(shortcuts.guards_not_optimized())
-        patches.enter_context(shortcuts.forward_compiled_on_use())
-        patches.enter_context(shortcuts.operators_listed_once())
-        assert all(old != new for old, new in zip(before, patched_things(), strict=True))
-    assert patched_things() == before
+    with flatc_found():
+        assert Path(os.environ["FLATC_EXECUTABLE"]).is_file()
+    assert "FLATC_EXECUTABLE" not in os.environ
+
+
+def test_a_used_quantizer_is_copied_without_its_nodes():
+    node = torch.fx.Graph().placeholder("x")
+    quantizer = SimpleNamespace(annotated=[node])
+    copied = export_script.copy_of_quantizer(quantizer)
+    assert (copied.annotated is not quantizer.annotated, copied.annotated[0] is node) == (
+        True,
+        True,
+    )
+    assert not hasattr(node, "__deepcopy__")
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"),
+    [
+        (lambda: torch.ones(2, 3).t().view(6), "view_strides"),
+        (lambda: torch.nn.BatchNorm1d(3)(torch.ones(1, 3)), "training_mode"),
+        (lambda: torch.empty(2**60, dtype=torch.int8), "out_of_memory"),
+    ],
+)
+def test_torchs_messages_have_their_causes(fail, cause):
+    """The tests of fixes and of known faults get the other rows from ExecuTorch and Vela."""
+    with pytest.raises((RuntimeError, ValueError)) as raised:
+        fail()
+    assert cause_in(str(raised.value)) == cause
 
 
 @pytest.mark.parametrize(

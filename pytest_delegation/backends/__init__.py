@@ -7,14 +7,14 @@ from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-from ..errors import require_known, require_matching
-from .cortex_m.target import CortexMTarget
-from .custom.target import Backend, CustomTarget
+from ..core.errors import require_known, require_matching
+from .cortex_m import CortexMTarget
+from .custom import Backend, CustomTarget
+from .ethos_u import EthosUTarget
 from .ethos_u.board import EthosU
-from .ethos_u.target import EthosUTarget
 from .target import Target
-from .vgf.target import VgfTarget
-from .xnnpack.target import XnnpackTarget
+from .vgf import VgfTarget
+from .xnnpack import XnnpackTarget
 
 __all__ = [
     "TARGET_NAMES",

@@ -12,8 +12,9 @@ from executorch.exir.passes.quantize_io_pass import (
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
-from ..errors import ToolError
-from ..graphs.exported import (
+from ..core.errors import ToolError
+from ..core.wording import of_method
+from ..execute.graphs.exported import (
     is_dequantize,
     is_float,
     is_quantize,
@@ -21,8 +22,7 @@ from ..graphs.exported import (
     user_inputs,
     user_outputs,
 )
-from ..isolation.blame import call_out
-from ..wording import of_method
+from ..upstream.blame import call_out
 from .target import Programs
 
 

@@ -1,125 +1,75 @@
 """Run a finished program on the host, whichever backend made it."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from executorch.exir import schema
-from torch import Tensor
 
-from ..errors import MissingData
-from ..findings import DeviceFault
-from ..graphs import pte
-from ..isolation.child import Child
-from ..npu.interpreter import weights_of
-from ..npu.memory import Array
-from ..placement.instructions import Origins, read_method
-from ..placement.kernels import faults_on_real_kernels, missing_kernels
-from ..placement.roles import ChecksSteps, Role, Step
-from ..runtime.calls import Finished, KernelFailed, MethodCall, NotRunnable, RunFailed
-from ..runtime.cpu import Cpu, OtherRoundingCpu
-from ..runtime.host import RuntimeProgram, runtime_has
-from ..runtime.loaded import LoadedMethod, load_methods
-from .cortex_m.reference_ops import convolutions_in_int64
+from ..core.errors import MissingData
+from ..execute import pte
+from ..execute.child import Child
+from ..execute.compare import compare
+from ..execute.emulator import Cpu, Emulator, OtherRoundingCpu
+from ..execute.npu.interpreter import weights_of
+from ..execute.npu.memory import Array
+from ..execute.program import Program
+from ..execute.runner import KernelFailed, NotRunnable, RunFailed, Runner, Trace
+from ..execute.runtime import RuntimeRunner, kernels_of_runtime, require_backends
+from ..upstream.arm import convolutions_in_int64
+from . import ethos_u, vgf
 from .cortex_m.roles import role_on_unknown_core
 from .cortex_m.shapes import order_of_weights
-from .ethos_u import target as ethos_u
-from .ethos_u.delegate import HostNpu
+from .ethos_u.commands import HostNpu
 from .ethos_u.payload import read_program
-from .vgf import target as vgf
+from .roles import ChecksSteps, Role, Step
+from .target import Call
 
 
-class HostProgram:
-    """Its state lasts from call to call.
+def host_runner(program: Program, child: Child, cpu: Cpu | None = None) -> Runner:
+    """Raises `NotRunnable` for what the host lacks. The inputs of a call have to fit its method.
 
-    Raises `NotRunnable` for what the host lacks, and `RunFailed` for a fault of the program.
+    `cpu` computes the kernels of a program for Arm. Any other program runs on the host's runtime.
     """
-
-    def __init__(self, program: Finished, child: Child, cpu: Cpu | None = None) -> None:
-        """`cpu` computes the kernels of a program for Arm. Any other runs on the host's runtime."""
-        self._cpu = cpu or Cpu()
-        self._file = file = program.file
-        if lacks_data(file):
-            raise NotRunnable("weights in a .ptd file that does not lie beside it")
-        backends = {each.id for plan in file.program.execution_plan for each in plan.delegates}
-        kernels = pte.kernels(file.program)
-        self._npu = HostNpu(child)
-        self._methods: dict[str, LoadedMethod] = {}
-        self._runtime: RuntimeProgram | None = None
-        self._convolves = any(name.startswith("cortex_m::") and "conv" in name for name in kernels)
-        # What a report calls it.
-        self.runner = "commands" if ethos_u.BACKEND_ID in backends else "reference ops"
-        if ethos_u.BACKEND_ID in backends or any(n.startswith("cortex_m::") for n in kernels):
-            if others := sorted(backends - {ethos_u.BACKEND_ID}):
-                raise NotRunnable(f"a delegate of {others[0]} beside Arm's")
-        else:
-            self.runner, self._runtime = "runtime", _on_runtime(program, backends, child)
-        self.reset()
-
-    @property
-    def npu_operations(self) -> int:
-        """How many the last call ran."""
-        return self._npu.operations
-
-    def reset(self) -> None:
-        """Go back to the state in which the device starts."""
-        if self._runtime:
-            self._runtime.reset()
-            return
-        self._methods = load_methods(self._file, self._npu.load, self._cpu)
-
-    def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs have to fit the method, which `pte.why_not_taken` tells."""
-        if self._runtime:
-            plan = pte.plan_named(self._file.program, method)
-            specs = [pte.tensor_of(plan.values[index].val) for index in plan.inputs]
-            return self._runtime.run(method, inputs, specs)
-        self._npu.operations = 0
-        widened: AbstractContextManager[Any] = nullcontext()
-        with convolutions_in_int64() if self._convolves else widened:
-            return self._methods[method](inputs)
-
-
-def _on_runtime(program: Finished, backends: set[str], child: Child) -> RuntimeProgram:
+    file = program.file
+    if lacks_data(file):
+        raise NotRunnable("weights in a .ptd file that does not lie beside it")
+    backends = {each.id for plan in file.program.execution_plan for each in plan.delegates}
+    has_cmsis_kernels = any(name.startswith("cortex_m::") for name in pte.kernels(file.program))
+    if ethos_u.BACKEND_ID in backends or has_cmsis_kernels:
+        if others := sorted(backends - {ethos_u.BACKEND_ID}):
+            raise NotRunnable(f"a delegate of {others[0]} beside Arm's")
+        return _ArmEmulator(file, child, cpu or Cpu(), "commands" if backends else "reference ops")
     if vgf.BACKEND_ID in backends and find_spec("emulation_layer"):
         child = child.with_variables(vgf.emulation_variables())
     if program.ptds:
         raise NotRunnable("weights in a .ptd file, which only Arm's programs can have here")
-    for kernel in missing_kernels(program.file.program):
+    for kernel in missing_kernels(file.program):
         raise NotRunnable(f"the kernel {kernel}, which the ExecuTorch runtime here lacks")
-    for backend in sorted(backends):
-        if not runtime_has(child, backend):
-            raise NotRunnable(f"a delegate of {backend}, which the runtime here cannot run")
-    return RuntimeProgram(program.pte, child)
+    require_backends(child, backends)
+    return RuntimeRunner(child, program)
 
 
-class _AnyArmDevice(ChecksSteps):
-    """It takes each delegate as it comes, and knows the rules that hold on any core."""
+class _ArmEmulator(Emulator):
+    def __init__(self, file: pte.File, child: Child, cpu: Cpu, name: str) -> None:
+        self.name, self._npu = name, HostNpu(child)
+        kernels = pte.kernels(file.program)
+        self._convolves = any(each.startswith("cortex_m::") and "conv" in each for each in kernels)
+        super().__init__(file, self._npu.load, cpu)
 
-    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
-        return None
-
-    def role_of(self, step: Step) -> Role:
-        return role_on_unknown_core(step)
-
-
-def kernel_faults(program: Finished, child: Child) -> list[DeviceFault]:
-    """The kernel calls that a device would refuse or get wrong, though PyTorch computes them."""
-    parsed, faults = program.file.program, []
-    for plan in pte.computing_plans(parsed):
-        origins = Origins(program.graphs.get(plan.name), Path.cwd())
-        method = read_method(parsed, plan, _AnyArmDevice(), origins, program.file.named_data)
-        faults += [replace(each, method=plan.name) for node in method.flow for each in node.faults]
-        faults += faults_on_real_kernels(parsed, method.kernel_calls, (), child)
-    return faults
+    def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        self._npu.operations = 0
+        with convolutions_in_int64() if self._convolves else nullcontext():
+            outputs = super().run(method, inputs)
+        self.trace = Trace(npu_operations=self._npu.operations)
+        return outputs
 
 
-def integer_weights(program: Finished, child: Child) -> Iterator[Array]:
+def integer_weights(program: Program, child: Child) -> Iterator[Array]:
     """An Ethos-U's and CMSIS-NN's, in PyTorch's order of dims. Other delegates hide theirs."""
     file = program.file
     for plan in file.program.execution_plan:
@@ -138,7 +88,7 @@ def integer_weights(program: Finished, child: Child) -> Iterator[Array]:
 
 
 def lacks_data(file: pte.File) -> bool:
-    """Whether it refers to weights that are in none of the files that were read with it."""
+    """Whether the file refers to weights that are in none of the files that were read with it."""
     program = file.program
     try:
         for plan in program.execution_plan:
@@ -159,9 +109,7 @@ _ROUNDING_MARGIN = 2
 _ROUNDING_SEEDS = (0, 1)
 
 
-def rounding_limits(
-    program: Finished, child: Child, calls: Sequence[MethodCall]
-) -> list[list[float]]:
+def rounding_limits(program: Program, child: Child, calls: Sequence[Call]) -> list[list[float]]:
     """For each call and output, how far a CPU that rounds its floats otherwise can move it.
 
     A float op rounds by how its tensors lie in memory. A quantize op after it turns that into
@@ -169,8 +117,8 @@ def rounding_limits(
     """
 
     def outputs_on(cpu: Cpu) -> list[list[Any]]:
-        host = HostProgram(program, child, cpu)
-        return [host.run(*call) for call in calls]
+        host = host_runner(program, child, cpu)
+        return [host.run(call.method, call.inputs) for call in calls]
 
     usual = outputs_on(Cpu())
     others = [usual]
@@ -180,14 +128,38 @@ def rounding_limits(
             others.append(outputs_on(OtherRoundingCpu(seed, sign)))
     return [
         [
-            _ROUNDING_MARGIN * max(_distance(value, run[call][output]) for run in others)
+            _ROUNDING_MARGIN * max(_movement(value, run[call][output]) for run in others)
             for output, value in enumerate(outputs)
         ]
         for call, outputs in enumerate(usual)
     ]
 
 
-def _distance(one: Any, other: Any) -> float:
-    if not isinstance(one, Tensor) or not one.numel() or one.shape != other.shape:
-        return 0.0
-    return float((one.double().nan_to_num() - other.double().nan_to_num()).abs().max())
+def _movement(usual: Any, other: Any) -> float:
+    """An output that changes its shape or becomes NaN sets no limit."""
+    largest = compare(usual, other).largest
+    return largest if math.isfinite(largest) else 0.0
+
+
+# The wheel lacks the first, and `role_on` has the rule for the others, which every program has.
+NOT_IN_THE_WHEEL = (
+    "cortex_m::",
+    "quantized_decomposed::quantize_per_tensor.out",
+    "quantized_decomposed::dequantize_per_tensor.out",
+)
+
+
+def missing_kernels(program: Any) -> tuple[str, ...]:
+    wanted = [name for name in pte.kernels(program) if not name.startswith(NOT_IN_THE_WHEEL)]
+    present = kernels_of_runtime() if wanted else ()
+    return tuple(name for name in wanted if name not in present)
+
+
+class AnyArmDevice(ChecksSteps):
+    """A device that takes any delegate, and knows the rules that hold on any core."""
+
+    def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
+        return None
+
+    def role_of(self, step: Step) -> Role:
+        return role_on_unknown_core(step)

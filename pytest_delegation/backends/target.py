@@ -2,68 +2,81 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
-from ..findings import DelegateMemory, Findings, ProgramRun
-from ..options import LAYOUT_NAMES, Options
-from ..placement.roles import Delegate
+from ..core.errors import DelegationSetupError
+from ..core.findings import CompilerFault, DelegateMemory, LayerCost, ProgramRun
+from ..core.options import LAYOUT_NAMES, Options
+from .roles import Delegate
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-    from torch.fx import GraphModule, Node
+    from torch.fx import GraphModule
 
-    from ..findings import CpuOp, Estimates
-    from ..inputs.example import Inputs
-    from ..isolation.child import Child
-    from ..recipe import Recipe
-    from ..runtime.calls import Runner, Serialized
+    from ..core.findings import CpuOp, Estimates
+    from ..execute.child import Child
+    from ..execute.program import Program
+    from ..execute.runner import Runner
+    from ..model.example import Inputs
+    from ..model.model import Recipe
 
 # The methods of one program, by their names. Most programs have only `forward`.
 Programs = Mapping[str, "ExportedProgram"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class OpCost:
-    """One operation of the device, and the node that it was compiled from, if that is known."""
-
-    name: str
-    node: Node | None
-    cycles: int
-    sram_bytes: int
-    weight_bytes: int
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Miscompiled:
-    """The node at which the device's compiler goes wrong."""
+class Memo(Protocol):
+    """Keeps what a function makes of a graph, from run to run."""
 
-    node: Node
-    # What the compiler calls it. A report prefers the name of the function that the user called.
-    name: str
-    known_as: str | None
+    def __call__(
+        self,
+        program: ExportedProgram,
+        arguments: object,
+        kind: type[T],
+        compute: Callable[[], T | None],
+    ) -> T | None:
+        """What `compute` gave for an equal program and equal arguments. None is never kept."""
 
 
 @dataclass(frozen=True)
-class FileSample:
-    name: str
+class Workspace:
+    """What a backend works with while it lowers."""
+
+    child: Child
+    # Source files are named relative to this folder.
+    root: Path
+    memo: Memo | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a method, with its flat inputs."""
+
     method: str
-    inputs: list[Any]
-    # The model has not run on it, so it may be invalid.
+    # What a report calls its sample.
+    name: str
+    inputs: Sequence[Any]
+    # The model has not run on these inputs, so they may be invalid.
     is_made_up: bool = False
 
 
 @dataclass(frozen=True)
-class FileRun:
+class CheckedCommands:
     """What running the `.pte` itself has shown of its delegates."""
 
     run: ProgramRun
-    # By the names of the samples on which it got to its end.
+    # By the names of the calls that got to their end.
     outputs: Mapping[str, list[Any]] = field(default_factory=dict)
-    miscompiled: Miscompiled | None = None
+    compiler_fault: CompilerFault | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
 
 
@@ -73,33 +86,21 @@ class Lowered:
 
     # An `EdgeProgramManager`.
     edge: Any = None
-    # Its `ExecutorchProgramManager`, if the user's own function has made that too.
+    # The `ExecutorchProgramManager`, if the user's own function has made that too.
     manager: Any = None
     estimates: Estimates | None = None
     cycles_by_method: Mapping[str, int] = field(default_factory=dict)
     # The device's operations, in the order in which they run.
-    costs: Sequence[OpCost] = ()
-    run_on_host: Runner | None = None
-    # For a backend whose `run_on_host` runs a graph in the place of the compiled delegates.
-    run_file: Callable[[Serialized, Sequence[FileSample]], FileRun] | None = None
+    costs: Sequence[LayerCost] = ()
+    # The runner of `numerics="host"`. Raises `NotRunnable` for what the host lacks.
+    host_runner: Callable[[Program], Runner] | None = None
+    # For a backend whose `host_runner` runs a graph in the place of the compiled delegates.
+    check_commands: Callable[[Program, Sequence[Call]], CheckedCommands] | None = None
     # A fault of the compiler that shows without running anything.
-    miscompiled: Miscompiled | None = None
-    # If this gives a reason, the program is not run, and gets no verdict.
-    why_not_run: Callable[[], str | None] = lambda: None
+    compiler_fault: CompilerFault | None = None
     # The tools' inputs and logs, by the names that they get among the artifacts.
     files: Mapping[str, bytes] = field(default_factory=dict)
     error: BaseException | None = None
-    # The lower stage fills this in, not the backend.
-    findings: Findings = field(default_factory=Findings)
-
-
-class Simulator(Protocol):
-    """Models the device itself. Each call starts it anew, and returns the flat outputs."""
-
-    # What all its runs have printed.
-    log: str
-
-    def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,14 +123,14 @@ class Traits:
     quantizer_code: tuple[str, str] | None = None
     # A statement that gives the `quantizer` a scale for each channel of the weights.
     per_channel_code: str | None = None
-    # It takes no convolution whose bias is still a float.
+    # The backend takes no convolution whose bias is still a float.
     needs_integer_bias: bool = False
-    # Its default quantizer treats a slice like a dense input, and no float layer is delegated.
+    # The default quantizer treats a slice like a dense input, and no float layer is delegated.
     quantizer_ignores_gaps: bool = False
     takes_dynamic_shapes: bool = False
-    # This is passed to `convert_pt2e`.
+    # The argument of that name for `convert_pt2e`.
     fold_quantize: bool = True
-    # These lie far beyond any real device. They keep a slip from using up the host's memory.
+    # Limits far beyond any real device, which keep a slip from using up the host's memory.
     most_input_elements: int = 250_000_000
     most_weights: int = 4_000_000_000
 
@@ -157,11 +158,11 @@ class Target(ABC):
     def default_quantizer(self, compile_spec: Any) -> Any: ...
 
     @abstractmethod
-    def lower(self, programs: Programs, spec: Any, recipe: Recipe, child: Child) -> Lowered:
+    def lower(self, programs: Programs, spec: Any, recipe: Recipe, workspace: Workspace) -> Lowered:
         """Raise on failure, or return the error if there is anything to show with it."""
 
     @abstractmethod
-    def lower_by(self, make_edge: Callable[[], Any], child: Child) -> Lowered:
+    def lower_by(self, make_edge: Callable[[], Any], workspace: Workspace) -> Lowered:
         """Like `lower`, around the user's own lowering, which gives an `EdgeProgramManager`."""
 
     @abstractmethod
@@ -193,8 +194,8 @@ class Target(ABC):
 
 class HasSimulator(ABC):
     @abstractmethod
-    def find_simulator(self, options: Options) -> Simulator:
-        """The runner for `numerics="fvp"`. Raises a setup error if a part of it is missing."""
+    def find_simulator(self, options: Options) -> Callable[[Program], Runner]:
+        """What runs a program for `numerics="fvp"`. A missing part is a setup error."""
 
 
 class HasCosts(ABC):
@@ -254,3 +255,28 @@ class ExplainsFallbacks(ABC):
 def of_another_backend(backend_id: str, own_name: str) -> str:
     """The usual answer of `Target.why_foreign`."""
     return f"this delegate belongs to {backend_id}, not to the {own_name} backend"
+
+
+# Setup errors for a package that is missing or too old.
+
+
+def executorch_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version("executorch"))[:2]))
+
+
+def require_release(target: str, least: tuple[int, int]) -> None:
+    if executorch_release() < least:
+        wanted = ".".join(map(str, least))
+        raise DelegationSetupError(
+            f"{target} needs ExecuTorch {wanted} or later, and this is {version('executorch')}. "
+            f'Upgrade with: pip install -U "executorch[ethos-u]>={wanted}"'
+        )
+
+
+def require_module(module: str, tool: str, install: str) -> None:
+    try:
+        import_module(module)
+    except ImportError as error:
+        raise DelegationSetupError(
+            f"{tool} is missing ({error}). Install it with: pip install {install}"
+        ) from None

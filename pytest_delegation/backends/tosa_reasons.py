@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from ..findings import CpuOp
-from ..graphs.exported import all_nodes, short_name
-from ..graphs.sources import place_of
+from ..core.findings import Cause, CpuOp
+from ..execute.graphs.exported import all_nodes, short_name
+from ..execute.graphs.sources import place_of
+from ..upstream.messages import cause_in
 
-_UNSUPPORTED = "Not included in BaseTOSASupportList"
 _SCHEMA = re.compile(r"<EdgeOpOverload: ([\w.]+)>: schema = .*? -> (\(.*?\)|\S+)")
 _LOOKUP = "aten.index_select.default"
 
@@ -25,16 +25,17 @@ def in_plain_words(
 
 def _reason(op: CpuOp, device: str) -> str:
     reason = _SCHEMA.sub(r"\1", op.reason or "")
+    is_unsupported = cause_in(reason) == Cause.UNSUPPORTED_OP
     if op.op.startswith(("aten.argmax.", "aten.argmin.")):
         return (
             f"it gives int64 indices, which the {device} does not have. A cast only adds a CPU op."
         )
-    if "batch_norm" in op.op and _UNSUPPORTED in reason:
+    if "batch_norm" in op.op and is_unsupported:
         return (
             f"batch norm reaches the {device} only by being folded into a convolution, "
             "so it must come straight after one"
         )
-    return f"the backend does not support it ({reason})" if _UNSUPPORTED in reason else reason
+    return f"the backend does not support it ({reason})" if is_unsupported else reason
 
 
 def _with_embeddings_placed(

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from ..errors import DelegationSetupError
+from ..core.errors import DelegationSetupError
 from ..report.files import withdraw_reports
 from .arguments import build_parser, early_report_files
 from .check import run_check

@@ -1,13 +1,18 @@
 """The command's options and its help. An option that is not given is None."""
 
+from __future__ import annotations
+
 import argparse
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from ..backends import TARGET_NAMES
-from ..options import COMMAND, LAYOUT_NAMES, REPORT_FORMATS, Options, add_flags
+from ..core.errors import DelegationSetupError
+from ..core.options import COMMAND, LAYOUT_NAMES, REPORT_FORMATS, Options, add_flags
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -46,6 +51,8 @@ examples:
       --max-ms 10 --max-ram 262144
   pytest-delegation check model.py --program model.pte --target ethos-u55-128 \\
       --bundle firmware
+  pytest-delegation check models.py:stream --target ethos-u55-128 --methods \\
+      --state step=1=1 --calibration step=frames.npy
   pytest-delegation check model.pte --target ethos-u55-128 --allow aten.topk=1
 
 exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
@@ -121,10 +128,13 @@ def early_report_files(arguments: Sequence[str] | None) -> dict[str, Path]:
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("recipe").add_argument
     calibration = "stacked input samples (default: the example input)"
-    add("--calibration", type=Path, metavar="FILE.npy", help=calibration)
+    add("--calibration", action="append", metavar="FILE.npy", help=calibration)
     evaluation = "stacked samples to judge accuracy on (default: the calibration data)"
-    add("--evaluation", type=Path, metavar="FILE.npy", help=evaluation)
+    add("--evaluation", action="append", metavar="FILE.npy", help=evaluation)
+    state = "the outputs that are fed back: 1=1 gives input 1 the output 1 of the call before"
+    add("--state", action="append", metavar="IN=OUT,...", help=state)
     for flag, description in {
+        "--methods": "MODEL's inputs are a dict by method. Give the three above as METHOD=VALUE",
         "--quantized-io": "the program takes and returns integers",
         "--no-quantize": "lower the float model as it is",
         "--no-strict": "export with strict=False",
@@ -142,3 +152,68 @@ def _add_board(parser: argparse.ArgumentParser) -> None:
     clock = "the NPU's clock, for --max-ms (default: the system config's)"
     add("--clock-mhz", type=float, metavar="MHZ", help=clock)
     add("--max-scratch-size", type=int, metavar="BYTES", help="the firmware's NPU scratch arena")
+
+
+def per_method(
+    name: str, texts: Sequence[str] | None, has_methods: bool | None, read: Callable[[str], Any]
+) -> Any:
+    """The value of an option. With `--methods`, it is given once for each method that has one."""
+    if not texts:
+        return None
+    if not has_methods:
+        # As for any other option, the last one counts.
+        return read(texts[-1])
+    pairs = [text.partition("=") for text in texts]
+    if not all(method.isidentifier() and value for method, _, value in pairs):
+        raise DelegationSetupError(f"With --methods, write --{name} METHOD=VALUE for each method.")
+    return {method: read(value) for method, _, value in pairs}
+
+
+def read_state(text: str) -> dict[int, int]:
+    """`none` says that the model has no state, whatever its data shows."""
+    pairs = [] if text == "none" else [pair.partition("=") for pair in text.split(",")]
+    try:
+        return {int(given): int(returned) for given, _, returned in pairs}
+    except ValueError:
+        raise DelegationSetupError(
+            f"--state needs the positions of inputs and outputs, as in 1=1,2=3, or none: {text!r}."
+        ) from None
+
+
+# What the command is asked to check: a file, or a function in one.
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The command's MODEL. Telling its kind needs no torch, so a slip is refused at once."""
+
+    file: Path
+    # Only a `.py` file has one, unless it is written for Arm's compiler.
+    function: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> ModelSource:
+        file, _, function = text.rpartition(":")
+        # Colons in a row, because pytest writes them so.
+        file = file.rstrip(":")
+        return cls(Path(file), function) if file.endswith(".py") else cls(Path(text))
+
+    @property
+    def kind(self) -> str:
+        suffix = self.file.suffix.lower()
+        return ".pte" if suffix == ".bpte" else suffix
+
+    def require_usable(self) -> None:
+        require_readable(self.file)
+        if self.kind not in (".py", ".pt2", ".pte"):
+            raise DelegationSetupError(
+                f"{self.file} is not a .pt2, a .pte or a file.py:function. For a checkpoint, "
+                "write a function that loads it and returns (model, inputs)."
+            )
+
+
+def require_readable(file: Path) -> None:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise DelegationSetupError(f"Cannot read {file}: {error.strerror}.") from None

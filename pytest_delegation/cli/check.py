@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import fnmatch
 from argparse import Namespace
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import bundled, judge_program
 from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
-from ..bundle.folders import Bundles
-from ..case import cases_of
-from ..costs.budgets import PROGRAM_BUDGETS
-from ..errors import DelegationSetupError, require_known
-from ..isolation.child import Child
-from ..options import COMMAND, REPORT_FORMATS, Options, read_flags
+from ..build.case import Case, cases_of
+from ..build.session import Session
+from ..core.errors import DelegationSetupError, require_known
+from ..core.faults import Status
+from ..core.options import COMMAND, PROGRAM_BUDGETS, REPORT_FORMATS, Options, read_flags
+from ..core.result import Result
 from ..report import terminal
+from ..report.bundle.folders import Bundles
 from ..report.figures import target_table
 from ..report.files import (
     begin_reports,
@@ -30,13 +30,13 @@ from ..report.files import (
     withdraw_reports,
     write_reports,
 )
-from ..report.run import Entry, Run
-from ..result import Result, Status
-from .model_source import ModelSource, require_readable
+from ..report.run import Entry, Report
+from .arguments import ModelSource, per_method, read_state, require_readable
 
 _BOARD_OPTIONS = tuple(each.name for each in fields(EthosU) if each.kw_only)
 _PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
 _PTE_OPTIONS += ("numerics", "timeout", "bundle", *_BOARD_OPTIONS, *REPORT_FORMATS)
+_DATA = ("calibration", "evaluation")
 _PTE_WARNING = (
     "Its numbers were not compared with a model's. For that, give the model as MODEL and this "
     "file as --program."
@@ -51,8 +51,9 @@ def run_check(arguments: Namespace) -> bool:
     options = Options().updated(read_flags(vars(arguments), COMMAND))
     if not options.target:
         raise DelegationSetupError("check needs a target: add --target ethos-u55-128.")
-    inputs = [source.file, arguments.calibration, arguments.evaluation, arguments.config_ini]
-    inputs.append(arguments.program)
+    data = (text for role in _DATA for text in getattr(arguments, role) or ())
+    inputs = [source.file, arguments.config_ini, arguments.program]
+    inputs += [Path(text.partition("=")[2] if arguments.methods else text) for text in data]
     require_apart(files, inputs, "--")
     require_reports_writable(files, "--")
     require_writable_folder(options.artifacts, "--artifacts")
@@ -75,7 +76,7 @@ def run_check(arguments: Namespace) -> bool:
         entries.append(_entry(arguments.model, unchecked, str(error)))
         raise
     finally:
-        run = Run(tuple(entries), complete=complete, versions=installed_versions())
+        run = Report(tuple(entries), complete=complete, versions=installed_versions())
         unwritten = write_reports(run, files)
     ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
     by_size = [target for _, target in ranked]
@@ -93,7 +94,7 @@ def run_check(arguments: Namespace) -> bool:
 
 
 def _bundles(arguments: Namespace, source: ModelSource, options: Options) -> Bundles | None:
-    """Those of one case."""
+    """The bundles of one case."""
     if options.bundle is None:
         return None
     bundles = Bundles(options.bundle, Path(arguments.model).name, source.file)
@@ -129,14 +130,19 @@ def _of_pte(
                 "Drop it, or check the model as a .pt2 or a file.py:function."
             )
     require_known("numerics for a .pte", options.numerics, ("host", "off"))
-    quantized_io = bool(arguments.quantized_io)
-    with closing(Child(options.timeout)) as child:
+    from ..run import run_program
+
+    with closing(Session.standalone(options)) as session:
         for target in resolve_targets(options.target):
-            result, program = judge_program(source.file, target, options, quantized_io, child)
-            result = result.with_warnings(_PTE_WARNING)
             bundles = _bundles(arguments, source, options)
-            if bundles and program and result.passed:
-                result = bundled(result, bundles, program, target, child)
+            result = run_program(
+                source.file,
+                Case(target=target, layout="given", options=options),
+                session,
+                quantized_io=bool(arguments.quantized_io),
+                warnings=[_PTE_WARNING],
+                bundles=bundles,
+            )
             yield bundles.finish_case(result) if bundles else result
 
 
@@ -149,23 +155,44 @@ def _of_model(
         options = replace(options, layouts=options.layouts or ("given",))
     cases = [replace(case, check_name=arguments.model) for case in cases_of(options)]
 
-    # These import torch, so they wait until the errors above have had their turn.
-    from ..run_case import run_without_pytest
+    # The next modules import torch, so they wait until the errors above have had their turn.
+    from ..report.artifacts import folder_name
+    from ..run import run_cases
     from .loading import load_array, load_model
 
-    files = _given(arguments, ("calibration", "evaluation"))
-    data = {role: load_array(file) for role, file in files.items()}
-    yield from run_without_pytest(
-        cases,
-        options,
-        *load_model(source),
-        bundles_of_case=partial(_bundles, arguments, source, options),
-        quantize=not arguments.no_quantize,
-        quantized_io=bool(arguments.quantized_io),
-        strict=not arguments.no_strict,
-        program=arguments.program,
-        **data,
-    )
+    def folder_of(case: Case) -> Path | None:
+        name = folder_name(f"{case.check_name}[{case.id}]", 0)
+        return options.artifacts / name if options.artifacts else None
+
+    data = {
+        role: per_method(
+            role, getattr(arguments, role), arguments.methods, lambda f: load_array(Path(f))
+        )
+        for role in _DATA
+    }
+    state = per_method("state", arguments.state, arguments.methods, read_state)
+    model, inputs = load_model(source)
+    if arguments.methods and not isinstance(inputs, Mapping):
+        raise DelegationSetupError(
+            f"With --methods, the inputs of {arguments.model} must be a dict by the methods' "
+            'names, as in return model, {"encode": x, "reset": ()}.'
+        )
+    with closing(Session.standalone(options)) as session:
+        yield from run_cases(
+            cases,
+            session,
+            model,
+            None if arguments.methods else inputs,
+            folder_of,
+            partial(_bundles, arguments, source, options),
+            quantize=not arguments.no_quantize,
+            quantized_io=bool(arguments.quantized_io),
+            strict=not arguments.no_strict,
+            program=arguments.program,
+            state=state,
+            methods=inputs if arguments.methods else None,
+            **data,
+        )
 
 
 def _targets(arguments: Namespace, options: Options) -> tuple[object, ...]:

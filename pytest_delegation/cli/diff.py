@@ -3,10 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..baseline.diff import difference, render_markdown, render_text
-from ..baseline.runs import read_runs
-from ..errors import DelegationSetupError
-from ..options import Options, checked_keys
+from ..core.errors import DelegationSetupError
+from ..core.options import Options, checked_keys
+from ..report.baseline.diff import difference, read_runs, render_markdown, render_text
 from ..report.files import refused_if_unwritable, require_apart, require_replaceable, write_report
 
 _STANDARD_OUTPUT = Path("-")

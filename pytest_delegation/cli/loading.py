@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from ..backends import Backend, EthosU
-from ..errors import DelegationSetupError, require_known
-from ..graphs.sources import Frame, users_site
-from ..isolation.global_state import global_state_restored, seed_all
-from ..isolation.output import muted
-from ..model import in_eval_mode
-from .model_source import ModelSource, require_readable
+from ..core.errors import DelegationSetupError, require_known
+from ..execute.graphs.sources import Frame, users_site
+from ..model.model import in_eval_mode
+from ..upstream.global_state import global_state_restored, seed_all
+from ..upstream.output import muted
+from .arguments import ModelSource, require_readable
 
 _MAX_QUOTED = 200
 _ARMS_MODEL, _ARMS_INPUTS = "ModelUnderTest", "ModelInputs"
@@ -52,7 +52,7 @@ def load_target(file: Path, name: str) -> Backend | EthosU:
 def load_array(file: Path) -> Any:
     require_readable(file)
     try:
-        # It is mapped, so that a large data set is never all in memory. This reads no pickles.
+        # Mapping keeps a large data set out of memory, and reads no pickles.
         return np.lib.format.open_memmap(file, mode="c")  # type: ignore[no-untyped-call]
     except Exception as error:
         raise DelegationSetupError(

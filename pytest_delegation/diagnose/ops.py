@@ -1,7 +1,7 @@
 """A graph as the user wrote it: one `Op` for each call of a torch function."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -10,15 +10,17 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ..graphs.exported import (
+from ..execute.graphs.exported import (
     called_op,
+    module_of,
     named_arguments,
     schema_of,
     short_name,
     traced_shape,
     traced_size,
 )
-from ..graphs.sources import called_function
+from ..execute.graphs.method import PREFIX
+from ..execute.graphs.sources import called_function
 
 # What `torch.tensor(...)` leaves in a graph.
 _PASSING_ON = ("lift_fresh_copy", "detach")
@@ -140,3 +142,49 @@ def _grouped(graph: Graph, key: Callable[[Node], object]) -> list[Op]:
     calls = [node for node in graph.nodes if node.op == "call_function"]
     ops = (Op(tuple(nodes)) for _, nodes in groupby(calls, key_of_source))
     return [op for op in ops if op.calls]
+
+
+# Which ops are all that a layer of `torch.nn` does, so that a fix can replace the layer.
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    class_name: str
+    # The path of the module that calls it.
+    caller: str
+    # Tells apart the calls of one layer.
+    call: str
+    # The paths under which the same layer is registered too.
+    also_at: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(sorted({self.path, *self.also_at}))
+
+
+def layer_of(op: Op) -> Layer | None:
+    stack = list((op.result.meta.get("nn_module_stack") or {}).items())
+    path, class_name = module_of(op.result)
+    if not class_name or not str(stack[-1][1][1]).startswith("torch.nn.modules."):
+        return None
+    caller = stack[-2][1][0] if len(stack) > 1 else ""
+    return Layer(path or "", class_name, caller, "/".join(key for key, _ in stack))
+
+
+def is_whole_layer(op: Op, ops: Sequence[Op]) -> bool:
+    layer = layer_of(op)
+    # A recurrent layer makes its first state itself, and so does its rewrite.
+    beside = (each for each in ops if each != op and each.name != "zeros")
+    return layer is not None and all(layer_of(each) != layer for each in beside)
+
+
+def attribute_of(layer: Layer, argument: Any, owner: str) -> str | None:
+    """`self.weight`, or a list of such, if the argument is what the layer holds."""
+    if isinstance(argument, list | tuple):
+        parts = [attribute_of(layer, each, owner) for each in argument]
+        return f"[{', '.join(map(str, parts))}]" if all(parts) else None
+    if not isinstance(argument, Node) or argument.op != "get_attr":
+        return None
+    path, _, name = str(argument.target).removeprefix(PREFIX).rpartition(".")
+    return f"{owner}.{name}" if path in layer.paths else None

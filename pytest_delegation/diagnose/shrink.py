@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from ..case import Case
-from ..graphs.exported import upstream
-from ..graphs.sources import place_of
-from ..inputs.example import Inputs
-from ..inputs.layouts import exact_copy
-from ..isolation.blame import call_out
-from ..model import ModelUnderTest, private_copy
-from ..options import ACCURACY_LIMITS, BUDGETS, Options
-from ..result import Shrunk
-from .failure import FailedCase, Trials, fails_alike
+from ..build.case import Case
+from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
+from ..core.result import Shrunk
+from ..execute.graphs.exported import upstream
+from ..execute.graphs.sources import place_of
+from ..execute.layouts import exact_copy
+from ..model.example import Inputs
+from ..model.model import Model, private_copy
+from ..upstream.blame import call_out
+from .failure import FailedCase
 from .ops import Op, aten_ops_of, computes, stored_value
+from .search import Search, TrialBudget
 
-MOST_TRIALS = 60
-# No trial begins later than this after the first.
-SECONDS = 900
+# A user who asks for shrinking waits for it, so it has a budget apart from that of the fixes.
+SHRINK_BUDGET = TrialBudget(trials=60, seconds=900)
 
 
 @dataclass(frozen=True)
 class Part:
-    model: ModelUnderTest
+    model: Model
     case: Case
     described: Shrunk
 
@@ -46,32 +46,36 @@ class Kept:
 
 def smallest_part(failed: FailedCase) -> Part | None:
     """The fewest ops that fail alike, or None if the fault is the whole model's, as a budget is."""
-    if not failed.result.is_broken or failed.result.spoilt_state or failed.result.unshared_buffers:
+    if (
+        not failed.result.is_broken
+        or failed.result.mismatched_state
+        or failed.result.unshared_buffers
+    ):
         return None
-    original, failed = failed.model, failed.at_one_size()
+    original, failed = failed.model.with_only(failed.method), failed.at_one_size()
     whole = failed.module()
     if not (ops := tuple(aten_ops_of(whole.graph))):
         return None
-    model = failed.model.in_layout(failed.case.layout)
+    model = failed.model.with_only(failed.method).in_layout(failed.case.layout)
     # The part's inputs have the strides that they had inside the whole.
     case = replace(failed.case, layout="given", options=_without_limits(failed.case.options))
-    trials = Trials(failed, most=MOST_TRIALS, seconds=SECONDS)
+    search = Search(failed.result, failed.trial, SHRINK_BUDGET)
 
     def fails(some: tuple[Op, ...]) -> bool:
-        result = None if trials.cut_short else trials.check(part_of(model, whole, some), case)
-        return result is not None and fails_alike(failed.result, result)
+        result = None if search.cut_short else search.trial(part_of(model, whole, some), case)
+        return result is not None and result.fails_like(failed.result)
 
-    def search() -> Kept:
+    def shrink() -> Kept:
         positions = tuple(map(ops.index, fewest(ops, fails)))
-        return Kept(positions, failed.case.layout, trials.cut_short)
+        return Kept(positions, failed.case.layout, search.cut_short)
 
     def ops_at(kept: Kept) -> tuple[Op, ...]:
         return tuple(op for position, op in enumerate(ops) if position in kept.positions) or ops
 
-    kept = failed.remembered(Kept, search)
+    kept = failed.remembered(Kept, shrink)
     # What was found in another layout is only a guess for this one.
     if kept.layout != failed.case.layout and not fails(ops_at(kept)):
-        kept = search()
+        kept = shrink()
     some = ops_at(kept)
     places = tuple(place_of(op.result, failed.session.root) for op in some)
     described = Shrunk(
@@ -111,7 +115,7 @@ def fewest(items: tuple[T, ...], holds: Callable[[tuple[T, ...]], bool]) -> tupl
     return kept
 
 
-def part_of(model: ModelUnderTest, whole: GraphModule, ops: Sequence[Op]) -> ModelUnderTest:
+def part_of(model: Model, whole: GraphModule, ops: Sequence[Op]) -> Model:
     """A model of some of a program's ops. It takes what the others gave them in the whole."""
     kept = {node for op in ops for node in op.nodes if computes(node) or _is_used_pick(node)}
     outside = {source for node in kept for source in node.all_input_nodes} - kept
@@ -122,20 +126,21 @@ def part_of(model: ModelUnderTest, whole: GraphModule, ops: Sequence[Op]) -> Mod
     for node in sorted(kept | stored):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in sorted(kept) if kept.isdisjoint(node.users)))
-    samples = model.compared_samples().values()
+    (method,) = model.methods.values()
+    samples = method.compared_samples().values()
     example, *others = (_values(whole, sample, inputs) for sample in samples)
-    return replace(
-        model,
+    part = replace(
+        method,
         module=GraphModule(whole, graph).eval(),
         example=example,
-        calibration=None if model.calibration is None else others or None,
-        evaluation=None if model.calibration is not None else others or None,
+        calibration=None if method.calibration is None else others or None,
+        evaluation=None if method.calibration is not None else others or None,
         filler_rows=0,
-        metric=None,
         dynamic_dims=(),
         state={},
-        inputs_are_a_tuple=model.inputs_are_a_tuple or len(inputs) != 1,
+        inputs_are_a_tuple=method.inputs_are_a_tuple or len(inputs) != 1,
     )
+    return replace(model.with_method(part), metric=None)
 
 
 def _is_used_pick(node: Node) -> bool:

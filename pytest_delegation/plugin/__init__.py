@@ -12,17 +12,25 @@ from typing import Any
 import pytest
 
 from ..api import RunningTest, running, running_test
-from ..errors import DelegationSetupError
+from ..build.session import Session
+from ..core.errors import DelegationSetupError
 from ..report.files import require_reports_writable, require_writable_folder, withdraw_reports
-from ..session import Session
 from .baseline import Baseline, ExistingTests, note_shared_fixture, open_baseline
-from .bundles import bundles_of, finish_bundles
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
-from .marked_test import MarkedTest
-from .marker import CASE_PARAMETER, MARKER_HELP, MARKER_NAME, CaseParameter, read_markers
-from .options import RunOptions, add_options, early_report_files, read_options
+from .marked_test import MarkedTest, bundles_of, finish_bundles
+from .options import (
+    CASE_PARAMETER,
+    MARKER_HELP,
+    MARKER_NAME,
+    CaseParameter,
+    RunOptions,
+    add_options,
+    early_report_files,
+    read_markers,
+    read_options,
+)
 from .outcome import fail_without_verdict, show_diagnosis_alone
 from .payload import Announcer, attach, payload_of
 from .timeout_alarm import wrap_alarm
@@ -113,7 +121,7 @@ def delegation(request: pytest.FixtureRequest) -> Delegation:
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marked_test = item.stash[_MARKED_TEST] = _marked_test(item)
     test = marked_test.as_running_test() if marked_test else _unmarked(item)
-    item.stash[_RUNNING_TEST] = replace(test, child=item.config.stash[_SESSION].child)
+    item.stash[_RUNNING_TEST] = replace(test, session=item.config.stash[_SESSION])
     with _running(item):
         yield
     if marked_test:

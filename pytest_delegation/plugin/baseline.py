@@ -11,16 +11,23 @@ from typing import Any
 import pytest
 
 from ..backends import installed_versions
-from ..baseline.compare import Lookup, hold_against, releases
-from ..baseline.file import Entries, locked, read_baseline, require_not_read_only, write_baseline
-from ..baseline.keys import CaseKey, key_of
-from ..errors import DelegationSetupError
-from ..figures import Recorded, figures_of
-from ..options import Options
+from ..core.errors import DelegationSetupError
+from ..core.figures import Recorded, figures_of
+from ..core.options import Options
+from ..core.result import Result
+from ..core.wording import tallied
+from ..report.baseline.compare import Lookup, hold_against, releases
+from ..report.baseline.file import (
+    CaseKey,
+    Entries,
+    key_of,
+    locked,
+    read_baseline,
+    require_not_read_only,
+    write_baseline,
+)
 from ..report.files import require_apart, require_writable_folder
 from ..report.run import Entry
-from ..result import Result
-from ..wording import tallied
 from .payload import function_id
 
 _IN_SHARED_FIXTURE = (
@@ -148,7 +155,7 @@ _WORKER_OUTPUT = "delegation_collected"
 
 
 class ExistingTests:
-    """It notes all tests before any is deselected, to tell those that are gone from the rest."""
+    """Notes all tests before any is deselected, to tell those that are gone from the rest."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline

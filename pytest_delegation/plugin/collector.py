@@ -12,11 +12,11 @@ from typing import Any
 import pytest
 
 from ..backends import installed_versions
-from ..errors import DelegationSetupError
-from ..options import Options
+from ..core.errors import DelegationSetupError
+from ..core.options import Options
 from ..report import terminal
 from ..report.files import begin_reports, describe_written, write_reports
-from ..report.run import Entry, PytestOutcome, Run
+from ..report.run import Entry, PytestOutcome, Report
 from .baseline import Baseline, ExistingTests, update_baseline
 from .payload import AnnouncedCases, Payload, detach
 
@@ -48,7 +48,7 @@ class Collector:
         self._seen: dict[str, _Seen] = {}
         self._announced = AnnouncedCases()
         self._collection_failed = False
-        self._run: Run | None = None
+        self._run: Report | None = None
         self._unwritten: dict[str, str] = {}
         # Each of these problems fails the run, even if all its tests have passed.
         self._problems: list[str] = []
@@ -126,7 +126,7 @@ class Collector:
         if has_passed and (self._unwritten or self._problems):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _with_baseline(self, run: Run) -> Run:
+    def _with_baseline(self, run: Report) -> Report:
         if self._existing and run.complete:
             passed = {nodeid for nodeid, outcome in self._ended.items() if outcome == "passed"}
             unused = self._existing.unused_entries(run.entries, passed)
@@ -138,14 +138,14 @@ class Collector:
                 self._problems.append(str(error))
         return run
 
-    def _updated(self, baseline: Baseline, run: Run) -> Run:
+    def _updated(self, baseline: Baseline, run: Report) -> Report:
         if not self._options.prune_baseline:
             return replace(run, baseline_update=update_baseline(baseline, run.entries, ()))
         line = update_baseline(baseline, run.entries, run.unused_entries)
         line += "" if run.complete else ". Nothing was removed, since the run was not complete."
         return replace(run, baseline_update=line, unused_entries=())
 
-    def _finished_run(self, exitstatus: int) -> Run:
+    def _finished_run(self, exitstatus: int) -> Report:
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
         entries = [
             Entry(
@@ -162,7 +162,7 @@ class Collector:
             for index, result in enumerate(seen.payload.entries)
         ]
         finished = exitstatus in _FINISHED and self._ended.keys() >= set(self._collected)
-        return Run(
+        return Report(
             tuple(entries),
             complete=finished and not self._collection_failed,
             versions=installed_versions() if self._options.report_files else {},

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..errors import DelegationSetupError, nearest_of, require_fitting_call
-from ..options import MARKER, options_in
-from ..result import Result
-from .marker import MARKER_NAME
+from ..core.errors import DelegationSetupError, nearest_of, require_fitting_call
+from ..core.options import MARKER, options_in
+from ..core.result import Result
+from .options import MARKER_NAME
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .marker import CASE_PARAMETER
+from .options import CASE_PARAMETER
 
 if TYPE_CHECKING:
-    from .capture.model_capture import FixtureWork
+    from .capture import FixtureWork
 
 
 class FixtureWatch:
@@ -39,7 +39,7 @@ class FixtureWatch:
         __tracebackhide__ = True
         if fixturedef.argname not in self._names or self._is_recording:
             return (yield)
-        from .capture.model_capture import FixtureWork
+        from .capture import FixtureWork
 
         work = self._work[fixturedef] = FixtureWork(fixturedef.argname)
         self._is_recording = True

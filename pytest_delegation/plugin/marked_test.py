@@ -14,22 +14,21 @@ import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
 from ..api import RunningTest, running_test
-from ..baseline.keys import key_of
-from ..case import Case
-from ..costs.budgets import USE_LOWER
-from ..errors import DelegationError, DelegationSetupError, unchecked_result
-from ..options import ACCURACY_LIMITS, BUDGETS
+from ..build.case import Case
+from ..build.session import Session
+from ..checks.verdict import USE_LOWER
+from ..core.errors import DelegationError, DelegationSetupError, unchecked_result
+from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
+from ..core.result import Result
+from ..report.baseline.file import key_of
+from ..report.bundle.folders import Bundles
 from ..report.failure import describe_failure, require_passed
-from ..result import Result
-from ..session import Session
 from .baseline import Baseline
-from .bundles import bundles_of
-from .marker import MARKER_NAME, case_parameter, marked_keys, read_markers
-from .options import RunOptions
+from .options import MARKER_NAME, RunOptions, case_parameter, marked_keys, read_markers
 
 if TYPE_CHECKING:
-    from ..isolation.global_state import RandomState
-    from .capture.model_capture import FixtureWork
+    from ..upstream.global_state import RandomState
+    from .capture import FixtureWork
 
 
 class MarkedTest:
@@ -96,7 +95,7 @@ class MarkedTest:
 
     def seed(self) -> None:
         """Seed once, after wider-scoped fixtures and before the test's own."""
-        from ..isolation.global_state import RandomState, seed_all
+        from ..upstream.global_state import RandomState, seed_all
 
         if not self._seeded:
             self._seeded = True
@@ -104,7 +103,7 @@ class MarkedTest:
             seed_all()
 
     def finish_setup(self) -> None:
-        from ..isolation.global_state import RandomState
+        from ..upstream.global_state import RandomState
 
         self.seed()
         self._after_setup = RandomState()
@@ -120,7 +119,7 @@ class MarkedTest:
         if self.uses_fixture:
             yield
             return
-        from .capture.model_capture import ModelCapture
+        from .capture import ModelCapture
 
         capture = ModelCapture(fixtures)
         with capture.recording():
@@ -152,15 +151,15 @@ class MarkedTest:
     ) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True
-        from ..pipeline.prepare import prepared
-        from ..run_case import run_and_record
+        from ..build.arguments import prepared
+        from ..run import run_case
 
         case, session = self._next_case(), self._session
         running_test().note_read(arguments.get("program"))
         try:
             with prepared([case], session, model, inputs, **arguments) as ready:
                 folder = self._artifacts_folder()
-                result = run_and_record(
+                result = run_case(
                     ready, case, session, folder, self._against_baseline, self._bundles
                 )
         except DelegationSetupError as error:
@@ -193,7 +192,7 @@ class MarkedTest:
         return replace(case, check_name=name, options=replace(case.options, fixes=fixes))
 
     def _artifacts_folder(self) -> Path | None:
-        from ..artifacts.folder import folder_name
+        from ..report.artifacts import folder_name
 
         root = self._options.artifacts
         return root / folder_name(self._item.nodeid, len(self.results)) if root else None
@@ -223,3 +222,34 @@ def _is_xfail(item: pytest.Item) -> bool:
         return False
     kinds = xfail.raises if isinstance(xfail.raises, type | tuple) else BaseException
     return issubclass(DelegationError, kinds)
+
+
+# Write a test's bundles once the whole test has passed, and leave none if it ran and has not.
+
+
+def bundles_of(item: pytest.Item, options: Options) -> Bundles | None:
+    # `--setup-only` and `--setup-plan` run no test.
+    if options.bundle is None or item.config.getoption("setuponly", False):
+        return None
+    # Without a target, the key keeps the whole id, but for what differs between machines.
+    return Bundles(options.bundle, key_of(item.nodeid, "", root=item.config.rootpath).test)
+
+
+def finish_bundles(test: RunningTest, report: pytest.TestReport) -> None:
+    """Call it with the report of each phase. A bundle that cannot be written fails the test."""
+    if (bundles := test.bundles) is None:
+        return
+    bundles.has_passed &= report.passed
+    # An expected failure counts as skipped too.
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if (report.when == "setup" and report.failed) or (report.when == "call" and not is_skipped):
+        bundles.has_run = True
+    if report.when != "teardown":
+        return
+    results, count = [*test.results, *test.shared_results], len(test.results)
+    try:
+        results = bundles.finish(results)
+    except DelegationSetupError as error:
+        results = [replace(result, bundle=None) for result in results]
+        report.outcome, report.longrepr = "failed", str(error)
+    test.results[:], test.shared_results[:] = results[:count], results[count:]

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from ..errors import DelegationError, DelegationSetupError
+from ..core.errors import DelegationError, DelegationSetupError
 
 _HIDDEN = "The test hid a setup error, or a check that came to no verdict:"
 _NOT_EXCUSED = "xfail does not excuse a check that came to no verdict."

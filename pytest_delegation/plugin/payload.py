@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..case import Case
+from ..build.case import Case
+from ..core.faults import Status
+from ..core.result import Result
 from ..report.failure import signature
-from ..result import Result, Status
-from .marker import case_parameter
+from .options import case_parameter
 
 if TYPE_CHECKING:
     from cattrs.preconf.json import JsonConverter
@@ -108,7 +109,7 @@ class Announcer:
     """A plugin in each xdist worker that announces its cases to the controller."""
 
     def __init__(self, workerinput: dict[str, Any]) -> None:
-        # It is taken out, because other plugins expect only plain data there.
+        # The channel is taken out, because other plugins expect only plain data there.
         self._channel = workerinput.pop(_CHANNEL, None)
 
     # The controller starts to schedule once xdist has told it of the collection.

@@ -8,7 +8,7 @@ from types import FrameType
 _UNINTERRUPTIBLE_FUNCTIONS = {
     # Every import. torch and ExecuTorch cannot be imported again after half an import.
     "_find_and_load",
-    # It swaps operator kernels for the whole process, outside its own `try`.
+    # This function of torch swaps operator kernels for the whole process, outside its own `try`.
     "_override_composite_implicit_decomp",
 }
 

@@ -3,16 +3,23 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from ..accuracy.wording import degradation, is_ruined
-from ..baseline.wording import regression
-from ..costs.wording import exceeded_budgets
-from ..diagnose.rescue.wording import rescues
-from ..diagnose.wording import batch_cause, layout_cause, shrinking, tried_fixes, untried_advice
-from ..errors import DelegationError
-from ..numerics.wording import another_model, miscompiled, mismatches
-from ..placement.wording import device_faults, fallbacks
-from ..result import Result, Status
-from ..wording import Paragraph, Snippet, Verbatim, indented, verbatim, with_margin
+from ..core.errors import DelegationError
+from ..core.faults import Status
+from ..core.result import Result
+from ..core.wording import Paragraph, Snippet, Verbatim, indented, verbatim, with_margin
+from .baseline.compare import regression
+from .paragraphs.accuracy import degradation, is_ruined
+from .paragraphs.costs import exceeded_budgets
+from .paragraphs.diagnosis import (
+    batch_cause,
+    layout_cause,
+    rescues,
+    shrinking,
+    tried_fixes,
+    untried_advice,
+)
+from .paragraphs.numerics import another_model, miscompiled, mismatches
+from .paragraphs.placement import device_faults, fallbacks
 
 
 def require_passed(result: Result, *, strict: bool) -> None:
@@ -65,18 +72,11 @@ def headline(result: Result) -> str:
         target = f" for {result.target}" if result.target else ""
         name = ".".join(filter(None, (result.model, result.error.method)))
         return f"{name} failed in stage {result.error.stage}{target}{layout}"
-    problem = result.status.headline
+    deciding = (fault for fault in result.faults if fault.code.status == result.status)
+    own = (fault.code.headline.format(subject=fault.subject) for fault in deciding)
+    problem = next(filter(None, own), result.status.headline)
     if result.status == Status.FALLBACK and not result.target_has_delegates:
         problem = "is not fully optimized for"
-    elif result.status == Status.MISMATCH and result.device_faults:
-        problem = "would not work on"
-    elif result.status == Status.MISMATCH and (result.spoilt_state or result.unshared_buffers):
-        problem = "loses its state on"
-    elif result.status == Status.MISMATCH and (run := result.wrong_run):
-        problems = {"run": "would not work on", "vectors": "fails its own test vectors on"}
-        problem = problems.get(run.at_fault or "", "is compiled wrongly for")
-    elif result.status == Status.MISMATCH and result.against_model:
-        problem = f"does not match {result.against_model.program} on"
     elif result.status == Status.DEGRADED and is_ruined(result):
         problem = "is ruined by quantization for"
     return f"{result.model} {problem} {result.target}{layout}"

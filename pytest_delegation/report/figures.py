@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..figures import (
+from ..core.faults import Status
+from ..core.figures import (
     BUDGET_FIGURES,
     FIGURES,
     MILLISECONDS_NOTE,
@@ -12,9 +13,10 @@ from ..figures import (
     missed_limits,
     shown,
 )
-from ..result import Budget, Result, Status
-from ..wording import counted, of_method
-from .run import Entry, Row, Run
+from ..core.findings import Budget
+from ..core.result import Result
+from ..core.wording import counted, of_method
+from .run import Entry, Report, Row
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class FigureRow:
 
 
 class FigureTable:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Report) -> None:
         missed = {name for entry in run.entries for name in missed_limits(entry)}
         names = [name for name in FIGURES if name in BY_TEST or name in missed]
         # For each test and target its first layout, and others that moved or miss a limit.
@@ -145,7 +147,7 @@ def case_figures(result: Result) -> list[Line]:
     lines = []
     for name, figure in FIGURES.items():
         budget = budgets.get(name)
-        # That of one method gets a line of its own.
+        # The budget of one method gets a line of its own.
         budget = None if budget and budget.method else budget
         # No board has every kind of memory.
         if name in measured and (measured[name] or figure.unit != "bytes" or budget):

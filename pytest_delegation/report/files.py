@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
-from ..errors import DelegationSetupError
-from .run import Run
+from ..core.errors import DelegationSetupError
+from .run import Report
 
-_NOT_BEGUN = Run((), complete=False, versions={})
+_NOT_BEGUN = Report((), complete=False, versions={})
 
 # How the reports of every release begin. Git or an editor may have changed their white space.
 _VERDICT = "(passed|failed|partial|nothing checked)"
@@ -26,7 +26,7 @@ _BEGINNING_LENGTH = 1000
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
-def write_reports(run: Run, files: Mapping[str, Path]) -> dict[str, str]:
+def write_reports(run: Report, files: Mapping[str, Path]) -> dict[str, str]:
     """Write all that can be written. Returns, by format, why one could not."""
     problems = {}
     for name, path in files.items():

@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from .run import Entry, Run
+from .run import Entry, Report
 
 
-def render(run: Run) -> str:
+def render(run: Report) -> str:
     report = {
         "schema": 1,
         "complete": run.complete,
@@ -27,4 +27,5 @@ def render(run: Run) -> str:
 def _case(entry: Entry) -> dict[str, Any]:
     fields = asdict(entry)
     del fields["root"]
-    return {"nodeid": entry.nodeid, "name": entry.key.test, **fields, "diagnosis": entry.diagnosis}
+    derived = {"faults": [*map(asdict, entry.faults)], "diagnosis": entry.diagnosis}
+    return {"nodeid": entry.nodeid, "name": entry.key.test, **fields, **derived}

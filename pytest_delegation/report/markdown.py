@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from ..baseline.keys import describe_keys
-from ..figures import FIGURES
-from ..wording import backticks, code, code_cell, table_head, table_line
-from .blocks import Block, blocks_of
+from ..core.figures import FIGURES
+from ..core.wording import backticks, code, code_cell, table_head, table_line
+from .baseline.file import describe_keys
 from .figures import Cell, FigureRow, FigureTable
 from .run import (
+    Block,
     Entry,
     Failure,
+    Report,
     Row,
-    Run,
+    blocks_of,
     cheaper_layouts,
     list_places,
     moved_from_baseline,
@@ -34,7 +35,7 @@ _LEFT_OUT = Block("prose", "Some of this failure is left out; the HTML report ha
 _HAS_MEANING = re.compile(r"[@#$]|:\S|www\.|GH-", re.IGNORECASE)
 
 
-def render(run: Run) -> str:
+def render(run: Report) -> str:
     parts = [f"## Delegation: {run.verdict}", "\n".join(f"- {line}" for line in run.summary)]
     if run.rows:
         legend = (f"`{word_for(mark)}`: {text}" for mark, text in run.legend.items())
@@ -69,7 +70,7 @@ def _note(text: str, entries: list[Entry]) -> str:
     return f"- {text} in {', '.join(map(code, list_places(entries, 3)))}"
 
 
-def _matrix(run: Run) -> str:
+def _matrix(run: Report) -> str:
     headings = ["Test", "Model", "Target", *(layout or "no layout" for layout in run.layouts)]
     lines = [(row.failed, _row(row, run)) for row in run.rows]
     return f"{table_head(headings)}\n{_fitted_rows(lines, _MATRIX_BYTES)}"
@@ -99,7 +100,7 @@ def _figure(cell: Cell) -> str:
     return f"{value} ({change})" if change else value
 
 
-def _row(row: Row, run: Run) -> str:
+def _row(row: Row, run: Report) -> str:
     names = [code_cell(text) for text in (row.name, row.models, row.target)]
     return table_line([*names, *(_cell(row.cells.get(layout)) for layout in run.layouts)])
 

@@ -1,20 +1,23 @@
 """The records of a whole run, and the views of them that all formats share."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Literal, get_args
 
-from ..baseline.keys import NO_LAYOUT, CaseKey, describe_keys, key_of
-from ..figures import delta, label_of
-from ..findings import op_family
-from ..numerics.wording import inferred_state
-from ..options import LAYOUT_NAMES
-from ..result import Result, Status, failure_identity
-from ..wording import counted, tallied
-from .failure import describe_failure, headline, signature
+from ..core.faults import Status
+from ..core.figures import delta, label_of
+from ..core.findings import op_family
+from ..core.options import LAYOUT_NAMES
+from ..core.result import Result, failure_identity
+from ..core.wording import Paragraph, Snippet, Verbatim, counted, tallied
+from .baseline.file import NO_LAYOUT, CaseKey, describe_keys, key_of
+from .failure import describe_failure, headline, paragraphs_of, signature
+from .paragraphs.numerics import inferred_state
 
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
@@ -153,7 +156,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Run:
+class Report:
     entries: tuple[Entry, ...]
     complete: bool
     versions: Mapping[str, str]
@@ -256,7 +259,7 @@ class Run:
 
     @cached_property
     def inferred_state(self) -> dict[str, list[Entry]]:
-        """It is no warning, because such a model passed a strict run before."""
+        """An inferred state is no warning, because such a model passed a strict run before."""
         notes: dict[str, list[Entry]] = {}
         for entry in self.entries:
             if note := inferred_state(entry):
@@ -288,7 +291,7 @@ def list_places(entries: Iterable[Entry], most: int) -> list[str]:
     return [*lines[:most], counted(hidden, "more place")] if hidden > 0 else lines
 
 
-def moved_from_baseline(run: Run) -> dict[str, list[Entry]]:
+def moved_from_baseline(run: Report) -> dict[str, list[Entry]]:
     """The cases that pass with other figures than the baseline's, by a line that says how.
 
     The worse come first. Only an update of the baseline lets them pass.
@@ -308,7 +311,7 @@ def moved_from_baseline(run: Run) -> dict[str, list[Entry]]:
 _CLEARLY_FEWER = 0.1
 
 
-def cheaper_layouts(run: Run) -> dict[str, str]:
+def cheaper_layouts(run: Report) -> dict[str, str]:
     """By test and target, a sentence on a layout that takes clearly fewer cycles than the first."""
     hints = {f"{row.name} on {row.target}": _cheaper_layout(row) for row in run.rows}
     return {place: hint for place, hint in hints.items() if hint}
@@ -348,3 +351,50 @@ def _cheaper_layout(row: Row) -> str | None:
     if reordered:
         hint += f" The firmware then has the {' and '.join(reordered)} in another order."
     return hint
+
+
+# A failure as blocks of prose and code, for the reports that are not plain text.
+
+
+_LEVEL = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    # A quote keeps its lines and columns. Code is for copying, and `replaced` is what it replaces.
+    kind: Literal["prose", "quote", "code", "replaced"]
+    text: str
+    depth: int = 0
+    language: str = "text"
+
+
+def blocks_of(entry: Entry) -> list[list[Block]]:
+    """By paragraph, all that stands below the entry's title."""
+    if entry.check_failed:
+        return [list(_blocks(paragraph)) for paragraph in paragraphs_of(entry)]
+    return [[Block("quote", str(entry.message))]] if entry.outcome == "failed" else []
+
+
+def _blocks(paragraph: Paragraph) -> Iterator[Block]:
+    for kind, parts in groupby(paragraph, type):
+        if kind is Verbatim:
+            lines = [str(part) for part in parts]
+            yield Block("quote", textwrap.dedent("\n".join(lines)), min(map(_depth, lines)))
+            continue
+        for part in parts:
+            if isinstance(part, Snippet):
+                yield from _to_paste(part)
+            elif part.strip():
+                yield Block("prose", part.strip(), _depth(part))
+
+
+def _to_paste(snippet: Snippet) -> Iterator[Block]:
+    if snippet.replaces:
+        yield Block("prose", "In place of", 1)
+        yield Block("replaced", snippet.replaces, 1, snippet.language)
+        yield Block("prose", "write", 1)
+    yield Block("code", snippet.code, 1, snippet.language)
+
+
+def _depth(line: str) -> int:
+    return min((len(line) - len(line.lstrip())) // _LEVEL, 2)

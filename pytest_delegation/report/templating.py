@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template, select_autoescape
 
-from ..wording import module_name
+from ..core.wording import module_name
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader("pytest_delegation", "."),

@@ -4,16 +4,16 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ..baseline.keys import describe_keys
-from ..figures import FIGURES
-from ..wording import Verbatim, at_most, counted
+from ..core.figures import FIGURES
+from ..core.wording import Verbatim, at_most, counted
+from .baseline.file import describe_keys
 from .failure import failure_body
 from .figures import BY_TEST, FigureTable
 from .run import (
     HOW_TO_PRUNE,
     Entry,
+    Report,
     Row,
-    Run,
     cheaper_layouts,
     list_places,
     moved_from_baseline,
@@ -37,7 +37,7 @@ _HEADINGS = {
 }
 
 
-def render(run: Run) -> list[str]:
+def render(run: Report) -> list[str]:
     return [
         *_wrapped([*_matrix(run), *_figures(run)]),
         *failures_and_verdict(run),
@@ -45,7 +45,7 @@ def render(run: Run) -> list[str]:
     ]
 
 
-def failures_and_verdict(run: Run) -> list[str]:
+def failures_and_verdict(run: Report) -> list[str]:
     lines: list[str] = []
     for failure in run.failures:
         first = failure.entries[0]
@@ -64,14 +64,14 @@ def failures_and_verdict(run: Run) -> list[str]:
     return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
 
 
-def notices(run: Run) -> list[str]:
+def notices(run: Report) -> list[str]:
     """What is shown even without `--delegation-report`, since a bare pass would hide it."""
     update = [run.baseline_update] if run.baseline_update else []
     lines = [*_caught(run), *_warnings(run), *_against_baseline(run), *update]
     return _wrapped([*lines, *not_cached(run), *run.narrowing])
 
 
-def not_cached(run: Run) -> Iterator[str]:
+def not_cached(run: Report) -> Iterator[str]:
     """One line, with the reason of the most cases. Those with an error have greater worries."""
     reasons = Counter(entry.not_cached for entry in run.entries if not entry.error)
     del reasons[None]
@@ -85,7 +85,7 @@ def _note(text: str, entries: list[Entry]) -> list[str]:
     return [text, *(Verbatim(f"  in {place}") for place in list_places(entries, 5))]
 
 
-def _caught(run: Run) -> Iterator[str]:
+def _caught(run: Report) -> Iterator[str]:
     caught: dict[str, list[Entry]] = {}
     for entry in run.entries:
         if entry.was_caught:
@@ -94,14 +94,14 @@ def _caught(run: Run) -> Iterator[str]:
         yield from _note(f"Caught by the test: {failure}", entries)
 
 
-def _warnings(run: Run) -> Iterator[str]:
+def _warnings(run: Report) -> Iterator[str]:
     for warning, entries in run.warnings.items():
         yield from _note(f"Warning: {warning}", entries)
     for sentence, entries in (run.kernels_to_bring | run.inferred_state).items():
         yield from _note(sentence, entries)
 
 
-def _against_baseline(run: Run) -> Iterator[str]:
+def _against_baseline(run: Report) -> Iterator[str]:
     moved = list(moved_from_baseline(run).items())
     for line, entries in moved[:_MOST_MOVED]:
         yield from _note(line, entries)
@@ -114,7 +114,7 @@ def _against_baseline(run: Run) -> Iterator[str]:
         yield HOW_TO_PRUNE
 
 
-def _figures(run: Run) -> Iterator[str]:
+def _figures(run: Report) -> Iterator[str]:
     table = FigureTable(run)
     # There is no room for a column for each budget that is missed.
     columns = [name for name in table.columns if name in BY_TEST]
@@ -141,7 +141,7 @@ def _figures(run: Run) -> Iterator[str]:
     yield from [table.note, ""]
 
 
-def _matrix(run: Run) -> Iterator[str]:
+def _matrix(run: Report) -> Iterator[str]:
     layouts = [layout for layout in run.layouts if layout]
     if not run.rows:
         return

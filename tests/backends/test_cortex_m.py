@@ -14,9 +14,9 @@ from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated, load
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.backends.cortex_m.roles import MOVES, role_of
-from pytest_delegation.isolation.global_state import global_state_restored
-from pytest_delegation.placement.dataflow import FlowNode, find_fallbacks, op_node
-from pytest_delegation.placement.roles import Role, Step, role_on
+from pytest_delegation.backends.roles import Role, Step, role_on
+from pytest_delegation.checks.placement.dataflow import FlowNode, find_fallbacks, op_node
+from pytest_delegation.upstream.global_state import global_state_restored
 from records import CpuOp, ProgramTensor
 from small_models import KeywordSpotter
 from support import describe_failure, ops, replay
@@ -45,6 +45,7 @@ def test_an_older_release_says_which_it_needs(start_check, target):
 
 @supported
 @pytest.mark.real
+@pytest.mark.essential
 def test_the_keyword_spotter_needs_channels_last(run, pytester):
     code = """
         from small_models import KeywordSpotter

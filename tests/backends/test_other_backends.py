@@ -78,6 +78,7 @@ def test_its_name_is_in_the_ids_and_the_baseline(run, pytester):
     assert [case["baseline"]["has_entry"] for case in run(None, baseline).cases] == [True] * 2
 
 
+@pytest.mark.essential
 def test_it_is_quantized_only_with_a_quantizer(check):
     left, quantized = (check(Conv(), image(), target=target) for target in (FLOAT, INT8))
     assert [r.status for r in (left, quantized)] == ["delegated"] * 2
@@ -102,7 +103,7 @@ def test_a_changed_partitioner_is_never_served_from_the_cache(check):
 def test_where_the_runtime_lacks_it_there_is_no_verdict(check, tmp_path):
     result = check(Conv(), image(), target=CORE_ML, artifacts=tmp_path)
     assert (result.status, result.error.inconclusive, result.numerics) == ("error", True, None)
-    assert "cannot run CoreMLBackend" in result.error.message
+    assert "CoreMLBackend, which the runtime here cannot run" in result.error.message
     assert check(Conv(), image(), target=CORE_ML, numerics="off").passed
     with pytest.raises(DelegationSetupError, match=r'(?s)was not run.*numerics="off"'):
         assert_fully_delegated(tmp_path / "model.pte", target=CORE_ML)

@@ -42,6 +42,7 @@ def figures(estimate):
     return estimate.sram_bytes, estimate.flash_bytes, estimate.cycles
 
 
+@pytest.mark.essential
 def test_estimates_of_two_delegates(check, tmp_path):
     estimates = check(Split(), image(), artifacts=tmp_path).estimates
     own = [velas_own_figures(tmp_path / f"delegate_{n}.tosa") for n in (0, 1)]

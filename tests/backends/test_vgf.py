@@ -11,7 +11,7 @@ from torch import nn
 import injected_fault
 from mlperf_tiny import DSCNN, initialised
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.backends.vgf.target import emulation_variables
+from pytest_delegation.backends.vgf import emulation_variables
 from support import describe_failure, ops, replay
 from tiny_models import Conv, Miscompiled, Sorts, image
 
@@ -76,9 +76,7 @@ def test_a_missing_package_is_a_setup_error(check, monkeypatch, module):
 
 def test_a_missing_driver_is_a_setup_error_unless_nothing_is_run(check, monkeypatch, tmp_path):
     variables = {**emulation_variables(), "VK_DRIVER_FILES": str(tmp_path / "none.json")}
-    monkeypatch.setattr(
-        "pytest_delegation.backends.vgf.target.emulation_variables", lambda: variables
-    )
+    monkeypatch.setattr("pytest_delegation.backends.vgf.emulation_variables", lambda: variables)
     with pytest.raises(DelegationSetupError, match=r"Vulkan driver.*\n.*micromamba create -y -p "):
         check(Conv(), image(), target="vgf")
     assert check(Conv(), image(), target="vgf", numerics="off").status == "delegated"

@@ -20,9 +20,13 @@ pytestmark = pytest.mark.plumbing
 U55 = "ethos-u55-128"
 ONCE = ("--target", U55, "--layouts", "given")
 MODELS = """\
+from stateful import Captioner
 from tiny_models import *
 def good(): return Conv(), image()
 def bad(): return Sorts(), (image(),)
+def parts():
+    return Captioner().eval(), {"encode": image(), "decode": (torch.ones(1, 8), torch.ones(1, 16))}
+def pair(): return TwoInTwoOut(), (image(), image(channels=4))
 def only_a_model(): return Conv()
 def broken(): raise OSError("no\\nweights")
 def exits(): raise SystemExit(0)
@@ -153,10 +157,34 @@ def test_options_reach_the_stages(command, checked_cases):
     call, other = checked_cases
     assert (call.case.target.id, other.case.target.id) == (f"{U55}-Sram_Only", "xnnpack")
     given = {name: value for name, value in vars(call.model.recipe).items() if value is not None}
-    assert given == {"quantize": False, "quantized_io": True, "strict": False}
+    assert given == {"quantize": False, "quantized_io": True, "strict": False, "gradients": True}
     assert (call.case.options.tolerance, call.case.options.numerics) == (2.5, "off")
     assert call.case.options.timeout == 7
     assert torch.equal(torch.cat([x for (x,) in call.samples]), data)
+
+
+def test_methods_with_their_own_state_and_data(command, checked_cases):
+    np.save("frames.npy", image(batch=3).numpy())
+    options = ("--methods", "--state=decode=1=1", "--calibration", "encode=frames.npy")
+    assert command("models.py:parts", *ONCE, *options).status == 0
+    encode, decode = checked_cases[0].model.methods.values()
+    assert (encode.name, encode.state, len(checked_cases[0].samples)) == ("encode", None, 3)
+    assert (decode.name, decode.state) == ("decode", {1: 1})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["models.py:good", "--methods"], "must be a dict by the methods' names"),
+        (["models.py:parts", "--methods", "--state=1=1"], "write --state METHOD=VALUE"),
+        (["models.py:parts", "--methods", "--state=decod=1=1"], "Did you mean 'decode'"),
+        (["models.py:pair", "--state=1"], "as in 1=1,2=3, or none"),
+        (["models.py:pair", "--state=1=7"], "state names output 7"),
+    ],
+)
+def test_wrong_methods_or_state_are_misuse(command, arguments, message):
+    done = command(*arguments, *ONCE)
+    assert (done.status, message in done.err) == (2, True), done.err
 
 
 def test_accuracy_options(command, checked_cases):
@@ -221,7 +249,7 @@ def bad_files(command):
         ("models.py", "as in models.py:build"),
         ("models.py:goood", "Did you mean 'good'"),
         ("models.py:only_a_model", "must return (model, inputs), not Conv"),
-        ("models.py:broken", "at models.py:5: OSError: no weights"),
+        ("models.py:broken", "at models.py:9: OSError: no weights"),
         ("models.py:exits", "SystemExit"),
         ("syntax.py:good", "Importing syntax.py raised: SyntaxError"),
         ("models.py:good --calibration=absent.npy", "Cannot read absent.npy"),
@@ -280,6 +308,7 @@ def test_help_and_slips_import_neither_torch_nor_pytest(tmp_path, arguments, sta
 
 
 @pytest.mark.real
+@pytest.mark.essential
 def test_pt2_then_its_pte(command):
     torch.export.save(torch.export.export(Sorts(), (image(),)), "model.pt2")
     done = command("model.pt2", *ONCE, "--artifacts=kept")

@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import math
 import textwrap
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,8 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec
 from torch import nn
 
 import plain_recipe
-from pytest_delegation.diagnose.rescue import mends
+from pytest_delegation.diagnose.accuracy import quantizer_passes as mends
+from pytest_delegation.diagnose.search import TrialBudget
 from support import describe_failure, only_on
 from tiny_models import image, sixteen_bits
 
@@ -45,6 +47,7 @@ def pasted_options(failure, **names):
     return eval(f"dict({line})", names)
 
 
+@pytest.mark.essential
 def test_loud_channels_are_evened_out_for_nothing(check):
     model, x, data = loud_channel()
     before = copy.deepcopy(model.state_dict())
@@ -67,7 +70,7 @@ def test_the_search_is_cached(check, make_session, tmp_path, monkeypatch):
     options = {"fixes": True, "target": "xnnpack", **data}
     first = check(model, x, session=make_session(tmp_path), **options)
     assert first.fixes[0].summary == "weights per channel; even out channels"
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.rescue", None)
+    monkeypatch.setattr("pytest_delegation.diagnose.STRATEGIES", None)
     again = check(model, x, session=make_session(tmp_path), **options)
     assert replace(again, reused=first.reused) == first
 
@@ -110,7 +113,9 @@ def test_an_export_script_is_mended_from_inside(check, monkeypatch):
     def lower(model, x):
         return plain_recipe.lower(model, x, "ethos-u55-128", calibration=samples)
 
-    monkeypatch.setattr("pytest_delegation.diagnose.rescue.search._MOST_CHECKS", 1)
+    monkeypatch.setattr(
+        "pytest_delegation.diagnose.FIX_BUDGET", TrialBudget(trials=1, seconds=math.inf)
+    )
     failure = check(model, x, lower=lower, fixes=True, **data)
     line, names = pasted(failure)
     assert (line, failure.fixes[0].status) == (

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from pasting import load, with_pastes
-from pytest_delegation.diagnose.fixes.edits import Edits
-from pytest_delegation.diagnose.fixes.paste import Pastes
-from pytest_delegation.diagnose.fixes.runs import Runs
 from pytest_delegation.diagnose.ops import ops_of
-from pytest_delegation.graphs.exported import as_module
-from pytest_delegation.inputs.example import Inputs
+from pytest_delegation.diagnose.source.edits import Edits
+from pytest_delegation.diagnose.source.paste import Pastes
+from pytest_delegation.diagnose.source.tracing import Tracer
+from pytest_delegation.execute.graphs.exported import as_module
+from pytest_delegation.model.example import Inputs
 
 pytestmark = pytest.mark.real
 
@@ -43,7 +43,7 @@ def ops_in(model, x, strict=True):
 
 def first_edits(model, x, ops, wanted):
     """The first edit of each wanted op, as the search would choose them."""
-    edits, chosen = Edits(ops, model, Runs([(model, Inputs.of(x))])), []
+    edits, chosen = Edits(ops, model, Tracer([(model, Inputs.of(x))])), []
     for op in filter(wanted, ops):
         taken = {each for edit in chosen for each in edit.ops}
         chosen += [edit for edit in edits.of(op) if taken.isdisjoint(edit.ops)][:1]

@@ -1,5 +1,7 @@
 """What is tried for a failure, when, and what is said of it."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +9,10 @@ from torch import nn
 import plain_recipe
 from installed import EXECUTORCH
 from pasting import load, pasted
-from pytest_delegation import run_case
-from pytest_delegation.diagnose.fixes import find
-from pytest_delegation.diagnose.rewrites import Rewrite
+from pytest_delegation import diagnose
+from pytest_delegation import run as run_case
+from pytest_delegation.diagnose.rewrites.registry import Rewrite
+from pytest_delegation.diagnose.search import TrialBudget
 from support import describe_failure
 from tiny_models import Conv, Sorts, image
 
@@ -65,7 +68,7 @@ def lowered(monkeypatch):
 
 @pytest.fixture
 def no_settings(monkeypatch):
-    monkeypatch.setattr(find, "settings_for", lambda failed: [])
+    monkeypatch.setattr("pytest_delegation.diagnose.settings._options", lambda failed: [])
 
 
 def helpful(result):
@@ -90,6 +93,7 @@ def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
     assert check(load(pasted(text, UNET), tmp_path).model, x).status == "delegated"
 
 
+@pytest.mark.essential
 def test_the_cheapest_rewrite_that_passes_is_offered(check, make_session, monkeypatch, no_settings):
     def rewrite(summary, expression):
         def squared(op):
@@ -102,7 +106,7 @@ def test_the_cheapest_rewrite_that_passes_is_offered(check, make_session, monkey
         rewrite("the short way", "x * x"),
         rewrite("on the CPU", "x.clone().square()"),
     ]
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.edits.REWRITES", rewrites)
+    monkeypatch.setattr("pytest_delegation.diagnose.source.edits.REWRITES", rewrites)
     failure = check(Squares(), image(), fixes=True, session=make_session())
     assert [(fix.summary, fix.status) for fix in failure.fixes] == [
         ("square the short way", "delegated")
@@ -198,13 +202,13 @@ def test_a_rewrite_that_changes_the_floats_is_never_lowered(
     check, make_session, monkeypatch, lowered, no_settings
 ):
     wrong = Rewrite(lambda op: "x * x * 1.01", "nearly", ("square",))
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.edits.REWRITES", [wrong])
+    monkeypatch.setattr("pytest_delegation.diagnose.source.edits.REWRITES", [wrong])
     assert check(Squares(), image(), fixes=True, session=make_session()).fixes == ()
     assert len(lowered) == 1
 
 
 def test_a_passing_check_tries_nothing(check, monkeypatch):
-    monkeypatch.setattr("pytest_delegation.run_case.diagnose", None)
+    monkeypatch.setattr("pytest_delegation.run.diagnose", None)
     assert check(Conv(), image(), fixes=True, shrink=True).status == "delegated"
 
 
@@ -222,13 +226,13 @@ def test_alike_failures_and_later_runs_share_what_was_tried(
     assert stricter.fixes[0].status == "over_budget"
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_TRIALS", 0), ("SECONDS", -1)])
+@pytest.mark.parametrize("budget", [TrialBudget(0, math.inf), TrialBudget(99, -1)])
 def test_trying_stops_at_its_limit_and_a_later_run_tries_again(
-    check, make_session, tmp_path, monkeypatch, lowered, no_settings, limit, value
+    check, make_session, tmp_path, monkeypatch, lowered, no_settings, budget
 ):
     model, x = Squares(), image()
     with monkeypatch.context() as patch:
-        patch.setattr(find, limit, value)
+        patch.setattr(diagnose, "FIX_BUDGET", budget)
         stopped = check(model, x, fixes=True, session=make_session(tmp_path))
     assert (len(lowered), stopped.fixes) == (1, ())
     assert "Trying stopped at its limit." in describe_failure(stopped)
@@ -236,7 +240,7 @@ def test_trying_stops_at_its_limit_and_a_later_run_tries_again(
 
 
 def test_a_bug_in_trying_leaves_the_diagnosis(check, monkeypatch):
-    monkeypatch.setattr(find, "settings_for", None)
+    monkeypatch.setattr(diagnose, "STRATEGIES", (None,))
     result = check(Sorts(), image(), fixes=True, max_delegates=7)
     assert result.status == "fallback"
     assert "This is a bug in pytest-delegation" in result.warnings[-1]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from bs4 import BeautifulSoup
 
-from pytest_delegation.diagnose.wording import deciding_figure
+from pytest_delegation.diagnose.search import deciding_figure
 from records import (
     Budget,
     CpuOp,
@@ -45,8 +45,8 @@ FAILS = """
 def ready_fix(monkeypatch):
     monkeypatch.setattr("pytest_delegation.diagnose.failure.FailedCase.exported", True)
     monkeypatch.setattr(
-        "pytest_delegation.diagnose.steps.with_fixes",
-        lambda failure, failed: replace(failure, fixes=(FIX,)),
+        "pytest_delegation.diagnose.with_fixes",
+        lambda failed: replace(failed.result, fixes=(FIX,)),
     )
 
 

@@ -10,8 +10,8 @@ from torch.fx import Interpreter
 from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_delegation.diagnose.ops import ops_of
-from pytest_delegation.diagnose.rewrites import REWRITES
-from pytest_delegation.graphs.exported import as_module
+from pytest_delegation.diagnose.rewrites.registry import REWRITES
+from pytest_delegation.execute.graphs.exported import as_module
 
 pytestmark = [pytest.mark.real, pytest.mark.plumbing]
 

@@ -3,6 +3,7 @@
 Each model has several ops at fault, since the number of lowerings is what takes the time.
 """
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 
 from installed import EXECUTORCH
 from pasting import load, pasted
-from pytest_delegation.diagnose.rewrites import REWRITES
+from pytest_delegation.diagnose.rewrites.registry import REWRITES
+from pytest_delegation.diagnose.search import TrialBudget
+from pytest_delegation.diagnose.source import rewrite_fixes
 from support import describe_failure
 
 IMAGE, SEQUENCE, VOLUME = (1, 2, 6, 6), (1, 2, 6), (1, 2, 2, 4, 4)
@@ -220,10 +223,12 @@ def test_every_rewrite_is_among_these():
     ],
 )
 def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch, group):
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.settings_for", lambda failed: [])
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.SECONDS", float("inf"))
+    monkeypatch.setattr("pytest_delegation.diagnose.STRATEGIES", (rewrite_fixes,))
+    monkeypatch.setattr("pytest_delegation.diagnose.FIX_BUDGET", TrialBudget(12, math.inf))
     # Each rewrite is to be seen here, also where another is cheaper.
-    monkeypatch.setattr("pytest_delegation.diagnose.fixes.find.MOST_CHEAPER", 0)
+    monkeypatch.setattr(
+        "pytest_delegation.diagnose.source.Rewriter.make_cheaper", lambda self: None
+    )
     faults = GROUPS[group]
     source = faults.source()
     inputs = torch.randn(faults.shape)

@@ -93,6 +93,7 @@ def test_an_error_shrinks_to_a_repro_of_its_own(check, tmp_path, depth):
 
 @pytest.mark.plumbing
 @depths
+@pytest.mark.essential
 def test_a_mismatch_shrinks(check, depth):
     injected_fault.inject()
     result = check(Deep(depth, miscompiled=nn.Conv2d(3, 3, 1)), image(), shrink=True)

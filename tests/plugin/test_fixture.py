@@ -24,6 +24,7 @@ def test_result_and_error(run):
 
 
 @pytest.mark.real
+@pytest.mark.essential
 def test_failure_shows_the_diagnosis_alone_and_works_with_lf(run):
     code = """
         @once

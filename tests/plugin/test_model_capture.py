@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pytest_delegation import DelegationSetupError
-from pytest_delegation.plugin.capture.model_capture import ModelCapture
+from pytest_delegation.plugin.capture import ModelCapture
 from tiny_models import Conv, Sorts, image
 
 pytestmark = pytest.mark.plumbing
@@ -344,6 +344,7 @@ def test_a_profiler_is_left_at_work():
 
 @pytest.mark.real
 @pytest.mark.plumbing
+@pytest.mark.essential
 def test_existing_tests_are_checked(run):
     done = run(
         """

@@ -18,11 +18,11 @@ def asked_for(monkeypatch):
     """Ready findings by a file's name. The list holds the targets that were asked for."""
     targets = []
 
-    def read(path, target, *others):
-        targets.append(target.id)
-        return FILES[path], None
+    def read(build):
+        targets.append(build.case.target.id)
+        return FILES[build.source]
 
-    monkeypatch.setattr("pytest_delegation.pipeline.finished.read_alone", read)
+    monkeypatch.setattr("pytest_delegation.run._measured", read)
     return targets
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from bs4 import BeautifulSoup
 
-from pytest_delegation.baseline.keys import CaseKey
 from pytest_delegation.report import html, markdown, terminal
+from pytest_delegation.report.baseline.file import CaseKey
 from pytest_delegation.report.run import cheaper_layouts
 from records import (
     HOSTILE,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from pasting import edited
-from pytest_delegation.options import Options
+from pytest_delegation.core.options import Options
 from pytest_delegation.report import html
 from ready_findings import numerics
 from records import (

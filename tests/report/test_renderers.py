@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 import pytest
 from bs4 import BeautifulSoup
 
-from pytest_delegation.artifacts.folder import folder_name
-from pytest_delegation.baseline.keys import CaseKey
-from pytest_delegation.diagnose.wording import tried_fixes
 from pytest_delegation.report import html, json, markdown, terminal
+from pytest_delegation.report.artifacts import folder_name
+from pytest_delegation.report.baseline.file import CaseKey
+from pytest_delegation.report.paragraphs.diagnosis import tried_fixes
 from records import HOSTILE, CpuOp, Fix, against, as_page, as_text, costing, entry, fallback, run_of
 from support import LAYOUT_NAMES, ROOT
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.fx import Graph
 
-from ...errors import DamagedProgram
-from ...findings import ProgramTensor
-from ...isolation.blame import call_out
-from ...placement.roles import Step
-from ..requirements import require_release
+from ...core.errors import DamagedProgram
+from ...core.findings import ProgramTensor
+from ...upstream.blame import call_out
+from ..roles import Step
+from ..target import require_release
 
 # Positions among the arguments of `quantized_linear`.
 _WEIGHTS, _BIAS, _KERNEL_SUM, _INPUT_OFFSET, _FILTER_OFFSET = 1, 2, 3, 4, 5

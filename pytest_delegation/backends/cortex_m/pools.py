@@ -7,9 +7,9 @@ from pathlib import Path
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ...findings import CpuOp
-from ...graphs.exported import all_nodes, named_arguments, short_name
-from ...graphs.sources import place_of
+from ...core.findings import CpuOp
+from ...execute.graphs.exported import all_nodes, named_arguments, short_name
+from ...execute.graphs.sources import place_of
 
 
 def blamed_on_arguments(

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...findings import CpuOp, ProgramTensor
-from ...placement.roles import (
+from ...core.findings import Cause, CpuOp, ProgramTensor
+from ..roles import (
     CHANNELS_LAST,
     Role,
     Step,
@@ -45,12 +45,16 @@ def role_of(step: Step, has_mve: bool | None = None) -> Role:
     if name in _REORDERINGS and len({tensor.dtype for tensor in step.tensors}) == 1:
         return Role("move")
     if namespace == "aten" and name in MOVES:
-        return Role("move") if _can_move(name, step) else Role("op", _CANNOT_MOVE)
+        return (
+            Role("move")
+            if _can_move(name, step)
+            else Role("op", _CANNOT_MOVE, cause=Cause.DIM_ORDER)
+        )
     return Role("op", _why_no_kernel(name, step))
 
 
 def as_unquantized(op: CpuOp) -> CpuOp:
-    return op if op.reason == _CANNOT_MOVE else replace(op, reason=_NEEDS_QUANTIZING)
+    return op if op.cause == Cause.DIM_ORDER else replace(op, reason=_NEEDS_QUANTIZING)
 
 
 def role_on_unknown_core(step: Step) -> Role:

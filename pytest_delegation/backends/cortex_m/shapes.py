@@ -8,8 +8,8 @@ they were checked.
 import math
 from typing import NamedTuple
 
-from ...findings import ProgramTensor
-from ...placement.roles import Step
+from ...core.findings import ProgramTensor
+from ..roles import Step
 
 _MOST_DIMS = 4
 # With more input channels and a stride of up to 2, a transposed convolution runs as a plain one.
@@ -91,9 +91,9 @@ def _of_one_row(step: Step, has_mve: bool | None) -> str | None:
     left_windows = math.ceil(padding / stride)
     right_windows = max(1, math.ceil(right_padding / stride)) if right_padding else 0
     if left_windows + right_windows > result.width:
-        # It hands such a short row to the general kernel.
+        # CMSIS-NN hands such a short row to the general kernel.
         return None
-    # It takes the first window at the right edge to overhang by exactly one column.
+    # CMSIS-NN takes the first window at the right edge to overhang by exactly one column.
     window_end = (result.width - right_windows) * stride - padding + kernel
     if top or (right_windows and window_end != image.width + 1):
         return (

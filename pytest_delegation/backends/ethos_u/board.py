@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import DelegationSetupError, require_matching, with_constructor_checked
+from ...core.errors import DelegationSetupError, require_matching, with_constructor_checked
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),

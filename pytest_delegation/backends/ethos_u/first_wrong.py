@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ...npu.interpreter import NpuProgram, Outcome, run
-from ...npu.memory import Array
-from .tosa_graph import Operator, TosaGraph
-from .tosa_model import values_of
+from ...execute.npu.interpreter import NpuProgram, Outcome, run
+from ...execute.npu.memory import Array
+from .tosa import Operator, TosaGraph, values_of
 
 _FUSED = ("RESCALE", "CLAMP", "TABLE", "CAST", "RESHAPE", "TRANSPOSE", "REVERSE", "IDENTITY")
-# They only move values, and Vela often leaves that to the commands of their neighbours.
+# Vela often leaves an operator that only moves values to the commands of its neighbours.
 MOVING = ("RESHAPE", "TRANSPOSE", "REVERSE", "IDENTITY", "SLICE", "CONCAT", "PAD", "TILE")
 _COMPARED_TYPES = ("INT8", "INT16", "INT32")
 
@@ -29,7 +28,7 @@ def first_wrong_operator(
     operator_up_to: Mapping[int, int | None],
     inputs: list[Any],
 ) -> int | None:
-    """Its position, if it can be told. `operator_up_to` goes by the last of its commands."""
+    """The operator's position, or None. `operator_up_to` goes by each one's last command."""
     graph = TosaGraph(flatbuffer)
     if graph.has_control_flow:
         return None
@@ -64,7 +63,7 @@ def _is_wrong(
         return False
     found = np.concatenate([each.ravel() for each in written])
     if op.name in MOVING:
-        # Its own commands may write only a part, and some of that twice.
+        # A mover's own commands may write only a part, and some of that twice.
         return not np.isin(found, np.concatenate([each.ravel() for each in results])).all()
     return not any(_holds(found, result) for result in alike)
 

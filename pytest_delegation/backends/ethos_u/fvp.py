@@ -10,19 +10,21 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...errors import DelegationSetupError, ToolError
-from ...findings import ProgramTensor
-from ...inputs.layouts import from_memory, to_memory
-from ...isolation.child import describe_exit, with_last_output
-from ...options import TIMEOUT_SETTING, Options
-from ...runtime.calls import Finished, Serialized
+from ...core.errors import DelegationSetupError, ToolError
+from ...core.findings import ProgramTensor
+from ...core.options import TIMEOUT_SETTING, Options
+from ...execute.child import describe_exit, with_last_output
+from ...execute.layouts import from_memory, to_memory
+from ...execute.program import Program
+from ...execute.runner import Runner
 from ..target import Target
 
 
@@ -57,16 +59,17 @@ _GUIDE = (
 )
 
 
-@dataclass
-class FvpRunner:
-    simulator: Corstone
+@dataclass(frozen=True)
+class Fvp:
+    """The simulator and the firmware that it runs."""
+
+    corstone: Corstone
     executable: Path
     elf: Path
     timeout: float
-    log: str = field(default="", init=False)
 
     @classmethod
-    def locate(cls, target: Target, options: Options) -> FvpRunner:
+    def locate(cls, target: Target, options: Options) -> Fvp:
         simulator = corstone_for(target.name)
         wanted = options.fvp.absolute() if options.fvp else simulator.executable
         if isinstance(wanted, Path) and wanted.is_dir():
@@ -91,39 +94,16 @@ class FvpRunner:
             )
         return cls(simulator, Path(executable).absolute(), elf.absolute(), options.timeout)
 
-    def __call__(self, program: Serialized, inputs: list[Any]) -> list[Any]:
-        _require_runnable(program.opened())
-        names = [f"i{index}.bin" for index in range(len(inputs))]
-        command_line = " -i ".join(["executor_runner -m program.pte -o out", *names])
-        if len(command_line) > _MAX_COMMAND_LINE:
-            raise ToolError(
-                f"The runner's command line has no room for {len(inputs)} inputs. "
-                'Merge some inputs, or use numerics="host".'
-            )
-        # A new folder per run keeps parallel cases apart, and holds no stale output.
-        with tempfile.TemporaryDirectory(prefix="delegation-fvp-") as name:
-            folder = Path(name).absolute()
-            (folder / "program.pte").write_bytes(program.pte)
-            for file, value, spec in zip(
-                names, inputs, program.findings.program_inputs, strict=True
-            ):
-                (folder / file).write_bytes(_encode(value, spec))
-            log = self._simulate(folder, command_line)
-            return [
-                _decode(folder / f"out-{index}.bin", spec, log) if spec else None
-                for index, spec in enumerate(program.findings.program_outputs)
-            ]
-
-    def _command(self, folder: Path, command_line: str) -> list[str]:
-        board, subsystem = self.simulator.board_prefix, self.simulator.subsystem_prefix
+    def command(self, folder: Path, command_line: str) -> list[str]:
+        board, subsystem = self.corstone.board_prefix, self.corstone.subsystem_prefix
         parameters = [
-            f"{subsystem}ethosu.num_macs={self.simulator.macs}",
+            f"{subsystem}ethosu.num_macs={self.corstone.macs}",
             f"{subsystem}ethosu.extra_args=--fast",
             f"{board}visualisation.disable-visualisation=1",
             f"{board}telnetterminal0.start_telnet=0",
             f"{board}uart0.out_file=-",
             f"{board}uart0.shutdown_on_eot=1",
-            *self.simulator.parameters,
+            *self.corstone.parameters,
             f"{subsystem}cpu0.semihosting-enable=1",
             f"{subsystem}cpu0.semihosting-stack_base=0",
             f"{subsystem}cpu0.semihosting-heap_limit=0",
@@ -136,9 +116,47 @@ class FvpRunner:
             *("-a", str(self.elf), "--timelimit", str(math.ceil(self.timeout))),
         ]
 
+
+class FvpRunner(Runner):
+    """Each call starts the simulator anew, so no state lasts."""
+
+    name = "fvp"
+
+    def __init__(self, fvp: Fvp, program: Program) -> None:
+        _require_runnable(program)
+        self._fvp, self._program = fvp, program
+
+    def reset(self) -> None:
+        """Every call begins in the initial state already."""
+
+    def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        program = self._program
+        names = [f"i{index}.bin" for index in range(len(inputs))]
+        command_line = " -i ".join(["executor_runner -m program.pte -o out", *names])
+        if len(command_line) > _MAX_COMMAND_LINE:
+            raise ToolError(
+                f"The runner's command line has no room for {len(inputs)} inputs. "
+                'Merge some inputs, or use numerics="host".'
+            )
+        # A new folder per run keeps parallel cases apart, and holds no stale output.
+        with tempfile.TemporaryDirectory(prefix="delegation-fvp-") as name:
+            folder = Path(name).absolute()
+            (folder / "program.pte").write_bytes(program.pte)
+            for file, value, spec in zip(
+                names, inputs, program.outline.inputs_of(method), strict=True
+            ):
+                (folder / file).write_bytes(_encode(value, spec))
+            log = self._simulate(folder, command_line)
+            return [
+                _decode(folder / f"out-{index}.bin", spec, log) if spec else None
+                for index, spec in enumerate(program.outline.outputs_of(method))
+            ]
+
     def _simulate(self, folder: Path, command_line: str) -> str:
         with tempfile.TemporaryFile() as output:
-            status = _run(self._command(folder, command_line), folder, output, self.timeout)
+            status = _run(
+                self._fvp.command(folder, command_line), folder, output, self._fvp.timeout
+            )
             output.seek(0)
             log = output.read().decode(errors="replace").replace("\r", "")
         self.log += log
@@ -146,7 +164,7 @@ class FvpRunner:
             raise failure
         if status is None:
             problem = (
-                f"timed out after {self.timeout:g} s. Raise {TIMEOUT_SETTING}, "
+                f"timed out after {self._fvp.timeout:g} s. Raise {TIMEOUT_SETTING}, "
                 "and check that the runner was built with --pte=semihosting."
             )
         elif status:
@@ -159,8 +177,8 @@ class FvpRunner:
         raise ToolError(message, inconclusive=status is None)
 
 
-def _require_runnable(program: Finished) -> None:
-    from ...runtime.arms_runner import method_run_by_arms_runner, why_not_on_arms_runner
+def _require_runnable(program: Program) -> None:
+    from ...execute.arms_runner import method_run_by_arms_runner, why_not_on_arms_runner
 
     reason = why_not_on_arms_runner(program)
     if (first := method_run_by_arms_runner(program).name) != "forward":

@@ -4,18 +4,26 @@ The manual's list of known faults has a row for each name. A pattern alone is no
 compiles most of its instances rightly. It only explains one that has been measured.
 """
 
-from collections.abc import Callable, Collection
+import io
+import json
+import zipfile
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
 
-from torch.fx import Node
+import numpy as np
 
-from ...graphs.sources import frame_of
-from ..target import Miscompiled
+from ...core.findings import Cause, CompilerFault
+from ...execute import npu
+from ...execute.npu.errors import Symptom
+from ...execute.npu.memory import Array
+from ...upstream.messages import cause_in
 from .first_wrong import MOVING
 from .payload import read_tables
-from .tosa_graph import Operator, TosaGraph
-from .vela import Compiled
+from .tosa import Operator, TosaGraph
+from .vela import Compiled, NodeOrigin
 
 DROPPED_OUTPUT = "an output that a transpose also reads is dropped"
 TABLE_OUTSIDE_RAM = "a table that follows a transpose is loaded past the end of the NPU's RAM"
@@ -35,7 +43,7 @@ class Suspect:
     op: Operator
     is_u85: bool
     # What the interpreter has said of the commands, beyond their wrong outputs.
-    symptom: str
+    symptom: Symptom | None
 
     def follows(self, names: Collection[str], through: Collection[str] = ("RESHAPE",)) -> bool:
         return any(each.name in names for each in self.graph.before(self.op, through))
@@ -45,7 +53,7 @@ class Suspect:
 
 
 def _loses_its_sums(at: Suspect) -> bool:
-    return at.op.name in _CONVOLUTIONS and "keeps accumulators" in at.symptom
+    return at.op.name in _CONVOLUTIONS and at.symptom == "lost_accumulators"
 
 
 def _is_transposed_into_a_cat(at: Suspect) -> bool:
@@ -57,7 +65,7 @@ def _is_transposed_into_a_cat(at: Suspect) -> bool:
 def _reshapes_to_reduce(at: Suspect) -> bool:
     through = ("RESCALE", "RESHAPE")
     is_reshaped = at.feeds(["RESHAPE"], through) and at.feeds(_REDUCTIONS, through)
-    return at.is_u85 and is_reshaped and "writes outside" in at.symptom
+    return at.is_u85 and is_reshaped and at.symptom == "write_outside"
 
 
 def _reduces_a_slice(at: Suspect) -> bool:
@@ -141,14 +149,16 @@ def known_fault_at(wrong: Suspect) -> tuple[Operator, str | None]:
     return wrong.op, None
 
 
-def in_wrong_commands(compiled: Compiled, position: int, symptom: str) -> Miscompiled | None:
+def in_wrong_commands(
+    compiled: Compiled, position: int, symptom: Symptom | None
+) -> CompilerFault | None:
     graph, is_u85 = TosaGraph(compiled.tosa), "u85" in compiled.flags["--accelerator-config"]
     suspect = Suspect(graph, graph.operators[position], is_u85, symptom)
     return _in_the_model(compiled, graph, *known_fault_at(suspect))
 
 
 def dropped_output(graph: TosaGraph) -> Operator | None:
-    """Its maker, given that an output is missing. For most sums, Vela adds a transpose itself."""
+    """The operator whose output is missing. For most sums, Vela adds a transpose itself."""
     for op in filter(None, map(graph.maker_of, graph.outputs)):
         readers = graph.after(op, through=("RESHAPE", "RESCALE"))
         if any(each.name in ("TRANSPOSE", "REDUCE_SUM") for each in readers):
@@ -164,12 +174,12 @@ def table_after_transpose(graph: TosaGraph) -> Operator | None:
     return None
 
 
-def without_running(compiled: Compiled, payload: bytes) -> Miscompiled | None:
+def without_running(compiled: Compiled, payload: bytes) -> CompilerFault | None:
     """The two known faults that Vela's own output gives away."""
     graph = TosaGraph(compiled.tosa)
     if len(read_tables(payload)[1]) < len(graph.outputs) and (op := dropped_output(graph)):
         return _in_the_model(compiled, graph, op, DROPPED_OUTPUT)
-    is_outside = any("memory 'shram'" in line for line in compiled.printed_errors)
+    is_outside = any(cause_in(line) == Cause.TABLE_OUTSIDE_RAM for line in compiled.printed_errors)
     if is_outside and (op := table_after_transpose(graph)):
         return _in_the_model(compiled, graph, op, TABLE_OUTSIDE_RAM)
     return None
@@ -177,7 +187,7 @@ def without_running(compiled: Compiled, payload: bytes) -> Miscompiled | None:
 
 def _in_the_model(
     compiled: Compiled, graph: TosaGraph, op: Operator, known_as: str | None
-) -> Miscompiled | None:
+) -> CompilerFault | None:
     """What the backend has added, such as a transpose, goes by the user's op before it."""
     nearest = [op, *graph.before(op, through=(*MOVING, "RESCALE")), *graph.after(op)]
     # Ops that are far apart can share a constant, which has no inputs.
@@ -185,10 +195,48 @@ def _in_the_model(
     if not traced:
         return None
     users = [each for each in traced if _is_the_users(each, compiled.origins[each.position])]
-    node = compiled.origins[(users or traced)[0].position]
-    return Miscompiled(node, op.name.lower(), known_as)
+    origin = compiled.origins[(users or traced)[0].position]
+    return CompilerFault(**vars(origin.place(op.name.lower())), known_as=known_as)
 
 
-def _is_the_users(op: Operator, node: Node) -> bool:
+def _is_the_users(op: Operator, origin: NodeOrigin) -> bool:
     """A layer in a `Sequential` has only its name, and the backend's transposes can copy that."""
-    return bool(frame_of(node) or (node.meta.get("nn_module_stack") and op.name not in MOVING))
+    return bool(origin.source or (origin.is_in_a_module and op.name not in MOVING))
+
+
+# The files with which Arm can replay a fault of Vela, with neither PyTorch nor this package.
+
+
+def bug_report(
+    number: int, compiled: Compiled, tensors: Mapping[str, Sequence[Array]]
+) -> dict[str, bytes]:
+    """For the delegate with that number. `tensors` has those of a call, if it could be called."""
+    report, arguments = {}, []
+    for argument in compiled.arguments:
+        flag, _, value = argument.partition("=")
+        if flag == "--config" and Path(value).is_absolute():
+            report["vela.ini"], argument = Path(value).read_bytes(), "--config=vela.ini"
+        arguments.append(argument)
+    if tensors:
+        arrays = {f"{kind}_{n}": x for kind, some in tensors.items() for n, x in enumerate(some)}
+        np.savez(saved := io.BytesIO(), **arrays)
+        report["wrong_call.npz"] = saved.getvalue()
+    described = {
+        "graph": f"delegate_{number}.tosa",
+        "vela": version("ethos-u-vela"),
+        "vela_arguments": arguments,
+        "has_inputs": bool(tensors),
+    }
+    return report | {
+        "wrong_call.json": json.dumps(described, indent=2).encode(),
+        "repro.py": (Path(__file__).parent / "vela_repro.py.txt").read_bytes(),
+        "npu.zip": _interpreter(),
+    }
+
+
+def _interpreter() -> bytes:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for file in files(npu).iterdir():
+            if file.name.endswith(".py"):
+                archive.writestr(f"npu/{file.name}", file.read_bytes())
+    return packed.getvalue()

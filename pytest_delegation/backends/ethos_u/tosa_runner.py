@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ...graphs.exported import called_op, is_quantize
-from ...inputs.layouts import dim_order_of, from_memory, to_memory
-from ...isolation.child import Child
-from ...placement.graph import CALL_DELEGATE
-from ...runtime.calls import Array
-from ...runtime.interpreter import Device
-from .tosa_model import outputs_of, run_tosa
+from ...execute.child import Child
+from ...execute.graphs.exported import CALL_DELEGATE, called_op, is_quantize
+from ...execute.layouts import dim_order_of, from_memory, to_memory
+from ...execute.lowered_graph import Device
+from ...execute.runner import Array
+from .tosa import outputs_of, run_tosa
 
 
-class ReferenceModel:
-    """It keeps its outputs, since the run of the `.pte` asks for them again."""
+class TosaModel:
+    """The TOSA reference model. The run of the `.pte` asks again for outputs, so they are kept."""
 
     def __init__(self, child: Child) -> None:
         self._child = child
@@ -36,7 +35,7 @@ class ReferenceModel:
 
 class TosaDevice(Device):
     def __init__(
-        self, graphs: dict[bytes, bytes], model: ReferenceModel, module: GraphModule, graph: Graph
+        self, graphs: dict[bytes, bytes], model: TosaModel, module: GraphModule, graph: Graph
     ) -> None:
         """`graphs` maps each delegate's payload to the TOSA graph that Vela made it from."""
         super().__init__(module, graph)

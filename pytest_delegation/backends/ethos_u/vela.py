@@ -6,20 +6,19 @@ import csv
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from ...errors import ToolError
-from ...findings import Estimate, Estimates
-from ...isolation.blame import call_out
-from ...isolation.child import Child
-from ...isolation.opened_files import note_read
-from ...isolation.redirected_writes import for_writing
-from ..target import OpCost
+from ...core.errors import ToolError
+from ...core.findings import Estimate, Estimates, LayerCost, Place
+from ...execute.child import Child
+from ...upstream.blame import call_out
+from ...upstream.opened_files import note_read
+from ...upstream.redirected_writes import for_writing
 from .board import Flags, parse_flags
-from .tosa_graph import TosaGraph
+from .tosa import TosaGraph
 from .vela_config import (
     Placement,
     builtin_folder,
@@ -50,17 +49,37 @@ def run_vela(arguments: list[str]) -> None:
         raise ToolError(f"it returned status {status}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class NodeOrigin(Place):
+    """The node behind a TOSA operator. `op` is the torch function that made it, if known."""
+
+    is_in_a_module: bool
+
+    @classmethod
+    def of(cls, node: Node, root: Path) -> NodeOrigin:
+        from ...execute.graphs.sources import called_function, place_of
+
+        function = called_function(node)
+        place = replace(place_of(node, root), op="" if "quantize" in function else function)
+        return cls(**vars(place), is_in_a_module=bool(node.meta.get("nn_module_stack")))
+
+    def place(self, velas_name: str) -> Place:
+        """A report prefers the name of the function that the user called to Vela's."""
+        place = {each.name: getattr(self, each.name) for each in fields(Place)}
+        return Place(**place | {"op": self.op or velas_name})
+
+
 @dataclass(frozen=True)
 class Compiled:
     tosa: bytes
     estimate: Estimate
     # The part of its SRAM that no other delegate can use.
     sram_weight_bytes: int
-    # That of the system config.
+    # The clock of the system config.
     clock_mhz: float
-    costs: list[OpCost]
+    costs: list[LayerCost]
     # The node behind each TOSA operator, by the operator's position.
-    origins: dict[int, Node]
+    origins: dict[int, NodeOrigin]
     # That position, by the offset at which the operator's commands end.
     operator_up_to: dict[int, int | None]
     flags: Flags
@@ -75,13 +94,13 @@ class VelaSession:
     A probe is a call that one of the backend's passes makes to see whether Vela takes a graph.
     """
 
-    def __init__(self, child: Child, locate_ini: Callable[[str], Path]) -> None:
+    def __init__(self, child: Child, root: Path, locate_ini: Callable[[str], Path]) -> None:
         self.by_payload: dict[bytes, Compiled] = {}
         self.log = ""
         self.last_input = b""
         # A probe swallows every error. A crash says nothing about its graph, so it is kept here.
         self.crash: Exception | None = None
-        self._child = child
+        self._child, self._root = child, root
         self._locate_ini = locate_ini
         self._last: Compiled | None = None
         # The nodes of the delegate that is being compiled, by name.
@@ -129,7 +148,8 @@ class VelaSession:
         summary = output / f"out_summary_{flags['--system-config']}.csv"
         estimate, sram_weights, clock_mhz = _read_summary(summary, read_placement(ini, flags))
         graph, database = tosa.read_bytes(), read_database(output / "out_debug.xml")
-        origins = _origins(TosaGraph(graph), self._nodes)
+        nodes = _nodes_by_position(TosaGraph(graph), self._nodes)
+        origins = {n: NodeOrigin.of(node, self._root) for n, node in nodes.items()}
         return Compiled(
             tosa=graph,
             estimate=estimate,
@@ -250,15 +270,20 @@ def read_database(file: Path) -> Database:
     }
 
 
-def op_costs(database: Database, origins: Mapping[int, Node]) -> list[OpCost]:
+def op_costs(database: Database, origins: Mapping[int, NodeOrigin]) -> list[LayerCost]:
     costs = []
     for key, row in database.get("perf", {}).items():
         position = _position_of(database, row)
         weights = database.get("perf_debug", {}).get(key, {}).get("weight_total_bytes")
+        origin, name = (
+            None if position is None else origins.get(position),
+            f"vela.{row['operator']}",
+        )
+        # What the backend adds of its own, such as a transpose, goes by Vela's name for it.
+        is_the_users = origin and (origin.module or origin.source)
         costs.append(
-            OpCost(
-                name=f"vela.{row['operator']}",
-                node=None if position is None else origins.get(position),
+            LayerCost(
+                **vars(origin.place(name) if origin and is_the_users else Place(op=name)),
                 cycles=int(row["op_cycles"]),
                 sram_bytes=int(row["staging_usage"]),
                 weight_bytes=int(weights or 0),
@@ -282,7 +307,7 @@ def _position_of(database: Database, row: Mapping[str, str]) -> int | None:
     return int(key) if key.isdigit() else None
 
 
-def _origins(graph: TosaGraph, nodes: Mapping[str, Node]) -> dict[int, Node]:
+def _nodes_by_position(graph: TosaGraph, nodes: Mapping[str, Node]) -> dict[int, Node]:
     """The node behind each TOSA operator, by its position. `nodes` go by their names."""
     # With control flow, a position does not say which block is meant.
     if graph.has_control_flow:

@@ -2,7 +2,7 @@
 
 from torch.utils._pytree import tree_leaves
 
-from ...graphs.exported import named_arguments
+from ...execute.graphs.exported import named_arguments
 from ..ops import Op
 from .registry import ALIASES, rewrite
 

@@ -5,7 +5,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from ...graphs.exported import called_op, short_name, upstream
+from ...execute.graphs.exported import called_op, short_name, upstream
 from ..ops import Op
 from .registry import ANY_OP, rewrite
 
@@ -14,7 +14,7 @@ _DEFAULTS = ("device", "layout", "pin_memory")
 
 
 def _is_fixed(node: Node) -> bool:
-    """Whether it depends on no input, weight or random number."""
+    """Whether the node depends on no input, weight or random number."""
     return all(
         each.op == "call_function"
         and torch.Tag.nondeterministic_seeded not in getattr(each.target, "tags", ())
@@ -23,7 +23,7 @@ def _is_fixed(node: Node) -> bool:
 
 
 def is_finished_grid(node: Node) -> bool:
-    """Whether it is fixed, is made by counting, and goes into something that is not fixed."""
+    """Whether the node is fixed, is made by counting, and goes into something that is not fixed."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or not _is_fixed(node):
         return False

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ...graphs.exported import short_name
+from ...execute.graphs.exported import short_name
 from ..ops import Op
 from .registry import rewrite
 

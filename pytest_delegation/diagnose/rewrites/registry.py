@@ -2,10 +2,10 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
+from ..code import definitions_for
 from ..ops import Op
 
 ANY_OP = "*"
@@ -43,18 +43,18 @@ ALIASES = {
     "unsafe_split": "split",
 }
 
-# It gives an expression in `x` and the op's other tensors, or None if it does not apply. Lines
+# A rewrite gives an expression in `x` and the op's tensors, or None if it does not apply. Lines
 # before the expression define constants. The code may use `torch`, `F`, and any function that the
 # rewrite's module has, which is then shown to the user along with it.
 Write = Callable[[Op], str | None]
 
 
 @dataclass(frozen=True)
-class Code:
+class RewriteCode:
     name: str
     summary: str
     expression: str
-    # They stand in an order in which they can be run.
+    # The definitions stand in an order in which they can be run.
     definitions: tuple[str, ...]
 
 
@@ -64,7 +64,7 @@ class Rewrite:
     summary: str
     ops: tuple[str, ...]
 
-    def code_for(self, op: Op) -> Code | None:
+    def code_for(self, op: Op) -> RewriteCode | None:
         text = None
         if op.name in self.ops or ANY_OP in self.ops:
             text = self.write(op)
@@ -73,10 +73,14 @@ class Rewrite:
         if text is None:
             return None
         constants, _, expression = text.rpartition("\n")
-        helpers = dict.fromkeys(_helpers(text, self.write.__globals__))
+        helpers = dict.fromkeys(definitions_for(text, self._source_of))
         summary = f"{op.name.strip('_')} {self.summary}"
         each = (str(ast.get_source_segment(constants, node)) for node in ast.parse(constants).body)
-        return Code(self.write.__name__, summary, expression, (*helpers, *each))
+        return RewriteCode(self.write.__name__, summary, expression, (*helpers, *each))
+
+    def _source_of(self, name: str) -> str | None:
+        helper = self.write.__globals__.get(name)
+        return inspect.getsource(helper).strip() if inspect.isfunction(helper) else None
 
 
 # Where several apply to an op, the first is tried first.
@@ -89,15 +93,3 @@ def rewrite(summary: str, *ops: str) -> Callable[[Write], Write]:
         return write
 
     return register
-
-
-def names_in(code: str) -> list[str]:
-    return [node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)]
-
-
-def _helpers(code: str, known: dict[str, Any]) -> Iterator[str]:
-    for name in names_in(code):
-        if inspect.isfunction(helper := known.get(name)):
-            source = inspect.getsource(helper).strip()
-            yield from _helpers(source, helper.__globals__)
-            yield source

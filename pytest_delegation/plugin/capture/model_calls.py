@@ -10,20 +10,21 @@ from enum import Enum
 from inspect import unwrap
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import NonCallableMock
+from unittest.mock import NonCallableMock  # noqa: TID251 (it patches nothing)
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ...inputs.example import Inputs, dtype_name
+from ...execute.layouts import dtype_name
+from ...model.example import Inputs
 from .activity import variable_for
 
 _MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     inputs: Inputs
     # The call as a warning shows it: `Net(x=float32[1, 3], ranked=True)`.
     text: str
@@ -36,7 +37,7 @@ class ModelCalls:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.variable = variable_for(model)
-        self.checked: Call | None = None
+        self.checked: ModuleCall | None = None
         self._texts: dict[str, None] = {}
         self._changed: dict[str, None] = {}
         # As the last call left them, so that what a call itself sets up is no change.
@@ -49,7 +50,7 @@ class ModelCalls:
         changed = self._settings.changed_names() if self._settings else []
         call = self.checked
         if call is None or changed:
-            call = Call(Inputs.of(args, kwargs).copy(), text, torch.is_grad_enabled())
+            call = ModuleCall(Inputs.of(args, kwargs).copy(), text, torch.is_grad_enabled())
 
         def on_output(output: Any) -> None:
             self.checked = call
@@ -61,7 +62,7 @@ class ModelCalls:
         return on_output
 
     @contextmanager
-    def as_called(self) -> Iterator[Call]:
+    def as_called(self) -> Iterator[ModuleCall]:
         """Undo for a while what the test has changed since the last call, weights aside."""
         assert self.checked
         assert self._settings

@@ -8,9 +8,9 @@ import pytest
 
 from installed import EXECUTORCH
 from pytest_delegation import DelegationError, DelegationSetupError, assert_fully_delegated
-from pytest_delegation.backends.ethos_u.memory import _DEFAULT_SCRATCH_LIMIT
-from pytest_delegation.graphs.bpte import read_bpte
-from pytest_delegation.isolation.global_state import global_state_restored
+from pytest_delegation.backends.ethos_u.payload import _DEFAULT_SCRATCH_LIMIT
+from pytest_delegation.execute.bpte import read_bpte
+from pytest_delegation.upstream.global_state import global_state_restored
 from support import main, ops
 from tiny_models import Conv, image
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from pytest_delegation import DelegationError, EthosU, assert_fully_delegated
 from pytest_delegation.backends.ethos_u.payload import faults_of_call
-from pytest_delegation.placement.roles import Operand
+from pytest_delegation.backends.roles import Operand
 from records import Place, ProgramTensor
 from support import describe_failure, only_on, replay
 from tiny_models import Conv, image

@@ -15,9 +15,9 @@ from installed import EXECUTORCH
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.backends.ethos_u import fvp
-from pytest_delegation.errors import ToolError
-from pytest_delegation.options import Options
-from pytest_delegation.runtime.calls import Serialized
+from pytest_delegation.core.errors import ToolError
+from pytest_delegation.core.options import Options
+from pytest_delegation.execute.program import Program
 from support import is_gone, only_on, wait_until
 from tiny_models import Conv, TwoInTwoOut, image
 
@@ -56,16 +56,23 @@ def on_fvp(check, tools, make_session, request):
 @pytest.fixture(scope="module")
 def program(check, tools):
     folder = tools / "library" / "conv"
-    result = check(Conv(), image(), artifacts=folder)
-    pte = (folder / "model.pte").read_bytes()
-    return Serialized(pte, result)
+    check(Conv(), image(), artifacts=folder)
+    program = Program("model.pte", (folder / "model.pte").read_bytes())
+    # It is parsed here, since some tests run it from several threads.
+    assert program.outline
+    return program
 
 
 @pytest.fixture
-def runner(tools):
+def simulator(tools):
     target = resolve_target("ethos-u55-128")
     settings = Options(fvp=tools, fvp_runners={target.name: tools / "runner.elf"})
-    return target.find_simulator(settings)
+    return fvp.Fvp.locate(target, settings)
+
+
+@pytest.fixture
+def runner(simulator, program):
+    return fvp.FvpRunner(simulator, program)
 
 
 def test_a_finished_program_is_confirmed_on_the_example(check, tools, make_session):
@@ -92,6 +99,7 @@ def test_each_family(on_fvp, target, options):
     assert (result.program_run.simulator_agrees, result.warnings) == (True, ())
 
 
+@pytest.mark.essential
 def test_corrupted_output_is_caught_and_never_cached(on_fvp, monkeypatch):
     model, x = Conv(), image()
     assert on_fvp(model, x).status == "delegated"
@@ -151,10 +159,10 @@ def test_nchw_bytes_for_a_channels_last_program_are_caught(on_fvp, monkeypatch):
         (f"E {LOG} something new", "something new", "Build"),
     ],
 )
-def test_logged_failure_has_cause_and_remedy(runner, program, monkeypatch, printed, cause, remedy):
+def test_logged_failure_has_cause_and_remedy(runner, monkeypatch, printed, cause, remedy):
     monkeypatch.setenv("STAND_IN_PRINT", printed)
     with pytest.raises(ToolError, match=f"(?s){cause}.*{remedy}"):
-        runner(program, [image()])
+        runner.run("forward", [image()])
 
 
 @pytest.mark.parametrize(
@@ -167,37 +175,38 @@ def test_logged_failure_has_cause_and_remedy(runner, program, monkeypatch, print
         ("short-output", "has 764 bytes, not 768"),
     ],
 )
-def test_success_needs_every_sign(runner, program, monkeypatch, fault, message):
+def test_success_needs_every_sign(runner, monkeypatch, fault, message):
     monkeypatch.setenv("STAND_IN_FAULT", fault)
     with pytest.raises(ToolError, match=message):
-        runner(program, [image()])
+        runner.run("forward", [image()])
 
 
-def test_time_limit_leaves_no_process(runner, program, monkeypatch, tmp_path):
+def test_time_limit_leaves_no_process(simulator, program, monkeypatch, tmp_path):
     monkeypatch.setenv("STAND_IN_FAULT", "hang")
     monkeypatch.setenv("STAND_IN_PIDS", str(tmp_path / "pids"))
     with pytest.raises(ToolError, match="timed out after 4 s"):
-        replace(runner, timeout=4)(program, [image()])
+        fvp.FvpRunner(replace(simulator, timeout=4), program).run("forward", [image()])
     for pid in (tmp_path / "pids").read_text().split():
         wait_until(lambda pid=pid: is_gone(int(pid)), 5)
 
 
-def test_parallel_runs_do_not_collide(runner, program):
+def test_parallel_runs_do_not_collide(runner):
     inputs = [image() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        together = list(pool.map(lambda x: runner(program, [x])[0], inputs))
-    assert all(map(torch.equal, together, (runner(program, [x])[0] for x in inputs)))
+        together = list(pool.map(lambda x: runner.run("forward", [x])[0], inputs))
+    assert all(map(torch.equal, together, (runner.run("forward", [x])[0] for x in inputs)))
 
 
-def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, program):
+def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, simulator, program):
     with pytest.raises(ToolError, match="no room for 21 inputs"):
-        runner(program, [image()] * 21)
+        runner.run("forward", [image()] * 21)
+    other = replace(simulator, corstone=replace(simulator.corstone, macs=64))
     with pytest.raises(ToolError, match="stand-in: NPU or MAC count"):
-        replace(runner, simulator=replace(runner.simulator, macs=64))(program, [image()])
+        fvp.FvpRunner(other, program).run("forward", [image()])
 
 
 def test_missing_simulator_or_runner_fails_before_lowering(check, make_session, tools, monkeypatch):
-    monkeypatch.setattr("pytest_delegation.pipeline.export.export_module", pytest.fail)
+    monkeypatch.setattr("pytest_delegation.build.export.export_module", pytest.fail)
     for settings, message in [
         ({"fvp": tools / "absent"}, "simulator .* was not found.*setup.sh"),
         ({"fvp": tools}, "runner ELF .* is not set.*build_executor_runner.sh"),
@@ -236,7 +245,7 @@ def test_relative_paths_are_found_from_the_working_folder(tools, monkeypatch):
     """The simulator runs in a folder of its own."""
     monkeypatch.chdir(tools)
     options = Options(fvp=Path("FVP_Corstone_SSE-300_Ethos-U55"), fvp_runner=Path("runner.elf"))
-    runner = resolve_target("ethos-u55-128").find_simulator(options)
+    runner = fvp.Fvp.locate(resolve_target("ethos-u55-128"), options)
     assert (runner.executable.parent, runner.elf) == (tools, tools / "runner.elf")
 
 

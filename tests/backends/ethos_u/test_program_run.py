@@ -35,6 +35,7 @@ def changed(change):
     return lower
 
 
+@pytest.mark.essential
 def test_a_sound_file(check):
     model, data = Conv(), [image() for _ in range(3)]
     result = check(model, data[0], calibration=data[1:])
@@ -64,6 +65,7 @@ def test_delegates_with_a_cpu_op_between_them(check):
     assert (result.delegates, result.program_run.matches) == (2, True)
 
 
+@pytest.mark.essential
 def test_a_wrong_bias_is_placed_at_its_layer(check):
     def flip_a_bit_of_the_first_bias(data):
         data[block_at(data, b"weight_data")[0] + 1] ^= 0x40
@@ -147,7 +149,7 @@ def test_an_op_on_the_cpu_excuses_only_what_rounding_can_do(check):
 
 @pytest.mark.plumbing
 def test_a_cpu_that_rounds_otherwise_is_no_fault(check, monkeypatch):
-    from pytest_delegation.runtime.cpu import Cpu
+    from pytest_delegation.execute.emulator import Cpu
 
     call, moved = Cpu.call, []
 

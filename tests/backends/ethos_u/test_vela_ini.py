@@ -11,7 +11,7 @@ from torch import nn
 
 from pytest_delegation import DelegationSetupError, EthosU
 from pytest_delegation.backends import resolve_target
-from pytest_delegation.isolation.child import Child
+from pytest_delegation.execute.child import Child
 from support import ROOT
 
 CLEAN = (ROOT / "example_models/board.ini").read_text()

@@ -1,1 +1,0 @@
-"""The folder of files that one case leaves behind on request."""

@@ -1,1 +1,0 @@
-"""Findings of earlier cases and runs, and the keys that say when they still hold."""

@@ -1,0 +1,122 @@
+"""Measure the accuracy of a build: of its quantized graphs, or of its finished program."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...build.graphs import graphs_of
+from ...build.producers import Build, FileBuild, SourceBuild
+from ...build.reference import fixed_shapes_assumed
+from ...build.requantize import fitted
+from ...core.errors import StageFailure
+from ...core.findings import Accuracy, Findings
+from ...core.options import POOR_SQNR
+from ...core.wording import in_method
+from ...execute.float_io import FloatIO
+from ...execute.runner import NotRunnable, Runner
+from ...model.model import Method, Model
+from .measure import as_of_converted, judged_methods, with_causes
+
+_UNSUITED = "The example lies far outside the range of {}'s input, or fills only a sliver of it."
+_JUDGED_IN_RANGE = (
+    "So it was taken for a placeholder, and accuracy was judged on a copy of it that was moved "
+    "into that range. Give the check real data as evaluation."
+)
+_GIVE_REAL_DATA = (
+    "If the example is a placeholder, give the check real data as evaluation. "
+    "Otherwise calibrate the export with data like it."
+)
+
+
+def check_accuracy(build: Build, findings: Findings) -> Findings:
+    """Add the accuracy and the warnings about calibration, if they are wanted and not yet there."""
+    # With an unshared buffer, the program computes something else, whatever its quantization.
+    if findings.accuracy or findings.unshared_buffers or not build.has_finished("quantized"):
+        return findings
+    try:
+        with (
+            build.blamed_on("numerics"),
+            fixed_shapes_assumed(*graphs_of(build.quantized).values()),
+        ):
+            if isinstance(build, SourceBuild):
+                return _of_the_graphs(build, findings)
+            assert isinstance(build, FileBuild)
+            was_compared = findings.against_model and not findings.against_model.problem
+            return _on_a_suited_example(build, findings) if was_compared else findings
+    except StageFailure as failure:
+        return findings.with_error(failure.error)
+
+
+def _of_the_graphs(build: SourceBuild, findings: Findings) -> Findings:
+    model, quantized = build.model, build.quantized
+    judged = [name for name, each in quantized.items() if each.reference]
+    if not judged or not build.case.measures_accuracy(model):
+        return findings
+    # A model whose graphs cannot run has its error from here, and no accuracy.
+    _ = build.expected
+    subjects = judged_methods(quantized, model, findings.state, _for_closed_loop(build, findings))
+    found = {}
+    for name in judged:
+        found[name], warnings = with_causes(subjects[name], model.methods[name], build.root)
+        findings = findings.with_warnings(*in_method(model.methods[name].label, warnings))
+    return _with_accuracies(findings, found)
+
+
+def _for_closed_loop(build: SourceBuild, findings: Findings) -> Runner | None:
+    """The `.pte` itself, if it has state that is fed back, and has been seen to run."""
+    is_broken = findings.device_faults or findings.wrong_run or findings.lost_initial_values
+    has_run = findings.measurements and (findings.program_run is None or findings.ran_in_full)
+    if not findings.state or not has_run or is_broken or not build.has_finished("results"):
+        return None
+    try:
+        return FloatIO(build.host, build.boundaries)
+    except NotRunnable:
+        return None
+
+
+def _of_the_program(build: FileBuild, findings: Findings, model: Model) -> Findings:
+    """A finished program shows no layers."""
+    found = {}
+    for name, subject in judged_methods(
+        build.quantized, model, findings.state, build.as_model
+    ).items():
+        found[name], _ = subject.measured(model.methods[name].label)
+        if subject.quantized.unrounded:
+            found[name] = as_of_converted(found[name], subject.quantized.graph, model.methods[name])
+    return _with_accuracies(findings, found)
+
+
+def _on_a_suited_example(build: FileBuild, findings: Findings) -> Findings:
+    """A program was calibrated without the check's example, so that need not be like real data."""
+
+    def suited(method: Method) -> Method:
+        if method.has_data:
+            return method
+        return replace(method, example=fitted(method.example, build.takes[method.name]))
+
+    model, moved = build.model, build.model.with_each_method(suited)
+    as_given = _of_the_program(build, findings, model)
+    accuracy = as_given.accuracy
+    assert accuracy is not None
+    worst = accuracy.method or "forward"
+    if moved.methods[worst].example is model.methods[worst].example:
+        return as_given
+    unsuited = _UNSUITED.format(build.program.name)
+    # Whoever sets a limit means the figures to be those of the example as it is.
+    if build.case.accuracy_limits:
+        problem = f"{unsuited} {_GIVE_REAL_DATA}"
+        return replace(as_given, accuracy=replace(accuracy, calibration_problem=problem))
+    if accuracy.sqnr_db is None or accuracy.sqnr_db >= POOR_SQNR:
+        return as_given
+    warnings = in_method(accuracy.method, [f"{unsuited} {_JUDGED_IN_RANGE}"])
+    return _of_the_program(build, findings, moved).with_warnings(*warnings)
+
+
+def _with_accuracies(findings: Findings, by_method: Mapping[str, Accuracy]) -> Findings:
+    for name, accuracy in by_method.items():
+        findings = findings.with_method(name, accuracy=accuracy)
+
+    def least_sqnr(accuracy: Accuracy) -> float:
+        return min((o.sqnr_db for o in accuracy.outputs if not o.proves_little), default=math.inf)
+
+    return replace(findings, accuracy=min(by_method.values(), key=least_sqnr))

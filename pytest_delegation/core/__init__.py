@@ -1,0 +1,1 @@
+"""The records and tables that all other parts share. They need no torch."""

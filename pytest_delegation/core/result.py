@@ -1,0 +1,220 @@
+"""The verdict on one case, with all that was found out about it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .faults import Fault, FaultCode, Status, faults_in
+from .findings import Accuracy, Budget, Cause, Facts, Place, Shortfall
+from .wording import of_method
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A figure that is not what it was."""
+
+    figure: str
+    before: int | float
+    after: int | float
+    # The method whose cycles these are, if they are not the whole program's.
+    method: str | None = None
+
+    @property
+    def key(self) -> str:
+        """What `worse` and `better` call it: `cycles`, or `cycles of decode`."""
+        return of_method(self.figure, self.method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerChange(Change):
+    layer: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VersionChange:
+    package: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgainstBaseline:
+    has_entry: bool
+    max_regression: float
+    # The command that records this test in the baseline.
+    command: str
+    # The figures that have moved by more than `max_regression`.
+    worse: tuple[str, ...] = ()
+    better: tuple[str, ...] = ()
+    # The figures that only one of the run and the baseline has.
+    uncompared: tuple[str, ...] = ()
+    grown_layers: tuple[LayerChange, ...] = ()
+    changed_versions: tuple[VersionChange, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleTensor:
+    """An input as the model was exported with it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...]
+    canonical_strides: tuple[int, ...]
+    storage_offset: int
+    is_contiguous: bool
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.strides == self.canonical_strides and not self.storage_offset
+
+
+# The part of the search that has proposed a change. "option" is one key of the check or the marker.
+Strategy = Literal[
+    "rewrite",
+    "option",
+    "accuracy",
+    "share_scales",
+    "script",
+    "write_back",
+    "buffers_as_state",
+    "uint8_io",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    """A change to the model or its recipe, as the user would paste it."""
+
+    kind: Literal["rewrite", "setting"] = "setting"
+    # Reports of earlier releases have none.
+    strategy: Strategy | None = None
+    summary: str
+    code: str
+    # The user's lines that `code` takes the place of.
+    replaces: str | None = None
+    # If `code` replaces no lines, a sentence on where it goes.
+    goes: str | None = None
+    # What `code` needs above it: imports, functions and constants.
+    definitions: tuple[str, ...] = ()
+    module: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix(Proposal):
+    """A proposal that was put through the whole check. The rewrites that help went together."""
+
+    helps: bool
+    # From here on, the fields are what the check found with the change.
+    status: Status
+    layout: str
+    remaining: tuple[str, ...] = ()
+    cycles: int | None = None
+    ram_bytes: int | None = None
+    # The figure by which the failure is judged, as it came out with this change: "SQNR 11.2 dB".
+    figure: str | None = None
+    # Whether the search for accuracy found it, and the accuracy with it, without the layers.
+    changes_quantizer: bool = False
+    accuracy: Accuracy | None = None
+
+
+@dataclass(frozen=True)
+class QuickTrial:
+    """A change to the quantizer that was tried on the PyTorch model alone."""
+
+    summary: str
+    sqnr_db: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrunk:
+    """The fewest ops that were found to fail as the model does."""
+
+    ops: tuple[str, ...]
+    # The source line of the first op that has one.
+    source: str | None
+    places: tuple[Place, ...]
+    ops_before: int
+    cut_short: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Facts):
+    """The findings and the verdict of one check. The attributes are the JSON report's keys."""
+
+    target: str | None
+    layout: str | None
+    status: Status
+    device: str | None = None
+    model: str | None = None
+    inputs: tuple[ExampleTensor, ...] = ()
+    allow: dict[str, int] = field(default_factory=dict, hash=False)
+    budgets: tuple[Budget, ...] = ()
+    shortfalls: tuple[Shortfall, ...] = ()
+    changes: tuple[Change, ...] = ()
+    baseline: AgainstBaseline | None = None
+    layout_is_cause: bool | None = None
+    # The layout that suits the target best, in which a failure is checked again to decide that.
+    best_layout: str = "contiguous"
+    batch_one_passes: bool | None = None
+    artifacts: str | None = None
+    bundle: str | None = None
+    fixes: tuple[Fix, ...] = ()
+    # There was more to try than the limits on number and time allowed.
+    fixes_cut_short: bool = False
+    quick_trials: tuple[QuickTrial, ...] = ()
+    shrunk: Shrunk | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.DELEGATED
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        """Why the case fails. The first fault decides the status."""
+        faults = tuple(faults_in(self, self.shortfalls, self.budgets, self.device))
+        if self.lacks_entry:
+            return (*faults, Fault(FaultCode.NO_BASELINE_ENTRY, "no entry in the baseline"))
+        if self.baseline and self.status == Status.REGRESSED:
+            summary = f"worse than the baseline: {', '.join(self.baseline.worse)}"
+            return (*faults, Fault(FaultCode.REGRESSION, summary))
+        return faults
+
+    @property
+    def method_at_fault(self) -> str | None:
+        """An unshared buffer goes first: until it is shared, its method has other ops."""
+        first = (FaultCode.STAGE_ERROR, FaultCode.UNSHARED_BUFFER)
+        faults = sorted(self.faults, key=lambda fault: fault.code not in first)
+        return next((fault.method for fault in faults if fault.method), None)
+
+    def fails_like(self, other: "Result") -> bool:
+        """Whether this part or variant of a model has the fault that decides `other`."""
+        return any(first.is_like(own) for first in other.faults[:1] for own in self.faults)
+
+    @property
+    def casts_uint8_input(self) -> bool:
+        takes_uint8 = any(tensor.dtype == "uint8" for tensor in self.inputs)
+        return takes_uint8 and self.has_cause(Cause.UINT8_CAST)
+
+    @property
+    def is_broken(self) -> bool:
+        return self.status.is_broken
+
+    @property
+    def lacks_entry(self) -> bool:
+        """Whether the case fails for no other reason than that the baseline does not know it."""
+        return self.status == Status.ERROR and bool(self.baseline and not self.baseline.has_entry)
+
+    @property
+    def own_status(self) -> Status:
+        """The status that it would have without a baseline."""
+        is_baselines_verdict = self.status == Status.REGRESSED or self.lacks_entry
+        return Status.DELEGATED if is_baselines_verdict else self.status
+
+
+def failure_identity(result: Result) -> object:
+    """Equal for failures that need to be read only once, whatever their layouts."""
+    command = (
+        result.baseline.command if result.baseline and result.status == Status.REGRESSED else None
+    )
+    case = result.model, result.target, result.status, result.layout_is_cause
+    return case, result.faults, result.error, result.compiler_fault, command

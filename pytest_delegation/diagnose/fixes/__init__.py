@@ -1,1 +1,0 @@
-"""Try changes that might mend a failure, and write them down for the user to paste."""

@@ -1,0 +1,115 @@
+"""One search over candidates. Every strategy makes its trials here, out of one budget."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from ..build.case import Case
+from ..core.faults import Status, nothing_runs
+from ..core.figures import BUDGET_FIGURES, FIGURES, figures_of, missed_limits, shown
+from ..core.result import Fix, Proposal, QuickTrial, Result
+from ..core.wording import counted
+from ..model.model import Model
+
+IN_THE_CHECK = "Add this to the arguments of the check, and do the same in your export script"
+IN_THE_MARKER = "Put this in the fully_delegated marker. Without pytest, it is an option of check"
+
+
+@dataclass(frozen=True)
+class TrialBudget:
+    trials: int
+    # No trial begins later than this after the search has begun.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A change: its code for the user, and the model and case that have it."""
+
+    proposal: Proposal
+    model: Model
+    case: Case
+    # Whether the change is worth making, by what the whole check gave with it.
+    helps: Callable[[Result], bool] = attrgetter("passed")
+
+
+class Search:
+    """`run_trial` gives None for a model or case that cannot be checked."""
+
+    def __init__(
+        self,
+        failure: Result,
+        run_trial: Callable[[Model, Case], Result | None],
+        budget: TrialBudget,
+    ) -> None:
+        # A trial was asked for beyond the budget, or came to no verdict.
+        self.cut_short = False
+        # What was tried in PyTorch alone, which takes time and is no trial.
+        self.quick_trials: list[QuickTrial] = []
+        self._failure, self._run_trial, self._budget = failure, run_trial, budget
+        self._trials = 0
+        self._began = time.monotonic()
+        self._has_stopped = False
+
+    def has_time(self, share: float = 1) -> bool:
+        """Whether less than this share of the budget's time has gone."""
+        return time.monotonic() - self._began <= share * self._budget.seconds
+
+    def trial(self, model: Model, case: Case, *, is_optional: bool = False) -> Result | None:
+        """The whole check, or None. A search is not cut short for lack of an optional trial."""
+        result = None
+        if self._trials == self._budget.trials or not self.has_time():
+            self._has_stopped = True
+        if not self._has_stopped:
+            self._trials += 1
+            result = self._run_trial(model, case)
+            self._has_stopped = bool(result and result.error and result.error.inconclusive)
+        self.cut_short |= self._has_stopped and not is_optional
+        return None if self._has_stopped else result
+
+    def try_candidate(self, candidate: Candidate) -> Fix | None:
+        result = self.trial(candidate.model, candidate.case)
+        if result is None:
+            return None
+        return self.fix_of(candidate.proposal, result, helps=candidate.helps(result))
+
+    def fix_of(self, proposal: Proposal, result: Result, *, helps: bool) -> Fix:
+        """`result` is what the whole check gave with the proposal."""
+        changes_quantizer = proposal.strategy == "accuracy"
+        accuracy = result.accuracy if changes_quantizer else None
+        return Fix(
+            **vars(proposal),
+            helps=helps,
+            status=result.status,
+            layout=str(result.layout),
+            remaining=tuple(dict.fromkeys(fault.summary for fault in result.faults)),
+            cycles=result.estimates.cycles if result.estimates else None,
+            ram_bytes=result.memory.ram_bytes if result.memory else None,
+            figure=deciding_figure(self._failure, result),
+            changes_quantizer=changes_quantizer,
+            accuracy=accuracy and replace(accuracy, worst_layers=(), layers=()),
+        )
+
+
+def deciding_figure(failure: Result, tried: Result) -> str | None:
+    """What a fix made of the figure by which the model fails."""
+    if tried.error:
+        return f"error in stage {tried.error.stage}"
+    measured = figures_of(tried).measured | {
+        BUDGET_FIGURES[b.name]: b.figure for b in tried.budgets
+    }
+    missed = list(missed_limits(failure))
+    if not failure.is_broken and missed and missed[0] in measured:
+        return f"{FIGURES[missed[0]].label} {shown(missed[0], measured[missed[0]])}"
+    if tried.unwanted_ops:
+        return counted(len(tried.unwanted_ops), "CPU op")
+    if tried.faults_to_mend:
+        return f"{counted(len(tried.faults_to_mend), 'step')} that would not work"
+    if tried.numerics and not tried.numerics.matches:
+        return f"{counted((tried.wrong_layer or tried.numerics).max_steps, 'step')} off"
+    if tried.wrong_run:
+        return "compiled wrongly"
+    if tried.status == Status.FALLBACK:
+        return nothing_runs(tried, tried.device)
+    return None if tried.passed else f"status {tried.status}"

@@ -1,0 +1,287 @@
+"""The candidates that need no search: other options, and changes to state, inputs or the script."""
+
+import inspect
+import keyword
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..backends import resolve_target
+from ..backends.target import SuggestsSettings
+from ..build.case import Case
+from ..core.faults import Status
+from ..core.findings import Cause, FedBack
+from ..core.result import Fix, Proposal, Result
+from ..core.wording import module_name
+from ..execute.graphs.exported import is_quantized, updated_buffers, user_outputs
+from ..execute.graphs.method import method_of
+from ..model.example import Inputs
+from ..model.model import private_copy
+from ..model.state import with_state
+from ..upstream.blame import call_out
+from ..upstream.export_script import modules_without_guards
+from ..upstream.output import muted
+from .accuracy.plans import Plans, QuantizerStep
+from .code import run_code
+from .failure import FailedCase
+from .search import IN_THE_CHECK, IN_THE_MARKER, Candidate, Search
+
+
+def setting_fixes(failed: FailedCase, search: Search) -> Iterator[Fix]:
+    sources = (
+        _shared_scales,
+        _buffers_as_state,
+        _uint8_io,
+        _without_guards,
+        _options,
+        _integer_biases,
+    )
+    # Until a buffer is shared, its method has other ops than it will have.
+    for source in (_write_back,) if failed.result.unshared_buffers else sources:
+        yield from filter(None, map(search.try_candidate, source(failed)))
+
+
+def needs_quantizing(failed: FailedCase) -> bool:
+    """No rewrite brings a float model onto a device that has taken none of it."""
+    failure = failed.result
+    return _is_left_float(failed) and failure.delegates is not None and not failure.uses_the_device
+
+
+def _is_left_float(failed: FailedCase) -> bool:
+    recipe = failed.model.recipe
+    return not (recipe.quantize or recipe.lower or is_quantized(failed.program))
+
+
+def _options(failed: FailedCase) -> Iterator[Candidate]:
+    failure, model, case = failed.result, failed.model, failed.case
+    is_for_another_core = any(fault.kind == "core" for fault in failure.device_faults)
+    is_state = failure.mismatched_state and failure.status == Status.MISMATCH
+    # The user's own function has its settings inside it.
+    if model.recipe.lower or is_for_another_core or is_state:
+        return
+
+    def helps(result: Result) -> bool:
+        return result.passed or (needs_quantizing(failed) and result.uses_the_device)
+
+    def in_the_check(summary: str, key: str) -> Candidate:
+        proposal = Proposal(
+            strategy="option", summary=summary, code=f"{key}=True", goes=IN_THE_CHECK
+        )
+        return Candidate(proposal, model.with_recipe(**{key: True}), case, helps)
+
+    def in_the_marker(summary: str, code: str, changed: Case) -> Candidate:
+        proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_MARKER)
+        return Candidate(proposal, model, changed, helps)
+
+    suggests = case.target if isinstance(case.target, SuggestsSettings) else None
+    # A simulator and its runner are built for one NPU.
+    other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
+    if failure.is_broken and _is_left_float(failed) and case.target.traits.has_quantizer:
+        yield in_the_check("a quantized model", "quantize")
+    elif failure.is_broken and other:
+        changed = replace(case, target=resolve_target(other))
+        yield in_the_marker(f"another {case.target.traits.device}", f'target="{other}"', changed)
+    # Vela loses outputs among the transposes that an input in another order needs.
+    is_dropped = any(fault.kind == "interface" for fault in failure.device_faults)
+    if is_dropped and model.described_in("channels_last") != failure.inputs:
+        summary = "inputs that the firmware feeds in channels-last order"
+        yield in_the_marker(
+            summary, 'layouts="channels_last"', replace(case, layout="channels_last")
+        )
+    lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)
+    has_float_io = failure.memory and failure.memory.float_io_bytes
+    if lacks_ram and has_float_io and not _is_left_float(failed):
+        yield in_the_check("integer inputs and outputs", "quantized_io")
+
+
+# Changes to the export script.
+
+
+_BIAS_PASS = (
+    "from executorch.backends.transforms import quantize_fused_convbn_bias_pass as bias_pass",
+)
+_BIAS_CODE = "model = bias_pass.QuantizeFusedConvBnBiasAtenPass()(model).graph_module"
+
+
+def _integer_biases(failed: FailedCase) -> Iterator[Candidate]:
+    method = failed.method
+    if not failed.result.has_cause(Cause.FLOAT_BIAS) or failed.model.recipe.lower or method.label:
+        return
+    try:
+        with muted():
+            module = run_code([*_BIAS_PASS, _BIAS_CODE], model=private_copy(method.module))["model"]
+    except (ImportError, AttributeError):
+        # Older releases lack the pass, and it takes only a module that is converted as a whole.
+        return
+    proposal = Proposal(
+        strategy="script",
+        summary="quantize the biases",
+        code=_BIAS_CODE,
+        goes="In your script, put this after convert_pt2e",
+        definitions=_BIAS_PASS,
+    )
+    yield Candidate(proposal, failed.model.with_method(replace(method, module=module)), failed.case)
+
+
+def _without_guards(failed: FailedCase) -> Iterator[Candidate]:
+    lower = failed.model.recipe.lower
+    if lower is None or not failed.result.has_cause(Cause.EXPORT_GUARDS):
+        return
+
+    def lower_mended(*args: Any, **kwargs: Any) -> Any:
+        with modules_without_guards():
+            return call_out(lower, *args, **kwargs)
+
+    proposal = Proposal(
+        strategy="script",
+        summary="a module without guards",
+        code=".module(check_guards=False)",
+        goes="In your function, write this in place of each .module()",
+    )
+    yield Candidate(proposal, failed.model.with_recipe(lower=lower_mended), failed.case)
+
+
+# Changes to the state.
+
+
+def _write_back(failed: FailedCase) -> Iterator[Candidate]:
+    """A buffer that a method writes to stays a buffer."""
+    model, method = failed.model, failed.method
+    own = {each for each in failed.result.unshared_buffers if each.method == method.name}
+    buffers = tuple(
+        each.buffer for each in failed.result.unshared_buffers if each in own and each.is_constant
+    )
+    # The user's function exports the method itself, so a trial could not add the line.
+    if not buffers or model.recipe.lower:
+        return
+    paths = [module_name(f"self.{buffer}") for buffer in buffers]
+    proposal = Proposal(
+        kind="rewrite",
+        strategy="write_back",
+        summary="write the buffer back",
+        goes=f"Make this the first line of the method {method.name}",
+        code="\n".join(f"{path}.copy_({path})" for path in paths),
+    )
+    changed = replace(method, module=method_of(model.module, method.name, buffers))
+
+    def helps(result: Result) -> bool:
+        return own.isdisjoint(result.unshared_buffers) and not result.error
+
+    yield Candidate(proposal, model.with_method(changed), failed.case, helps)
+
+
+def _shared_scales(failed: FailedCase) -> Iterator[Candidate]:
+    def own_state(result: Result) -> list[FedBack]:
+        return [each for each in result.state if each.method == failed.method.label]
+
+    def changes_scale(result: Result) -> bool:
+        return any(each.changes_scale for each in own_state(result))
+
+    if changes_scale(failed.result) and not is_quantized(failed.program):
+        pairs = {s.input: s.output for s in own_state(failed.result) if s.takes and s.takes.scale}
+        step = QuantizerStep(
+            "one scale for a state's input and output", f"share_scales(quantizer, {pairs})"
+        )
+        yield Plans(failed).candidate(
+            (step,),
+            "share_scales",
+            helps=lambda result: not (changes_scale(result) or result.error),
+        )
+
+
+_WRAPPER = """class WithState(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, {parameters}):
+        state = {{{copies}}}
+        outputs = torch.func.functional_call(self.model, state, ({arguments},))
+        return outputs, *state.values()"""
+
+
+def _buffers_as_state(failed: FailedCase) -> Iterator[Candidate]:
+    """A write to a buffer can break lowering, where the same write to an input's copy does not."""
+    model, method, error = failed.model, failed.method, failed.result.error
+    buffers = sorted(updated_buffers(failed.program))
+    args, kwargs = method.example.arguments()
+    # A function, a metric, methods, dynamic shapes and kwargs all need the model as it is.
+    is_bound = model.recipe.lower or model.metric or method.label or method.dynamic_dims or kwargs
+    if not error or error.stage not in ("quantize", "lower") or not buffers or is_bound:
+        return
+    names = [*inspect.signature(model.module.forward).parameters][: len(args)]
+    if len(names) < len(args):
+        return
+    own = list(names)
+    for buffer in buffers:
+        name = re.sub(r"\W|^(?=\d)", "_", buffer)
+        while name in (*names, "self", "state", "outputs", "torch") or keyword.iskeyword(name):
+            name += "_"
+        names.append(name)
+    pairs = zip(buffers, names[len(own) :], strict=True)
+    wrapper = _WRAPPER.format(
+        parameters=", ".join(names),
+        copies=", ".join(f"{buffer!r}: {name}.clone()" for buffer, name in pairs),
+        arguments=", ".join(own),
+    )
+    first_input, first_output = len(method.example.leaves), len(user_outputs(failed.program))
+    state = {
+        **(method.state or {}),
+        **{first_input + n: first_output + n for n in range(len(buffers))},
+    }
+    initial = [model.module.get_buffer(buffer).clone() for buffer in buffers]
+    changed = replace(
+        method.with_inputs(lambda inputs: Inputs.of((*inputs.arguments()[0], *initial))),
+        module=run_code([wrapper])["WithState"](model.module).eval(),
+        state=state,
+        state_is_inferred=False,
+    )
+    given = "*inputs" if method.inputs_are_a_tuple else "inputs"
+    values = ", ".join(f"model.get_buffer({buffer!r}).clone()" for buffer in buffers)
+    proposal = Proposal(
+        strategy="buffers_as_state",
+        summary="take the buffers as inputs, and return them for the firmware to feed back",
+        code=f"WithState(model).eval(), ({given}, {values}), state={state}",
+        goes="Give the check this, in place of the model and its inputs",
+        definitions=("import torch", wrapper),
+    )
+    variant = with_state(model.with_method(changed))
+    yield Candidate(proposal, variant, failed.case, helps=lambda result: not result.error)
+
+
+# A change to the inputs.
+
+_UINT8_GOES = (
+    "The model stays as it is, and the firmware feeds the same bytes. Give the check this in "
+    "place of the inputs, and make your other data float too"
+)
+
+
+def _uint8_io(failed: FailedCase) -> Iterator[Candidate]:
+    """A float input that is quantized with a scale of 1 is the model's uint8 input again."""
+    model, method, target = failed.model, failed.method, failed.case.target
+    # A function, a metric, a state and other methods call the model with inputs of their own.
+    is_bound = model.recipe.lower or model.metric or method.state or method.label
+    has_only_bytes = all(each.dtype == torch.uint8 for each in method.example.tensors)
+    if is_bound or not has_only_bytes or not failed.result.casts_uint8_input:
+        return
+    setting = target.uint8_io() if isinstance(target, SuggestsSettings) else None
+    if setting is None or is_quantized(failed.program):
+        return
+
+    def helps(result: Result) -> bool:
+        taken = {(t.dtype, t.scale, t.zero_point) for t in result.program_inputs if t}
+        return taken == {("uint8", 1.0, 0)} and not result.error and not result.casts_uint8_input
+
+    imports, statements = setting
+    floats = model.with_method(method.with_inputs(lambda inputs: inputs.map(torch.Tensor.float)))
+    plans = Plans(replace(failed, model=floats.with_recipe(quantized_io=True)))
+    step = QuantizerStep("uint8 inputs and outputs", statements, imports)
+    candidate = plans.candidate((step,), "uint8_io", helps)
+    is_one = len(method.example.leaves) == 1 and not method.inputs_are_a_tuple
+    inputs = "inputs.float()" if is_one else "tuple(x.float() for x in inputs)"
+    code = f"{inputs}, {candidate.proposal.code}, quantized_io=True"
+    yield replace(candidate, proposal=replace(candidate.proposal, code=code, goes=_UINT8_GOES))

@@ -1,1 +1,0 @@
-"""What the model is called with: the example, its layouts and the calibration data."""

@@ -1,1 +1,0 @@
-"""Keep upstream's crashes, output and global state away from the test run."""

@@ -1,0 +1,1 @@
+"""The user's model: its methods, inputs, data and state."""

@@ -1,1 +1,0 @@
-"""Compare each layer of the lowered program with the quantized model's."""

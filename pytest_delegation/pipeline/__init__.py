@@ -1,1 +1,0 @@
-"""The stages of a check, one to a file. `run_case` calls them in order."""

@@ -1,1 +1,0 @@
-"""Does every op run on the accelerator, and would those on the CPU work there?"""

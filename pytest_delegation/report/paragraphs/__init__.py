@@ -1,0 +1,1 @@
+"""The paragraphs of a failure's text, in a file for each subject."""

@@ -1,0 +1,197 @@
+"""The whole story of one case. The plugin, the functions and the command all come here.
+
+A producer makes a `Build`, the checks measure it, and the verdict holds the findings against the
+user's limits. A failure is then diagnosed, and a pass may be bundled.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .build.arguments import prepared
+from .build.case import Case, require_estimates
+from .build.case_cache import CaseCache
+from .build.files import NO_FILES, StageFiles
+from .build.finished import name_of
+from .build.producers import Build, FileBuild, SourceBuild, build_of
+from .build.session import Session
+from .checks.accuracy.check import check_accuracy
+from .checks.accuracy.metric import check_metric
+from .checks.verdict import judge, judge_case, require_measured_budgets
+from .core.errors import DelegationSetupError, StageFailure
+from .core.findings import Findings
+from .core.result import Result
+from .diagnose import diagnose
+from .diagnose.failure import FailedCase
+from .execute.program import ModelDigest, Program
+from .model.model import Model
+from .report.artifacts import write_artifacts
+from .report.bundle.folders import Bundles, manifest_beside
+from .upstream.blame import bugs_as_internal_errors
+from .upstream.global_state import global_state_restored
+from .upstream.output import muted
+from .upstream.shortcuts import fewer_collections, shortcuts, with_room_on_the_stack
+
+_AFTER_TIMEOUT = (
+    "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
+    "Run this test alone to confirm the failure."
+)
+
+BaselineComparison = Callable[[Result], Result]
+
+
+def run_case(
+    model: Model,
+    case: Case,
+    session: Session,
+    folder: Path | None = None,
+    against_baseline: BaselineComparison | None = None,
+    bundles: Bundles | None = None,
+) -> Result:
+    """Run a case, hold it against the baseline, and leave its artifacts in `folder`.
+
+    If the case passes, `bundles` gets its files.
+    """
+    with bugs_as_internal_errors(), global_state_restored():
+        files = StageFiles(are_wanted=folder is not None, wants_program=bundles is not None)
+        if model.program:
+            model = replace(model, program=_with_its_digest(model.program))
+        build = build_of(model, case, session, files, is_trial=False)
+        result, part = judge_case(_findings(build), model, case), None
+        # A finished program is not lowered, so no change of the model could be tried on it.
+        if not result.passed and isinstance(build, SourceBuild):
+            trial = partial(run_trial, session=session)
+            result, part = diagnose(FailedCase(result, model, case, session, trial))
+        if not result.passed and session.had_timeout and not result.reused:
+            result = result.with_warnings(_AFTER_TIMEOUT)
+        if against_baseline:
+            result = against_baseline(result)
+        if folder:
+            shown = result
+            if part:
+                # The folder gets nothing of the rest of the model, so it can go into a bug report.
+                model, case, files = part.model, part.case, StageFiles(are_wanted=True)
+                shown = replace(run_trial(model, case, session, files), shrunk=result.shrunk)
+            write_artifacts(folder, files.by_name, model, case, shown)
+            result = replace(result, artifacts=folder.name)
+        return _with_bundle(result, bundles, build, model) if bundles and result.passed else result
+
+
+def run_trial(model: Model, case: Case, session: Session, files: StageFiles = NO_FILES) -> Result:
+    """Check a changed model or case for the diagnosis. Its own failure is not diagnosed."""
+    return judge_case(_findings(build_of(model, case, session, files, is_trial=True)), model, case)
+
+
+def run_program(
+    program: Any,
+    case: Case,
+    session: Session,
+    *,
+    quantized_io: bool,
+    optional_budgets: Mapping[str, float] | None = None,
+    warnings: Sequence[str] = (),
+    against_baseline: BaselineComparison | None = None,
+    bundles: Bundles | None = None,
+) -> Result:
+    """The case of a finished program that comes without a model.
+
+    An optional budget may lack its figure, since another check of the test may cover it.
+    """
+    target, name = case.target, name_of(program)
+    require_estimates(target, case.options.budgets)
+    required = {**case.options.budgets, **target.budgets}
+    build = FileBuild(program, None, case, session, NO_FILES, quantized_io)
+    with bugs_as_internal_errors(), global_state_restored():
+        # A tool or the machine that fails here says nothing about the program.
+        with _refused_as(f"{name} could not be checked."), bugs_as_internal_errors():
+            findings = _findings(build)
+        options = replace(case.options, budgets={**(optional_budgets or {}), **required})
+        result = judge(findings, options, target=target.id, device=target.traits.device)
+        require_measured_budgets(result, required)
+        result = replace(result, model=name).with_warnings(*warnings)
+        if against_baseline:
+            result = against_baseline(result)
+        return _with_bundle(result, bundles, build, None) if bundles and result.passed else result
+
+
+def run_cases(
+    cases: Sequence[Case],
+    session: Session,
+    model: Any,
+    inputs: Any,
+    folder_of: Callable[[Case], Path | None],
+    bundles_of_case: Callable[[], Bundles | None] = lambda: None,
+    **arguments: Any,
+) -> Generator[Result, None, None]:
+    """All cases of one model, without pytest. `arguments` are those of `check`."""
+    with ExitStack() as open_files:
+        # Reading a Dataset or a generator runs the user's code.
+        with _refused_as("Reading the inputs or data raised"):
+            ready = open_files.enter_context(prepared(cases, session, model, inputs, **arguments))
+        for case in cases:
+            bundles = bundles_of_case()
+            result = run_case(ready, case, session, folder_of(case), bundles=bundles)
+            yield bundles.finish_case(result) if bundles else result
+
+
+@with_room_on_the_stack
+def _findings(build: Build) -> Findings:
+    if build.given is None:
+        return _measured(build)
+    wants_files = build.files.wants_program and isinstance(build, SourceBuild)
+    cache = CaseCache(build.given, build.case, build.session, wants_files=wants_files)
+    with cache, fewer_collections(), ExitStack() as on_a_miss:
+        findings = cache.before_export()
+        if findings is None:
+            # The shortcuts import much of torch, which a run from the cache does without.
+            on_a_miss.enter_context(shortcuts())
+            with cache.noting_files():
+                # A check meets the same failure again, and reports it.
+                with suppress(StageFailure):
+                    findings = cache.while_building(build)
+                findings = check_accuracy(build, findings or _measured(build))
+        cache.store(findings)
+    return cache.explained(check_metric(build, findings))
+
+
+def _measured(build: Build) -> Findings:
+    # The checks import ExecuTorch, which prints, and which a run from the cache never needs.
+    with muted():
+        from .checks.measure import measure
+    return measure(build)
+
+
+def _with_its_digest(program: Program) -> Program:
+    """A file that lies in its bundle has the digest of its model beside it."""
+    manifest = manifest_beside(program.path, program.pte) if program.path else {}
+    match manifest.get("model_digest"):
+        case {"sha256": str(sha256), "platform": str(platform)}:
+            return replace(program, made_from=ModelDigest(sha256, platform))
+    return program
+
+
+def _with_bundle(result: Result, bundles: Bundles, build: Build, model: Model | None) -> Result:
+    with muted():
+        from .checks.same_model.evidence import model_digest
+        from .report.bundle.contents import with_bundle
+
+        # The digest vouches for the file, so it needs more than a comparison of outputs.
+        against, digest = result.against_model, build.program.made_from
+        if model and (result.numerics or (against and against.known_by == "digest")):
+            digest = model_digest(model)
+        example = {n: method.example.leaves for n, method in model.methods.items()} if model else {}
+        target = build.case.target
+        return with_bundle(result, bundles, build.program, target, build.child, example, digest)
+
+
+@contextmanager
+def _refused_as(lead: str) -> Iterator[None]:
+    try:
+        yield
+    except DelegationSetupError:
+        raise
+    except Exception as error:
+        raise DelegationSetupError(f"{lead} {type(error).__name__}: {error}") from error

@@ -1,1 +1,0 @@
-"""Run a lowered program on the host."""

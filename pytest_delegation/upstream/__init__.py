@@ -1,0 +1,1 @@
+"""All that the package patches in torch, torchao, ExecuTorch and Python, and their messages."""

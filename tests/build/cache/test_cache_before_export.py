@@ -1,0 +1,553 @@
+"""The key that needs no export misses, or steps aside, whenever export could find otherwise."""
+
+import enum
+import gc
+import importlib
+import logging
+import math
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor
+from torch.utils.checkpoint import checkpoint
+
+from mlperf_tiny import ARCHITECTURES
+from pytest_delegation import DelegationSetupError
+from pytest_delegation.build import producers
+from pytest_delegation.build.cache.dependencies import Dependencies, describe_model
+from pytest_delegation.build.cache.fingerprint import Uncacheable
+from pytest_delegation.model.example import Inputs
+from pytest_delegation.model.model import private_copy
+from support import ROOT
+from tiny_models import Conv, image
+
+pytestmark = pytest.mark.plumbing
+
+SORTS = False
+PER_CHANNEL = False
+CHECKPOINT = Path("runs/best.pt")
+helper = None
+log = logging.getLogger(__name__)
+
+
+def sort(x):
+    return x.sort().values
+
+
+class Knobs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.relu = nn.ReLU()
+        self.sorts = False
+
+    def finish(self, x):
+        return x
+
+    def forward(self, x):
+        x = helper.adjust(self.relu(self.linear(x)))
+        return self.finish(sort(x) if SORTS or self.sorts else x)
+
+
+@pytest.fixture
+def write_helper(tmp_path, monkeypatch):
+    def write(returned):
+        (tmp_path / "cache_helper.py").write_text(f"def adjust(x):\n    return {returned}\n")
+        sys.modules.pop("cache_helper", None)
+        monkeypatch.setitem(globals(), "helper", importlib.import_module("cache_helper"))
+
+    monkeypatch.syspath_prepend(tmp_path)
+    return write
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    monkeypatch.setattr(producers, "export_methods", spy := Mock(wraps=producers.export_methods))
+    return spy
+
+
+CHANGES = {
+    "a global": lambda it: it.patch.setitem(globals(), "SORTS", True),
+    "a helper in another file": lambda it: it.write_helper("x.sort().values"),
+    "a patched method": lambda it: it.patch.setattr(Knobs, "finish", lambda self, x: sort(x)),
+    "a method of torch": lambda it: it.patch.setattr(nn.ReLU, "forward", lambda self, x: sort(x)),
+    "a hook": lambda it: it.model.relu.register_forward_hook(lambda module, args, x: sort(x)),
+    "a plain attribute": lambda it: setattr(it.model, "sorts", True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_miss_after_a_change(check, write_helper, exports, monkeypatch, change):
+    write_helper("x")
+    model, x = Knobs().eval(), torch.randn(1, 4)
+    assert check(model, x).status == "delegated"
+    exports.reset_mock()
+    assert (check(model, x).reused, exports.called) == (True, False)
+    CHANGES[change](SimpleNamespace(model=model, patch=monkeypatch, write_helper=write_helper))
+    assert check(model, x).status == "fallback"
+
+
+def test_miss_after_a_change_of_code_that_only_export_runs(check, write_helper):
+    class Exports(Conv):
+        def forward(self, x):
+            return helper.adjust(self.conv(x)) if torch.compiler.is_exporting() else self.conv(x)
+
+    model, x = Exports().eval(), image()
+    write_helper("x")
+    assert check(model, x).status == "delegated"
+    write_helper("x.sort().values")
+    assert check(model, x).status == "fallback"
+
+
+def test_layouts_with_equal_strides_share_one_export(check, make_session, exports):
+    model, x, session = Conv().eval(), image(), make_session()
+    for layout in ("given", "contiguous", "repacked"):
+        result = check(model, x, layout=layout, session=session)
+        assert (result.status, result.layout) == ("delegated", layout)
+    assert exports.call_count == 1
+
+
+def test_a_failure_of_export_is_not_stored(check, exports):
+    model = calling(lambda x: x if x.sum() > 0 else -x)
+    assert [check(model, torch.ones(1, 4)).error.stage for _ in range(2)] == ["export"] * 2
+    assert exports.call_count == 2
+
+
+def production_quantizer(spec):
+    from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+
+    config = get_symmetric_quantization_config(is_per_channel=PER_CHANNEL)
+    return EthosUQuantizer(spec).set_global(config)
+
+
+def test_a_quantizer_function_is_in_the_key(check, exports, monkeypatch):
+    model, x = Conv().eval(), image()
+    with_quantizer = partial(check, model, x, quantizer=production_quantizer)
+    per_tensor = with_quantizer()
+    assert (with_quantizer().reused, exports.call_count) == (True, 1)
+    monkeypatch.setitem(globals(), "PER_CHANNEL", True)
+    assert with_quantizer().accuracy != per_tensor.accuracy
+
+
+def test_a_quantizer_function_may_name_a_scheme():
+    def quantizer_with(scheme):
+        return lambda spec: (production_quantizer(spec), scheme)
+
+    schemes = (torch.per_tensor_affine, torch.per_tensor_symmetric, torch.per_tensor_affine)
+    affine, symmetric, again = (Dependencies(quantizer_with(scheme)).digest for scheme in schemes)
+    assert affine == again != symmetric
+
+
+def test_a_quantizer_function_with_side_effects_is_always_called(check):
+    model, x, notes = Conv().eval(), image(), []
+
+    def quantizer(spec):
+        notes.append("called")
+        return production_quantizer(spec)
+
+    for _ in range(2):
+        notes.clear()
+        check(model, x, quantizer=quantizer)
+        assert notes == ["called"]
+
+
+def test_every_method_of_a_users_quantizer_counts(monkeypatch):
+    """Upstream calls them, and no eager run would show which."""
+
+    class Own:
+        def annotate(self, model):
+            return model
+
+    before = Dependencies(lambda spec: Own()).digest
+    monkeypatch.setattr(Own, "annotate", lambda self, model: None)
+    assert Dependencies(lambda spec: Own()).digest != before
+
+
+class Calls(nn.Module):
+    def forward(self, x):
+        return self.function(x)
+
+
+def calling(function, **attributes):
+    model = Calls().eval()
+    vars(model).update(function=function, **attributes)
+    return model
+
+
+def key(model, x=None):
+    x = torch.ones(2, 4) if x is None else x
+    return describe_model(private_copy(model), Inputs.of(x), ROOT)
+
+
+@dataclass(frozen=True)
+class Config:
+    scale: float
+
+
+class Frozen(nn.Linear):
+    @torch.no_grad()
+    def forward(self, x):
+        return super().forward(x)
+
+    def save(self):
+        torch.save(self, os.environ["CHECKPOINT"])
+
+
+def with_closure(value):
+    return calling(lambda x: x if value is None else x + 0)
+
+
+def with_default(value):
+    return calling(lambda x, unused=value: x)
+
+
+def with_class_attribute(value):
+    class Holder:
+        flag = value
+
+    return calling(lambda x: x if Holder.flag else -x)
+
+
+def tied(is_tied):
+    first = torch.ones(4)
+    return calling(torch.relu, first=first, second=first[:] if is_tied else first.clone())
+
+
+def allowed_in_graph(is_allowed):
+    def function(x):
+        return x
+
+    return calling(torch.compiler.allow_in_graph(function) if is_allowed else function)
+
+
+# Each pair runs the same ops on the same values, so only what the model reaches tells it apart.
+UNSEEN_IN_THE_RUN = {
+    "a closure": (with_closure, 1, 2),
+    "a type": (with_closure, 1, True),
+    "a NumPy value": (with_closure, np.float32(1), np.float32(2)),
+    "a dataclass": (with_closure, Config(1), Config(2)),
+    "a partial": (with_closure, partial(max, 1), partial(max, 2)),
+    "an order": (with_closure, OrderedDict(a=1, b=1), OrderedDict(b=1, a=1)),
+    "a tensor's strides": (with_closure, torch.ones(2, 2), torch.ones(2, 2).T),
+    "a function that is not called": (with_closure, torch.relu, torch.tanh),
+    "a default": (with_default, 1, 2),
+    "a class attribute": (with_class_attribute, 1, 2),
+    "shared storage": (tied, False, True),
+    "allow_in_graph": (allowed_in_graph, False, True),
+    "a module's name": (lambda name: nn.Sequential(OrderedDict({name: nn.ReLU()})), "a", "b"),
+    "training mode": (lambda mode: nn.ReLU().train(mode), False, True),
+}
+
+
+@pytest.mark.parametrize("part", UNSEEN_IN_THE_RUN)
+def test_the_key_covers(part):
+    build, one, other = UNSEEN_IN_THE_RUN[part]
+    assert key(build(one)) == key(build(one)) != key(build(other))
+
+
+def test_the_key_covers_a_patch_of_torch_by_torch(monkeypatch):
+    before = key(nn.ReLU())
+    monkeypatch.setattr(torch, "relu", torch.abs)
+    assert key(nn.ReLU()) != before
+
+
+SOUND = {
+    **{make.__name__: (make, make.input_shape) for make in ARCHITECTURES},
+    "LSTM": (lambda: nn.LSTM(4, 4), (3, 1, 4)),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (1, 3, 4)),
+    "a method that is never called": (lambda: Frozen(4, 4), (1, 4)),
+    "checkpointing": (lambda: calling(lambda x: x if x.ndim else checkpoint(sort, x)), (1, 4)),
+    "math": (lambda: calling(lambda x: sum(x / math.sqrt(n) for n in range(1, 3))), (1, 4)),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_model_that_is_built_again_has_the_same_key(name):
+    make, shape = SOUND[name]
+    keys = set()
+    for _ in range(2):
+        torch.manual_seed(0)
+        keys.add(key(make().eval(), torch.ones(shape)))
+    assert len(keys) == 1
+
+
+def catches(x):
+    try:
+        x.data_ptr()
+    except RuntimeError:
+        return sort(x)
+    return x
+
+
+def imports(x):
+    from torch import compiler
+
+    return sort(x) if compiler.is_exporting() else x
+
+
+def passes_a_module_on(x, module=torch):
+    return module.relu(x)
+
+
+COULD_DIFFER = {
+    "is_exporting": lambda x: sort(x) if torch.compiler.is_exporting() else x,
+    "is_compiling": lambda x: sort(x) if torch.compiler.is_compiling() else x,
+    "a question that is not reached": lambda x: x if x.ndim else torch._dynamo.is_compiling(),
+    "the flag itself": lambda x: sort(x) if torch.compiler._is_exporting_flag else x,
+    "a fake tensor": lambda x: sort(x) if isinstance(x, FakeTensor) else x,
+    "type": lambda x: x if type(x) is torch.Tensor else sort(x),
+    "__class__": lambda x: x if x.__class__ is torch.Tensor else sort(x),
+    "hasattr": lambda x: sort(x) if hasattr(x, "fake_mode") else x,
+    "the gradient mode": lambda x: sort(x) if torch.is_grad_enabled() else x,
+    "requires_grad": lambda x: sort(x) if x.requires_grad else x,
+    "a constructor that only the run shows": lambda x: x * Config(2).scale,
+    "except": catches,
+    "an import": imports,
+    "a module as a value": passes_a_module_on,
+    "the environment": lambda x: sort(x) if os.getenv("SORT") else x,
+    "a file": lambda x: x if x.ndim else torch.load("x.pt"),
+}
+
+
+@pytest.mark.parametrize("way", COULD_DIFFER)
+def test_the_key_steps_aside_for(way):
+    with pytest.raises(Uncacheable):
+        key(calling(COULD_DIFFER[way]))
+
+
+def test_the_key_steps_aside_for_a_global_hook():
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *call: None),
+        pytest.raises(Uncacheable),
+    ):
+        key(nn.ReLU())
+
+
+def test_the_key_sees_into_attention_that_an_eager_run_would_fuse(monkeypatch):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: x)
+    with pytest.raises(Uncacheable):
+        key(layer, torch.ones(1, 3, 4))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_what_a_hook_keeps_from_the_eager_run_can_be_copied():
+    model = nn.Linear(4, 4)
+    model.kept = []
+    model.register_forward_hook(lambda module, args, output: model.kept.append(output))
+    key(model)
+    assert len(private_copy(model).kept) == 1
+
+
+def test_the_garbage_collector_has_no_say_in_the_key():
+    """It runs finalizers and callbacks, such as that of Hypothesis, at any moment."""
+    expected, thresholds = key(nn.ReLU()), gc.get_threshold()
+    gc.callbacks.append(callback := lambda phase, info: None)
+    gc.set_threshold(1)
+    try:
+        assert key(nn.ReLU()) == expected
+        assert gc.get_threshold()[0] == 1
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+
+
+def test_the_key_leaves_a_profiler_alone():
+    sys.setprofile(profiler := lambda *event: None)
+    try:
+        with pytest.raises(Uncacheable):
+            key(nn.ReLU())
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+
+
+class Size(enum.IntEnum):
+    SMALL = 1
+    LARGE = enum.auto()
+
+    def doubled(self):
+        return 2 * self.value
+
+
+def asserts(x):
+    assert isinstance(x, torch.Tensor)
+    assert x.ndim == 2, f"{x.shape}"
+    return x
+
+
+def logs(x):
+    log.debug("Shape %s", x.shape)
+    logging.getLogger("other").info("Called")
+    return x
+
+
+def with_enum(value):
+    mode = enum.Enum("Mode", {"ON": value, "OFF": 0})
+    return calling(lambda x: x if mode.ON.value else -x)
+
+
+NO_OBSTACLE = {
+    "an assert": lambda: calling(asserts),
+    "a log call": lambda: calling(logs),
+    "an enum": lambda: calling(lambda x: x * Size.LARGE.doubled(), size=Size(1)),
+    "a flag": lambda: calling(torch.relu, flags=enum.Flag("Flags", "A B")(3)),
+    "a Path": lambda: calling(lambda x: x if CHECKPOINT.suffix else -x, folder=Path("runs")),
+}
+
+
+@pytest.mark.parametrize("what", NO_OBSTACLE)
+def test_no_obstacle(what):
+    assert key(NO_OBSTACLE[what]()) == key(NO_OBSTACLE[what]())
+
+
+@pytest.mark.parametrize(
+    ("build", "one", "other"),
+    [
+        (with_closure, Size.SMALL, Size.LARGE),
+        (with_enum, 1, 2),
+        (with_closure, Path("a"), Path("b")),
+    ],
+)
+def test_the_key_covers_an_enum_and_a_path(build, one, other):
+    assert key(build(one)) == key(build(one)) != key(build(other))
+
+
+def test_the_key_covers_the_methods_of_an_enum(monkeypatch):
+    model = calling(lambda x: x if x.ndim else x * Size.LARGE.doubled())
+    before = key(model)
+    monkeypatch.setattr(Size, "doubled", lambda self: 3)
+    assert key(model) != before
+
+
+def asserts_of_the_environment(x):
+    assert "CI_NEVER_SETS_THIS" not in os.environ
+    return x
+
+
+class Slotted(type(Path())):
+    pass
+
+
+REASONS = {
+    "A lambda reads the environment": lambda x: x if os.getenv("A") else -x,
+    "asserts_of_the_environment reads the environment": asserts_of_the_environment,
+    "A lambda uses .exists, and can reach a Path": lambda x: x if CHECKPOINT.exists() else -x,
+    "A lambda uses .read_text, and can reach a Path": lambda x: x if x.ndim else Path().read_text(),
+    "A lambda uses .level, and can reach a logger": lambda x: x if log.level else -x,
+    "A lambda uses np.tanh, which the cache cannot follow": lambda x: x * np.tanh(1),
+    "A lambda reads .requires_grad": lambda x: -x if x.requires_grad else x,
+    "catches has an except or a finally": catches,
+    "imports imports torch.compiler as it runs": imports,
+}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+def test_the_reason_and_its_line(reason):
+    with pytest.raises(Uncacheable) as raised:
+        key(calling(function := REASONS[reason]))
+    file, number = raised.value.line
+    assert (str(raised.value), file) == (reason, __file__)
+    assert number in {line for _, _, line in function.__code__.co_lines()}
+
+
+class Hostile:
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+@dataclass(slots=True)
+class Scores:
+    values: torch.Tensor
+
+
+ODD_VALUES = {
+    "a lock": threading.Lock,
+    "a sparse tensor": lambda: torch.eye(2).to_sparse(),
+    "a meta tensor": lambda: torch.empty(2, device="meta"),
+    "a quantized tensor": lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+    "a nested tensor": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "a lazy layer": lambda: nn.LazyLinear(2),
+    "an array of objects": lambda: np.array([None]),
+    "a mock": Mock,
+    "a proxy": lambda: weakref.proxy(Calls),
+    "a generator": lambda: (n for n in ()),
+    "a set of objects": lambda: {Size.SMALL},
+    "slots": lambda: Scores(torch.ones(1)),
+    "a subclass of Path": Slotted,
+    "an exception": lambda: ValueError("hidden"),
+    "a class of C": lambda: deque([1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("value", [*ODD_VALUES.values(), Hostile], ids=[*ODD_VALUES, "hostile"])
+def test_an_odd_value_is_a_reason_and_no_error(value):
+    with pytest.raises(Uncacheable, match=r"^Calls\.odd holds "):
+        Dependencies(calling(torch.relu, odd=value()), only_named_methods=True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [torch.empty(0, 3), torch.tensor(True), torch.ones(2, dtype=torch.cfloat).conj(), np.empty(0)],
+)
+def test_an_unusual_plain_value_has_a_key(value):
+    assert key(with_closure(value)) != key(with_closure(1))
+
+
+class Detector(Conv):
+    def forward(self, x):
+        return self.conv(x) if not os.environ.get("UNSET") else x
+
+
+def test_a_case_says_why_it_is_not_cached(check):
+    result = check(Detector(), image())
+    line = Detector.forward.__code__.co_firstlineno + 1
+    place = f"tests/build/cache/test_cache_before_export.py:{line}"
+    assert result.not_cached == f"Detector.forward reads the environment, at {place}"
+
+
+def test_the_four_are_no_obstacle_to_a_rerun(check, exports):
+    class Ordinary(Conv):
+        size, checkpoint = Size.LARGE, CHECKPOINT
+
+        def forward(self, x):
+            assert x.ndim == 4
+            log.debug("From %s", self.checkpoint)
+            return self.conv(x) * self.size.value
+
+    model, x = Ordinary(), image()
+    first, second = (check(model, x, strict=False) for _ in range(2))
+    assert (first.status, first.not_cached) == ("delegated", None)
+    assert (second.reused, exports.call_count) == (True, 1)
+
+
+def test_on_an_untested_python_the_graph_is_still_reused(check, exports, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.build.cache.bytecode.TESTED_PYTHONS", ())
+    model, x = Conv(), image(size=5)
+    first, second = (check(model, x) for _ in range(2))
+    assert (first.reused, second.reused, exports.call_count) == (False, True, 2)
+    assert "has not been tested with the bytecode of CPython 3." in second.not_cached
+
+
+def test_a_bug_in_a_key_shows(start_check, monkeypatch):
+    monkeypatch.setattr("pytest_delegation.build.cache.dependencies._PARTS", None)
+    with pytest.raises(
+        DelegationSetupError, match=r"(?s)a bug in pytest-delegation.*dependencies\.py"
+    ):
+        start_check(Conv(), image())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import inspect
+import sys
 from argparse import Namespace
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -93,6 +95,23 @@ def run_check(arguments: Namespace) -> bool:
     return run.verdict == "passed"
 
 
+def _check_methods_option(arguments: Namespace, model: Any, inputs: Any) -> None:
+    names = list(inputs) if isinstance(inputs, Mapping) else []
+    if arguments.methods and not names:
+        raise DelegationSetupError(
+            f"With --methods, the inputs of {arguments.model} must be a dict by the methods' "
+            'names, as in return model, {"encode": x, "reset": ()}.'
+        )
+    are_methods = names and all(inspect.ismethod(getattr(model, str(n), None)) for n in names)
+    if are_methods and not arguments.methods:
+        # This is no error, since `forward` may really take a dict with these keys.
+        print(
+            f"The dict from {arguments.model} is taken as the input of forward. "
+            "To check the methods that its keys name, add --methods.",
+            file=sys.stderr,
+        )
+
+
 def _bundles(arguments: Namespace, source: ModelSource, options: Options) -> Bundles | None:
     """The bundles of one case."""
     if options.bundle is None:
@@ -172,11 +191,7 @@ def _of_model(
     }
     state = per_method("state", arguments.state, arguments.methods, read_state)
     model, inputs = load_model(source)
-    if arguments.methods and not isinstance(inputs, Mapping):
-        raise DelegationSetupError(
-            f"With --methods, the inputs of {arguments.model} must be a dict by the methods' "
-            'names, as in return model, {"encode": x, "reset": ()}.'
-        )
+    _check_methods_option(arguments, model, inputs)
     with closing(Session.standalone(options)) as session:
         yield from run_cases(
             cases,

@@ -172,6 +172,11 @@ def test_methods_with_their_own_state_and_data(command, checked_cases):
     assert (decode.name, decode.state) == ("decode", {1: 1})
 
 
+def test_a_forgotten_methods_option_is_pointed_out(command, checked_cases):
+    assert "add --methods" in command("models.py:parts", *ONCE).err
+    assert "add --methods" not in command("models.py:parts", *ONCE, "--methods").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -25,8 +25,8 @@ from one_case import check_once, open_session  # isort: split
 from pytest_delegation import run
 from pytest_delegation.build import producers, quantize
 from pytest_delegation.build.cache import dependencies
-from pytest_delegation.build.cache.fingerprint import Uncacheable
 from pytest_delegation.build.case_cache import CaseCache
+from pytest_delegation.core.errors import Uncacheable
 from pytest_delegation.upstream import shortcuts
 from workload import LAYOUTS, MODELS, build
 

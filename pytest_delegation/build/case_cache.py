@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from ..core.errors import Uncacheable
 from ..core.findings import Findings, TransientError
 from ..execute.graphs.exported import all_nodes, short_name, size_ranges, user_inputs
 from ..execute.graphs.runnable import Execution, RunnableGraph
@@ -37,7 +38,6 @@ from .cache.bytecode import without_lines
 from .cache.dependencies import Dependencies, describe_model
 from .cache.fingerprint import (
     Origin,
-    Uncacheable,
     ambient_settings,
     as_lowered,
     cache_key,

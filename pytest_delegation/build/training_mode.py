@@ -10,12 +10,12 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
-from ..core.errors import DelegationSetupError, StageFailure
+from ..core.errors import DelegationSetupError, StageFailure, Uncacheable
 from ..core.wording import module_name
 from ..execute.graphs.exported import all_nodes, called_op, is_quantized, module_of, named_arguments
 from ..execute.graphs.sources import place_of
 from ..model.model import in_eval_mode
-from .cache.fingerprint import Uncacheable, digest
+from .cache.fingerprint import digest
 
 TRAINING_MODE = "is in training mode. Call .eval() on the model before you check it."
 

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from ..backends.target import Lowered, Target, Workspace
-from ..core.errors import DelegationSetupError, StageFailure
+from ..core.errors import DelegationSetupError, StageFailure, Uncacheable
 from ..execute.graphs.exported import delegates_by_method, is_quantize, user_outputs
 from ..execute.graphs.quantization import Originals
 from ..execute.graphs.runnable import RunnableGraph
@@ -37,7 +37,7 @@ from ..upstream.export_script import (
 )
 from ..upstream.global_state import seed_all
 from ..upstream.redirected_writes import WriteStopped, writes_redirected
-from .cache.fingerprint import Uncacheable, as_lowered, cache_key
+from .cache.fingerprint import as_lowered, cache_key
 from .case import Case
 from .export import eager_failure
 from .files import StageFiles

@@ -45,6 +45,14 @@ def unchecked_result(
     return Result(target=target, layout=layout, status=Status.ERROR, model=model, error=described)
 
 
+class Uncacheable(Exception):
+    """No key of the cache can cover a value. `line` says where, as a file and a number."""
+
+    def __init__(self, reason: str, line: tuple[str, int] | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
 class StageFailure(Exception):
     """A stage has failed on the model. That is a finding like any other."""
 

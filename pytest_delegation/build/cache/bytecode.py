@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import CodeType, FunctionType, ModuleType
 from typing import Literal, NamedTuple
 
-from .fingerprint import Uncacheable
+from ...core.errors import Uncacheable
 
 # Every release changes the opcodes. One that is not known here could read a name unseen.
 TESTED_PYTHONS = ((3, 11), (3, 12), (3, 13))

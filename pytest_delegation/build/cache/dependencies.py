@@ -36,6 +36,7 @@ from torch.serialization import get_safe_globals
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ...core.errors import Uncacheable
 from ...execute.graphs.method import MethodOf
 from ...execute.graphs.sources import Frame, is_users_file, users_site
 from ...model.example import Inputs
@@ -47,7 +48,6 @@ from .bytecode import Use, closure_of, codes_in, require_tested_python, uses_of,
 from .fingerprint import (
     PLAIN_TYPES,
     Origin,
-    Uncacheable,
     digest,
     is_plain,
     origin_in,

@@ -20,7 +20,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from ...core.errors import InternalError
+from ...core.errors import InternalError, Uncacheable
 from ...execute.graphs.exported import all_nodes, called_op, is_quantize, traced_size, user_inputs
 from ...execute.layouts import dim_order_of
 from ...upstream.blame import is_our_bug
@@ -265,14 +265,6 @@ def _changed_settings(name: str) -> list[str]:
 
 
 # Why something has no key, in words for the user.
-
-
-class Uncacheable(Exception):
-    """No key can cover this. The message says why, and `line` where, as a file and a number."""
-
-    def __init__(self, reason: str, line: tuple[str, int] | None = None) -> None:
-        super().__init__(reason)
-        self.line = line
 
 
 class Origin(NamedTuple):

@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .fingerprint import Uncacheable
+from ...core.errors import Uncacheable
 
 _UPSTREAM = ("torch", "torchao", "executorch")
 _QUANTIZERS = r"(torchao|executorch)\..*quantiz.*"

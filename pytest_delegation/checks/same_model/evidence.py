@@ -11,11 +11,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
 from ...backends.on_host import integer_weights
-from ...build.cache.fingerprint import Uncacheable, digest
+from ...build.cache.fingerprint import digest
 from ...build.export import export_module
 from ...build.finished import open_program
 from ...build.producers import FileBuild
 from ...build.quantize import constant_key
+from ...core.errors import Uncacheable
 from ...core.findings import AgainstModel, Place
 from ...execute.graphs.exported import all_nodes, called_op, short_name, updated_buffers
 from ...execute.graphs.method import own_name

@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from pytest_delegation.build.cache import bytecode
-from pytest_delegation.build.cache.fingerprint import Uncacheable
+from pytest_delegation.core.errors import Uncacheable
 
 LIMIT = 3
 

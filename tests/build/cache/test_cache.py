@@ -23,8 +23,9 @@ from pytest_delegation import EthosU
 from pytest_delegation.backends import resolve_target
 from pytest_delegation.build import producers
 from pytest_delegation.build.cache import fingerprint
-from pytest_delegation.build.cache.fingerprint import Uncacheable, ambient_settings
+from pytest_delegation.build.cache.fingerprint import ambient_settings
 from pytest_delegation.build.cache.store import Store
+from pytest_delegation.core.errors import Uncacheable
 from records import CpuOp, Findings
 from small_models import KeywordSpotter
 from support import ROOT

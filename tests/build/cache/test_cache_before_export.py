@@ -27,7 +27,7 @@ from mlperf_tiny import ARCHITECTURES
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.build import producers
 from pytest_delegation.build.cache.dependencies import Dependencies, describe_model
-from pytest_delegation.build.cache.fingerprint import Uncacheable
+from pytest_delegation.core.errors import Uncacheable
 from pytest_delegation.model.example import Inputs
 from pytest_delegation.model.model import private_copy
 from support import ROOT

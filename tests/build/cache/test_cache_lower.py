@@ -25,8 +25,8 @@ import plain_recipe
 from pytest_delegation.backends.ethos_u.vela import VelaSession
 from pytest_delegation.build import producers
 from pytest_delegation.build.cache.dependencies import Dependencies
-from pytest_delegation.build.cache.fingerprint import Uncacheable
 from pytest_delegation.build.cache.trusted import EXPORT_FUNCTION
+from pytest_delegation.core.errors import Uncacheable
 from support import ROOT, only_on, serialized
 from tiny_models import Conv, Sorts, image
 

@@ -111,7 +111,7 @@ def measured_nodes(graph: RunnableGraph) -> list[Any]:
     return [picks.scores if (picks := picks_of(node)) else node for node in graph.outputs]
 
 
-# Execution the PyTorch models: what to expect of the lowered program, and how much that proves.
+# Run the PyTorch models: what to expect of the lowered program, and how much that proves.
 
 # The example input and the first calibration sample.
 _LEAST_SAMPLES = 2

@@ -1,4 +1,4 @@
-"""Execution a lowered graph in torch, and keep the activations that it computes."""
+"""Run a lowered graph in torch, and keep the activations that it computes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -128,7 +128,7 @@ def is_same(one: object, other: object) -> bool:
     return is_float_tensor(one) and _kind(one) == _kind(other) and agree(one, other, _CLOSE)
 
 
-# State that the firmware feeds back: put it into the data, and find it in the `.pte`.
+# State that the firmware feeds back: put it into the data, or find it there.
 
 
 def with_state(model: Model) -> Model:
@@ -166,7 +166,7 @@ def with_inferred_state(method: Method, data: Iterable[Inputs] | None) -> Method
 
 
 def _with_states(model: Model, frames: Mapping[str, Iterable[Inputs]]) -> dict[str, WithState]:
-    """Execution the float model over the frames, from the example's state on."""
+    """Run the float model over the frames, from the example's state on."""
     module, methods = in_eval_mode(model.module), model.methods
     # The methods all share the one copy, and so its buffers.
     modules = {n: method_of(module, n) if m.label else module for n, m in methods.items()}

@@ -207,7 +207,7 @@ _SHUFFLES = 4
 def measure(
     float_graph: RunnableGraph, rounded_values: Iterable[list[Any]], data: JudgedData
 ) -> tuple[Accuracy, dict[OutputAccuracy, SqnrMeter]]:
-    """Execution the float model on the data, and hold the values for each sample against it."""
+    """Run the float model on the data, and hold the values for each sample against it."""
     meters = list(_meters(float_graph))
     samples = 0
     agreeing: list[float] = []
@@ -292,7 +292,7 @@ def _on_like_inputs(float_graph: RunnableGraph, sample: Inputs) -> list[list[Any
     return [float_graph.values_of(each.leaves, measured_nodes(float_graph)) for each in samples]
 
 
-# Execution a model with state as the firmware would: each call gets what the calls before it left.
+# Run a model with state as the firmware would: each call gets what the calls before it left.
 # The float model and the quantized one each keep their own state, so errors can add up.
 
 

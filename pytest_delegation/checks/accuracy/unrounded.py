@@ -1,4 +1,4 @@
-"""Execution a quantized model with some or all of its rounding left out."""
+"""Run a quantized model with some or all of its rounding left out."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Execution the quantized model, and at each layer carry on from the lowered program's value.
+"""Run the quantized model, and at each layer carry on from the lowered program's value.
 
 Differences in rounding then cannot add up with depth, so each layer is held to about one step.
 """

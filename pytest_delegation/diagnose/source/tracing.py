@@ -1,4 +1,4 @@
-"""Hit the model as a debugger would, to see what an expression in its source really does.
+"""Run the model as a debugger would, to see what an expression in its source really does.
 
 An exported graph cannot show that: a call of `nn.Identity`, for one, leaves nothing in it.
 """
@@ -72,7 +72,7 @@ class Tracer:
         self.arguments.setdefault(path, set()).add((*range(len(args)), *named))
 
     def _run_copies(self, watch: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
-        """Hit each method on a copy of the model, inside what `watch` makes for that copy."""
+        """Run each method on a copy of the model, inside what `watch` makes for that copy."""
         for module, example in self._calls:
             copy = private_copy(module)
             watching = watch(without_wrapper(copy))

@@ -1,4 +1,4 @@
-"""Execution an exported program's graph without changing the program or its inputs."""
+"""Run an exported program's graph without changing the program or its inputs."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -130,7 +130,7 @@ def _copied(value: Any) -> Any:
     return exact_copy(value) if is_plain else value.detach().clone()
 
 
-# Execution the methods of one program in turn, on the buffers that they share.
+# Run the methods of one program in turn, on the buffers that they share.
 
 
 class GraphRunner(Runner):

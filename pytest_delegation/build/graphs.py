@@ -72,6 +72,10 @@ def graphs_of(quantized: Mapping[str, Quantized]) -> dict[str, RunnableGraph]:
     return {name: each.graph for name, each in quantized.items()}
 
 
+def updates_buffers(quantized: Mapping[str, Quantized]) -> bool:
+    return any(each.as_exported.state for each in quantized.values())
+
+
 def stateless_methods(
     quantized: Mapping[str, Quantized], model: Model
 ) -> dict[str, StatelessMethod] | None:

@@ -31,7 +31,7 @@ from .case import Case
 from .export import export_methods
 from .files import StageFiles
 from .finished import open_program
-from .graphs import Exported, Quantized, graphs_of, shared_buffers
+from .graphs import Exported, Quantized, graphs_of, shared_buffers, updates_buffers
 from .quantize import quantize
 from .reference import Expectations, expectations, fixed_shapes_assumed
 from .requantize import requantized, with_calibration
@@ -361,8 +361,7 @@ class FileBuild(Build):
     def as_model(self) -> Runner:
         """The program with the model's floats. Several checks make the same calls to it."""
         runner = FloatIO(_Validating(self.host, self.program), self.boundaries)
-        has_buffers = any(each.as_exported.state for each in self.quantized.values())
-        return runner if has_buffers else _Memoized(runner)
+        return runner if updates_buffers(self.quantized) else _Memoized(runner)
 
     def _conversions(
         self, method: str, side: Literal["input", "output"], values: Sequence[Any]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...build.graphs import Quantized, graphs_of, stateless_methods
+from ...build.graphs import Quantized, graphs_of, stateless_methods, updates_buffers
 from ...build.reference import Leaves, measured_nodes, picks_of, worst_sqnr
 from ...core.findings import LATE_STEPS, Accuracy, FedBack, OutputAccuracy
 from ...execute.graphs.quantization import Quantization, Span
@@ -47,7 +47,7 @@ class JudgedMethod:
 def runs_in_order(quantized: Mapping[str, Quantized], model: Model) -> bool:
     """Otherwise each sample starts from the model's initial state."""
     methods = model.methods.values()
-    has_buffers = model.has_named_methods and any(q.as_exported.state for q in quantized.values())
+    has_buffers = model.has_named_methods and updates_buffers(quantized)
     # One example is no stream. A quick trial of a quantizer does not follow buffers.
     is_streamed = any(m.has_data and quantized[m.name].graph.state for m in methods)
     return has_buffers or is_streamed or any(method.state for method in methods)

@@ -1,7 +1,7 @@
 """Hold a finished program against the model that it should have been made from."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ...backends.on_host import rounding_limits
 from ...backends.target import Call, HasSimulator
@@ -52,8 +52,9 @@ def _with_simulator(build: FileBuild, findings: Findings) -> Findings:
     simulated = target.find_simulator(build.session.options)(program).run("forward", inputs)
     build.host.reset()
     on_host = build.host.run("forward", inputs)
-    (limits,) = rounding_limits(program, build.child, [Call("forward", "the example", inputs)])
-    if difference := first_difference(simulated, on_host, lambda: limits):
+    calls = [Call("forward", "the example", inputs)]
+    limits = cache(lambda: rounding_limits(program, build.child, calls)[0])
+    if difference := first_difference(simulated, on_host, limits):
         raise ToolError(
             f"The simulator and the host's run of {program.name} disagree: {difference}. "
             "So the host's figures do not speak for it. Please report this to pytest-delegation.",

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from torch import Tensor
 
 from ...backends.target import Call
+from ...build.graphs import updates_buffers
 from ...build.producers import FileBuild
 from ...build.requantize import example_is_data, synthetic_samples
 from ...execute.float_io import Conversions
@@ -59,7 +60,7 @@ class ComparedCalls:
     """All calibration data and then all evaluation data, with the methods in turn."""
 
     def __init__(self, build: FileBuild) -> None:
-        has_buffers = any(each.as_exported.state for each in build.quantized.values())
+        has_buffers = updates_buffers(build.quantized)
         self._are_interleaved = has_buffers and len(build.quantized) > 1
         self._rounds = {
             name: list(_rounds_of(name, build, has_buffers)) for name in build.quantized

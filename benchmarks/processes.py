@@ -23,7 +23,8 @@ class Measured:
 
 
 def python(*arguments: str, **variables: str) -> Measured:
-    paths = os.pathsep.join([str(HERE), str(HERE.parent / "example_models")])
+    own = [str(HERE), str(HERE.parent / "example_models")]
+    paths = os.pathsep.join(filter(None, [*own, os.getenv("PYTHONPATH")]))
     commands = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | variables | {"PYTHONPATH": paths, "PATH": commands}
     # With it, every process would compile torch again.

@@ -8,13 +8,17 @@ from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutp
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 
+def as_tuple(inputs):
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
 def quantize(model, example, spec, calibration=None, config=None):
     quantizer = EthosUQuantizer(spec)
     quantizer.set_global(config or get_symmetric_quantization_config())
-    exported = torch.export.export(model, (example,), strict=True)
+    exported = torch.export.export(model, as_tuple(example), strict=True)
     prepared = prepare_pt2e(exported.module(check_guards=False), quantizer)
     for sample in [example] if calibration is None else calibration:
-        prepared(sample)
+        prepared(*as_tuple(sample))
     return convert_pt2e(prepared)
 
 
@@ -23,7 +27,7 @@ def lower(model, example, target, *, calibration=None, config=None, quantized_io
     spec = EthosUCompileSpec(target, **board)
     quantized = quantize(model, example, spec, calibration, config)
     edge = to_edge_transform_and_lower(
-        torch.export.export(quantized, (example,), strict=True),
+        torch.export.export(quantized, as_tuple(example), strict=True),
         partitioner=[EthosUPartitioner(spec)],
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )

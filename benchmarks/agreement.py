@@ -2,6 +2,7 @@
 
 `examples` runs all examples and failing models cold, warm and uncached. `edits` changes a project
 with a `lower` function step by step, and after each step holds its one cache against no cache.
+`library` does the same for a model with a branch that only export takes.
 """
 
 import argparse
@@ -24,7 +25,7 @@ HERE = Path(__file__).resolve().parent
 NO_CACHE = "--delegation-no-cache"
 
 
-def cases_of(name, folder, *arguments, cwd=HERE.parent, variables=None):
+def cases_of(name, folder, *arguments, cwd=HERE.parent, variables=None, is_all_cached=False):
     """The cases of one run, without the two keys that speak of the cache."""
     report = folder / "report.json"
     command = [sys.executable, "-m", "pytest", *arguments, "-pno:randomly"]
@@ -42,6 +43,8 @@ def cases_of(name, folder, *arguments, cwd=HERE.parent, variables=None):
     reused = sum(case.pop("reused") for case in found["cases"])
     slow = sum(bool(case.pop("not_cached")) for case in found["cases"])
     print(f"{name}: {len(found['cases'])} cases, {reused} reused, {slow} not cached", flush=True)
+    if slow and is_all_cached:
+        sys.exit("A case that is not cached shows nothing about the cache.")
     return found["cases"]
 
 
@@ -105,21 +108,48 @@ EDITS = {
 }
 
 
+def write_offset(project, offset=0.5):
+    np.float32([offset]).tofile(project / "offset.bin")
+
+
+LIBRARY_EDITS = {
+    "a name in the config": replace_in("library_layers.py", '"relu"', '"hardswish"'),
+    "a file that NumPy reads": write_offset,
+    "a setting that only export reads": replace_in("library_layers.py", "limit=6.0", "limit=0.9"),
+    "a global that only export reads": replace_in("library_layers.py", ": 1.0}", ": 0.5}"),
+    "a variable that only export reads": lambda project: {"GAIN": "0.5"},
+    "a file that only export reads": replace_in("gain.txt", "1", "0.5"),
+    "a method that only export calls": replace_in("library_layers.py", "+ 0.0", "+ 0.25"),
+}
+
+
 def edits(folder, options):
+    return step_by_step(folder, options, "export_tests.py", EDITS)
+
+
+def library(folder, options):
+    return step_by_step(folder, options, "library_tests.py", LIBRARY_EDITS, is_all_cached=True)
+
+
+def step_by_step(folder, options, tests, steps, is_all_cached=False):
     project = shutil.copytree(HERE / "edited_project", folder / "project")
     shutil.copy(HERE.parent / "example_models/board.ini", project)
     (project / "options.json").write_text('{"flags": []}')
     write_frames(project, loudness=1)
     write_weights(project, factor=1)
+    write_offset(project, offset=0.1)
+    (project / "gain.txt").write_text("1")
     variables = {"PYTHONPATH": str(HERE)}
 
     def run(name, *own):
-        arguments = ("export_tests.py", *options, *own)
-        return cases_of(name, folder, *arguments, cwd=project, variables=variables)
+        arguments = (tests, *options, *own)
+        return cases_of(
+            name, folder, *arguments, cwd=project, variables=variables, is_all_cached=is_all_cached
+        )
 
     found, before = [], run("At first")
-    for name in scaled(list(EDITS), list(EDITS)[:1]):
-        variables |= EDITS[name](project) or {}
+    for name in scaled(list(steps), list(steps)[:1]):
+        variables |= steps[name](project) or {}
         after = run(f"After a change of {name}")
         again = [run(each) for each in scaled(["    again"], [])]
         found += differences(after, *again, run("    uncached", NO_CACHE))
@@ -131,10 +161,10 @@ def edits(folder, options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["examples", "edits"])
+    parser.add_argument("--only", choices=["examples", "edits", "library"])
     arguments, for_pytest = parser.parse_known_args()
     found = []
-    for part in (examples, edits):
+    for part in (examples, edits, library):
         if arguments.only in (None, part.__name__):
             with tempfile.TemporaryDirectory() as name:
                 found += part(Path(name), for_pytest)

@@ -38,7 +38,7 @@ def graphs_of(session, family, seed):
     with (
         prepared([case], session, model, inputs, quantizer=quantizer) as ready,
         global_state_restored(),
-        shortcuts(),
+        shortcuts(case.target.name),
     ):
         try:
             files = RecipeBuild(ready, case, session, NO_FILES).lowered.files

@@ -1,4 +1,7 @@
-"""What each shortcut and each lookup in the cache is worth, on four models in nine layouts.
+"""What each shortcut and each lookup in the cache is worth.
+
+The shortcuts are timed on four CNNs and on a transformer, in one layout, and must leave each `.pte`
+the same to the byte. The lookups are timed on the CNNs in nine layouts.
 
 The machine's speed drifts by more than one of them gains. So every case is run with all of them and
 without each one, back to back in one process, and each variant has a cache of its own. The lookups
@@ -16,25 +19,43 @@ import random
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import product
 from unittest.mock import patch
 
 import torch
+from torch import nn
 
 from one_case import check_once, open_session  # isort: split
 
 from pytest_delegation import run
 from pytest_delegation.build import producers, quantize
-from pytest_delegation.build.cache import dependencies
+from pytest_delegation.build.cache import eager_run
 from pytest_delegation.build.case_cache import CaseCache
 from pytest_delegation.core.errors import Uncacheable
+from pytest_delegation.execute.program import Program
 from pytest_delegation.upstream import shortcuts
+from scale import scaled
 from workload import LAYOUTS, MODELS, build
 
 PATCHES = [
     "guards_not_optimized",
     "forward_compiled_on_use",
+    "fake_results_kept",
+    "histograms_searched_in_numpy",
     "with_room_on_the_stack",
 ]
+
+
+class Transformer(nn.Sequential):
+    input_shape = (1, 16, 64)
+
+    def __init__(self):
+        layers = (nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(3))
+        super().__init__(*layers)
+
+
+WORKLOADS = scaled({"CNNs": MODELS, "Transformer": [Transformer]}, {"CNNs": MODELS})
 # By a lookup's name, the method that makes its key.
 LOOKUPS = {
     "the lookup before export": "_key_before_export",
@@ -56,15 +77,13 @@ def without(name):
         function.__code__ = function.__code__.replace(co_stacksize=100)
     elif name:
         for module in (shortcuts, quantize, producers, run):
-            patches.enter_context(patch.object(module, name, nullcontext, create=True))
+            patches.enter_context(patch.object(module, name, lambda *_: nullcontext(), create=True))
     return patches
 
 
 def source_moved():
-    source_of = dependencies._source_of
-    return patch.object(
-        dependencies, "_source_of", lambda *arguments: ["moved", source_of(*arguments)]
-    )
+    sources = eager_run._sources
+    return patch.object(eager_run, "_sources", lambda *arguments: f"moved {sources(*arguments)}")
 
 
 def cpu_seconds(make_model, layout, session):
@@ -75,19 +94,28 @@ def cpu_seconds(make_model, layout, session):
     return time.process_time() - start
 
 
-def print_savings(names, runs):
+@contextmanager
+def as_a_first_run(programs):
+    """Forget the fake results of earlier cases, and collect each `.pte`."""
+    torch._subclasses.FakeTensorMode.cache_clear()
+    shortcuts._fake_results.clear()
+    with patch.object(Program, "of_manager", wraps=Program.of_manager) as made:
+        yield
+    programs.update(call.args[1].buffer for call in made.call_args_list)
+
+
+def print_savings(names, runs, cases, *, no_cache):
     shuffler = random.Random(0)
     with ExitStack() as stack:
         sessions = {
-            name: stack.enter_context(open_session(no_cache=False)) for name in (None, *names)
+            name: stack.enter_context(open_session(no_cache=no_cache)) for name in (None, *names)
         }
         for title, state in runs.items():
             seconds = Counter()
-            for make_model in MODELS:
-                for layout in LAYOUTS:
-                    for name in shuffler.sample(list(sessions), len(sessions)):
-                        with without(name), state():
-                            seconds[name] += cpu_seconds(make_model, layout, sessions[name])
+            for make_model, layout in cases:
+                for name in shuffler.sample(list(sessions), len(sessions)):
+                    with without(name), state():
+                        seconds[name] += cpu_seconds(make_model, layout, sessions[name])
             print(f"{title}: {seconds[None]:.1f} s of CPU time. Each one saves:")
             for name in names:
                 print(f"    {name:<32}{1 - seconds[None] / seconds[name]:6.1%}", flush=True)
@@ -115,7 +143,7 @@ def listings_noted(note_time):
 TIMED_DIRECTLY = {"fewer_collections": collections_noted, "operators_listed_once": listings_noted}
 
 
-def share_outside(noted, left_out):
+def share_outside(noted, left_out, models):
     """The share of a cold run that is not spent in the work whose starts and ends are `noted`."""
     times = []
     with (
@@ -124,9 +152,8 @@ def share_outside(noted, left_out):
         noted(lambda *details: times.append(time.process_time())),
     ):
         start = time.process_time()
-        for make_model in MODELS:
-            for layout in LAYOUTS:
-                check_once(session, *build(make_model), layout=layout)
+        for make_model in models:
+            check_once(session, *build(make_model))
     inside = sum(times[1::2]) - sum(times[::2])
     return 1 - inside / (time.process_time() - start)
 
@@ -138,15 +165,17 @@ if __name__ == "__main__":
     with open_session() as first:
         # The first lowering pays for the imports.
         cpu_seconds(MODELS[0], LAYOUTS[0], first)
-    if part != "lookups":
+    for title, models in WORKLOADS.items() if part != "lookups" else ():
+        programs, cases = set(), [(each, "contiguous") for each in models] * scaled(2, 1)
+        print_savings(PATCHES, {title: partial(as_a_first_run, programs)}, cases, no_cache=True)
+        assert len(programs) == len(models), "A shortcut has changed a .pte."
         for name, noted in TIMED_DIRECTLY.items():
-            saved = 1 - share_outside(noted, name) / share_outside(noted, None)
-            print(f"{name} saves {saved:.1%}", flush=True)
-        print_savings(PATCHES, {"Empty cache": nullcontext})
+            saved = 1 - share_outside(noted, name, models) / share_outside(noted, None, models)
+            print(f"    {name:<32}{saved:6.1%}", flush=True)
     if part != "patches":
         runs = {
             "Empty cache": nullcontext,
             "Nothing changed": nullcontext,
             "Source moved": source_moved,
         }
-        print_savings(LOOKUPS, runs)
+        print_savings(LOOKUPS, runs, list(product(MODELS, LAYOUTS)), no_cache=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from .build.session import Session
 from .checks.verdict import USE_LOWER
 from .core.errors import (
     DelegationSetupError,
+    SearchStopped,
     require_known,
     unchecked_result,
     with_arguments_checked,
@@ -24,6 +25,7 @@ from .core.options import FUNCTION, MARKER, PROGRAM_BUDGETS, Options, checked_ke
 from .core.result import Result
 from .report.bundle.folders import Bundles
 from .report.failure import describe_failure, require_passed
+from .report.progress import Display, LoggingScreen
 from .upstream.blame import bugs_as_internal_errors
 
 if TYPE_CHECKING:
@@ -112,12 +114,25 @@ def check_in_session(
     options = Options(layouts=() if program is None else ("given",)).updated(keys)
     cases = cases_of(options)
     with _own_or_new(session, options) as opened:
-        return list(run_cases(cases, opened, model, inputs, lambda case: folder, **arguments))
+        cases = [replace(case, reader="program") for case in cases]
+        try:
+            return list(run_cases(cases, opened, model, inputs, lambda case: folder, **arguments))
+        except SearchStopped as stopped:
+            stopped.cause.add_note(describe_failure(stopped.result))
+            raise stopped.cause from None
 
 
-def _own_or_new(session: Session | None, options: Options) -> AbstractContextManager[Session]:
+@contextmanager
+def _own_or_new(session: Session | None, options: Options) -> Iterator[Session]:
     """A new session's child process and temporary files end with it."""
-    return nullcontext(session) if session else closing(Session.standalone(options))
+    if session:
+        yield session
+        return
+    with closing(Display(LoggingScreen())) as display:
+        # Inside a test, pytest would capture the log.
+        listener = of_the_run.listener if (of_the_run := running_test().session) else display
+        with closing(Session.standalone(options, listener)) as new:
+            yield new
 
 
 @with_arguments_checked

@@ -13,23 +13,27 @@ from typing import Any
 
 from .build.arguments import prepared
 from .build.case import Case, require_estimates
-from .build.case_cache import CaseCache
+from .build.case_cache import CaseCache, for_reruns
+from .build.early_news import tell_of_inputs
 from .build.files import NO_FILES, StageFiles
 from .build.finished import name_of
 from .build.producers import Build, FileBuild, SourceBuild, build_of
 from .build.session import Session
-from .checks.accuracy.check import check_accuracy
+from .checks.accuracy.check import check_accuracy, wants_more_blame
 from .checks.accuracy.metric import check_metric
 from .checks.verdict import judge, judge_case, require_measured_budgets
-from .core.errors import DelegationSetupError, StageFailure
+from .core import progress
+from .core.errors import DelegationSetupError, SearchStopped, StageFailure
 from .core.findings import Findings
-from .core.result import Result
+from .core.result import Result, failure_identity
 from .diagnose import diagnose
 from .diagnose.failure import FailedCase
+from .execute.graphs.exported import modules_named_as_in
 from .execute.program import ModelDigest, Program
 from .model.model import Model
 from .report.artifacts import write_artifacts
 from .report.bundle.folders import Bundles, manifest_beside
+from .report.failure import describe_failure
 from .upstream.blame import bugs_as_internal_errors
 from .upstream.global_state import global_state_restored
 from .upstream.output import muted
@@ -39,6 +43,9 @@ _AFTER_TIMEOUT = (
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
     "Run this test alone to confirm the failure."
 )
+
+_SEARCHING = "  The search for a fix begins. Ctrl-C ends it, and keeps this failure."
+_STOPPED = "The search for a fix was stopped ({}), so there may be one."
 
 BaselineComparison = Callable[[Result], Result]
 
@@ -53,19 +60,28 @@ def run_case(
 ) -> Result:
     """Run a case, hold it against the baseline, and leave its artifacts in `folder`.
 
-    If the case passes, `bundles` gets its files.
+    If the case passes, `bundles` gets its files. Raises `SearchStopped` if Ctrl-C or a time-out
+    strikes after the verdict.
     """
-    with bugs_as_internal_errors(), global_state_restored():
+    with bugs_as_internal_errors(), global_state_restored(), modules_named_as_in(model.module):
+        had_timeout = session.had_timeout
         files = StageFiles(are_wanted=folder is not None, wants_program=bundles is not None)
         if model.program:
             model = replace(model, program=_with_its_digest(model.program))
         build = build_of(model, case, session, files, is_trial=False)
-        result, part = judge_case(_findings(build), model, case), None
+        tell_of_inputs(model, case)
+        result, part, stop = judge_case(_findings(build), model, case), None, None
         # A finished program is not lowered, so no change of the model could be tried on it.
         if not result.passed and isinstance(build, SourceBuild):
             trial = partial(run_trial, session=session)
-            result, part = diagnose(FailedCase(result, model, case, session, trial))
-        if not result.passed and session.had_timeout and not result.reused:
+            failed = FailedCase(result, model, case, session, trial, rerun=build.rerun)
+            try:
+                result, part, _ = diagnose(failed, partial(_announce, result, case, session))
+            except Exception:
+                raise
+            except BaseException as cause:
+                result, stop = result.with_warnings(_STOPPED.format(type(cause).__name__)), cause
+        if not result.passed and had_timeout and not result.reused:
             result = result.with_warnings(_AFTER_TIMEOUT)
         if against_baseline:
             result = against_baseline(result)
@@ -77,7 +93,15 @@ def run_case(
                 shown = replace(run_trial(model, case, session, files), shrunk=result.shrunk)
             write_artifacts(folder, files.by_name, model, case, shown)
             result = replace(result, artifacts=folder.name)
+        if stop:
+            raise SearchStopped(result, stop)
         return _with_bundle(result, bundles, build, model) if bundles and result.passed else result
+
+
+def _announce(failure: Result, case: Case, session: Session) -> None:
+    if (identity := repr((case.check_name, failure_identity(failure)))) not in session.told:
+        session.told.add(identity)
+        progress.tell_failure(failure, f"{describe_failure(failure)}\n\n{_SEARCHING}")
 
 
 def run_trial(model: Model, case: Case, session: Session, files: StageFiles = NO_FILES) -> Result:
@@ -104,7 +128,8 @@ def run_program(
     require_estimates(target, case.options.budgets)
     required = {**case.options.budgets, **target.budgets}
     build = FileBuild(program, None, case, session, NO_FILES, quantized_io)
-    with bugs_as_internal_errors(), global_state_restored():
+    watching = progress.watched(f"{name}  {target.id}", session.listener)
+    with watching, bugs_as_internal_errors(), global_state_restored():
         # A tool or the machine that fails here says nothing about the program.
         with _refused_as(f"{name} could not be checked."), bugs_as_internal_errors():
             findings = _findings(build)
@@ -124,6 +149,7 @@ def run_cases(
     inputs: Any,
     folder_of: Callable[[Case], Path | None],
     bundles_of_case: Callable[[], Bundles | None] = lambda: None,
+    keep_failure: Callable[[Result], None] = progress.ignore,
     **arguments: Any,
 ) -> Generator[Result, None, None]:
     """All cases of one model, without pytest. `arguments` are those of `check`."""
@@ -133,7 +159,9 @@ def run_cases(
             ready = open_files.enter_context(prepared(cases, session, model, inputs, **arguments))
         for case in cases:
             bundles = bundles_of_case()
-            result = run_case(ready, case, session, folder_of(case), bundles=bundles)
+            name = f"{ready.name}  {case.target.id}  {case.layout}"
+            with progress.watched(name, session.listener, keep_failure):
+                result = run_case(ready, case, session, folder_of(case), bundles=bundles)
             yield bundles.finish_case(result) if bundles else result
 
 
@@ -141,19 +169,19 @@ def run_cases(
 def _findings(build: Build) -> Findings:
     if build.given is None:
         return _measured(build)
-    wants_files = build.files.wants_program and isinstance(build, SourceBuild)
-    cache = CaseCache(build.given, build.case, build.session, wants_files=wants_files)
+    cache = CaseCache(build.given, build.case, build.session, build.files)
     with cache, fewer_collections(), ExitStack() as on_a_miss:
         findings = cache.before_export()
-        if findings is None:
+        if findings is None or wants_more_blame(build, findings):
+            cache.look_again()
             # The shortcuts import much of torch, which a run from the cache does without.
-            on_a_miss.enter_context(shortcuts())
+            on_a_miss.enter_context(shortcuts(build.case.target.name))
             with cache.noting_files():
                 # A check meets the same failure again, and reports it.
                 with suppress(StageFailure):
-                    findings = cache.while_building(build)
+                    findings = findings or cache.while_building(build)
                 findings = check_accuracy(build, findings or _measured(build))
-        cache.store(findings)
+        cache.store(findings, build)
     return cache.explained(check_metric(build, findings))
 
 
@@ -175,16 +203,22 @@ def _with_its_digest(program: Program) -> Program:
 
 def _with_bundle(result: Result, bundles: Bundles, build: Build, model: Model | None) -> Result:
     with muted():
-        from .checks.same_model.evidence import model_digest
         from .report.bundle.contents import with_bundle
 
         # The digest vouches for the file, so it needs more than a comparison of outputs.
         against, digest = result.against_model, build.program.made_from
         if model and (result.numerics or (against and against.known_by == "digest")):
-            digest = model_digest(model)
+            digest = _model_digest(model, build)
         example = {n: method.example.leaves for n, method in model.methods.items()} if model else {}
         target = build.case.target
         return with_bundle(result, bundles, build.program, target, build.child, example, digest)
+
+
+def _model_digest(model: Model, build: Build) -> ModelDigest | None:
+    """It takes an export, which an unchanged rerun does without."""
+    from .checks.same_model.evidence import model_digest
+
+    return for_reruns(build.rerun, build.session, ModelDigest, lambda: model_digest(model))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import atexit
 import gc
 import json
+import math
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -60,6 +61,13 @@ def injected_faults_are_no_patch():
         patches, "_is_users", lambda file, name: name != "injected_fault" and is_users(file, name)
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_case_is_slow(monkeypatch):
+    """What a test prints must not depend on the machine's speed."""
+    for name in ("QUICK_SECONDS", "SECONDS_BETWEEN_LINES"):
+        monkeypatch.setattr(f"pytest_delegation.report.progress.{name}", math.inf)
 
 
 @pytest.fixture(autouse=True)
@@ -161,12 +169,14 @@ def run(pytester, monkeypatch, request):
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID", "CI"):
         monkeypatch.delenv(name, raising=False)
 
-    def run(code, *options, separately=False, plugins=OTHER_PLUGINS_OFF):
+    def run(code, *options, separately=False, plugins=OTHER_PLUGINS_OFF, with_report=True):
         if code is not None:
             pytester.makepyfile(test_user=HEADER + textwrap.dedent(code))
         report = pytester.path / "report.json"
         runner = pytester.runpytest_subprocess if separately else pytester.runpytest_inprocess
-        always = (f"--delegation-json={report}", "-odelegation_fixes=off", NO_GC)
+        always = (*[f"--delegation-json={report}"] * with_report, "-odelegation_fixes=off", NO_GC)
+        # A slow machine would add lines to the output.
+        always += ("-odelegation_progress=off",)
         result = runner(*always, *findings, *plugins, *options)
         return Finished(result, json.loads(report.read_text()) if report.exists() else None)
 

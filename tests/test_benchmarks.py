@@ -27,6 +27,7 @@ SMOKE_TESTS = {
     "program_run.py ops": r"ethos-u85-256 \{'same outputs': 1\}",
     "program_run.py speed": r"later runs \d",
     "random_graphs.py . --family u55 --models 1; commands.py . --product u55": r"u55: 1 models",
+    "real_models.py .": r"`one_convolution` \| U55 \| `delegated`(.|\n)* 0 reruns export",
     "shortcuts.py": r"Source moved(.|\n)*after quantizing +-?\d",
     "speed.py": r"Nothing changed \(times faster\) +\d(.|\n)*Ten times as deep",
     "sqnr_drift.py": r"of 2 pairs regress",

@@ -37,6 +37,7 @@ def test_pooled_classifier_depends_on_the_layout(check, channels, falling_back):
         assert "x = self.pool(x)" in text
         assert "decomposed from adaptive_avg_pool2d" in text
         assert "One or more outputs were not quantized." in text
+        assert "ExecuTorch 1.6 delegates this pool in every layout" in text
         assert "x.clone(memory_format=torch.contiguous_format)" in text
         assert (".contiguous() leaves these strides" in text) == (channels == 1)
 

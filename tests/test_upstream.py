@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import os
+import pickle
 import pkgutil
 import re
 import sys
@@ -17,6 +18,8 @@ from executorch.backends.arm.ethosu import EthosUBackend
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.tensor import dim_order_from_stride
 from torch._dynamo.guards import PyExprCSEPass
+from torch._subclasses import FakeTensorMode
+from torchao.quantization.pt2e import HistogramObserver
 
 from pytest_delegation.backends.ethos_u.vela_config import default_vela_section
 from pytest_delegation.execute.layouts import dim_order_of
@@ -44,6 +47,7 @@ PATCHES = [
     lambda: export_script.exports_through(print),
     lambda: export_script.lowerings_reported(print),
     export_script.modules_without_guards,
+    lambda: export_script.partitions_reported(print),
     lambda: export_script.quantizer_changed(print),
     lambda: export_script.quantizing_through(print, print),
     export_script.rejections_noted,
@@ -51,7 +55,9 @@ PATCHES = [
     lambda: module_calls.module_calls_through(print),
     opened_files.files_noted,
     redirected_writes.writes_redirected,
+    lambda: shortcuts.fake_results_kept("a target"),
     shortcuts.forward_compiled_on_use,
+    shortcuts.histograms_searched_in_numpy,
     shortcuts.guards_not_optimized,
     shortcuts.operators_listed_once,
 ]
@@ -149,7 +155,19 @@ def test_unknown_ini_keys(pytester):
 def test_a_deferred_forward_still_runs():
     with shortcuts.forward_compiled_on_use():
         traced = torch.fx.symbolic_trace(lambda x: x + 1)
-    assert traced(1) == 2
+        # Pickling asks for the code that `recompile` returns.
+        copied = pickle.loads(pickle.dumps(traced))
+    assert (traced(1), copied(1), "x + 1" in traced.code) == (2, 2, True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_histogram_search_ends_as_upstreams_does(seed):
+    torch.manual_seed(seed)
+    observer = HistogramObserver()
+    observer(torch.randn(10 ** (1 + seed % 5)) ** (1 + seed) + seed % 2)
+    expected = observer._non_linear_param_search()
+    with shortcuts.histograms_searched_in_numpy():
+        assert observer._non_linear_param_search() == expected
 
 
 def test_an_operator_that_comes_with_an_import_is_still_listed(monkeypatch):
@@ -169,7 +187,9 @@ SHORTCUT_TARGETS = [
     (PyExprCSEPass, "count"),
     (PyExprCSEPass, "replace"),
     (torch._dynamo.guards, "PyExprCSEPass"),
-    (torch.fx.graph_module, "_forward_from_src"),
+    (torch.fx.GraphModule, "recompile"),
+    (FakeTensorMode, "_validate_cache_key"),
+    (HistogramObserver, "_non_linear_param_search"),
     (torch._export.utils, "_materialize_cpp_cia_ops"),
 ]
 
@@ -180,6 +200,8 @@ def all_shortcuts():
         shortcuts.guards_not_optimized(),
         shortcuts.forward_compiled_on_use(),
         shortcuts.operators_listed_once(),
+        shortcuts.fake_results_kept("a target"),
+        shortcuts.histograms_searched_in_numpy(),
     ):
         yield
 

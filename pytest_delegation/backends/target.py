@@ -128,6 +128,7 @@ class Traits:
     # The default quantizer treats a slice like a dense input, and no float layer is delegated.
     quantizer_ignores_gaps: bool = False
     takes_dynamic_shapes: bool = False
+    takes_int64: bool = True
     # The argument of that name for `convert_pt2e`.
     fold_quantize: bool = True
     # Limits far beyond any real device, which keep a slip from using up the host's memory.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ..backends import resolve_targets
 from ..backends.target import HasCosts, HasSimulator, Target
@@ -24,6 +24,8 @@ class Case:
     options: Options
     # Equal for the cases of a run that differ only in target and layout.
     check_name: str = ""
+    # Who gets the result: a "search" reads its figures, a "user" its text, and a "program" all.
+    reader: Literal["search", "user", "program"] = "user"
 
     @property
     def id(self) -> str:

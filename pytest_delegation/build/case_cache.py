@@ -32,10 +32,11 @@ from ..execute.graphs.sources import (
 from ..execute.layouts import dim_order_of
 from ..execute.program import Program
 from ..model.example import Inputs
-from ..model.model import Model, private_copy
+from ..model.model import Model
 from ..upstream.opened_files import OpenedFiles, files_noted
 from .cache.bytecode import without_lines
-from .cache.dependencies import Dependencies, describe_model
+from .cache.dependencies import Dependencies
+from .cache.eager_run import describe_model
 from .cache.fingerprint import (
     Origin,
     ambient_settings,
@@ -51,8 +52,9 @@ from .cache.fingerprint import (
 from .cache.store import Sites, Store
 from .cache.trusted import EXPORT_FUNCTION, require_unpatched
 from .case import Case
+from .files import NO_FILES, StageFiles
 from .graphs import Exported, Quantized
-from .producers import Build, FunctionBuild, SourceBuild
+from .producers import Build, FunctionBuild, Rerun, SourceBuild
 from .session import Session
 from .user_function import FunctionCall, call_lower
 
@@ -62,6 +64,13 @@ _Key = str | Uncacheable
 
 
 P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _StoredProgram:
+    pte: bytes
+    ptds: tuple[bytes, ...]
 
 
 def _key(parts: Callable[P, object]) -> Callable[P, _Key]:
@@ -78,16 +87,17 @@ class CaseCache(ExitStack):
     """A lookup that misses holds its key until this is closed, so that other workers wait."""
 
     def __init__(
-        self,
-        model: Model,
-        case: Case,
-        session: Session,
-        *,
-        wants_files: bool = False,
+        self, model: Model, case: Case, session: Session, files: StageFiles = NO_FILES
     ) -> None:
         super().__init__()
         self._model, self._case, self._store = model, case, session.store
-        self._root, self._run_id, self._wants_files = session.root, session.run_id, wants_files
+        # A finished program is at hand without any stage.
+        self._files = NO_FILES if model.program else files
+        self._root, self._run_id = session.root, session.run_id
+        # The `.pte` of the findings that were found, if a bundle needs it.
+        self._program: Program | None = None
+        # The key before export, as long as it holds.
+        self._rerun: Rerun | None = None
         # The keys that missed, by their points.
         self._missed: dict[_Point, str] = {}
         # Why a rerun will not find this case before export.
@@ -105,17 +115,28 @@ class CaseCache(ExitStack):
             self._why_slow = Uncacheable(
                 f"{tools[0]} is editable or shadowed, so it may have changed"
             )
-        return self._look_up("before export", key)
+        found = self._look_up("before export", key)
+        if isinstance(key, str):
+            self._rerun = Rerun(key, was_found=found is not None)
+        return found
+
+    def look_again(self) -> None:
+        """Have `store` replace the entry before export, which lacks something."""
+        if self._rerun and self._store:
+            self._missed["before export"] = self._rerun.key
+            self._opened.read |= self._store.files_of(self._rerun.key)
 
     @contextmanager
-    def noting_files(self) -> Iterator[None]:
-        """What is stored before export holds only while the files that are read in here do."""
-        if "before export" not in self._missed or not (
-            self._model.recipe.lower or self._model.program
-        ):
+    def noting_files(self, *, is_export: bool = False) -> Iterator[None]:
+        """What is stored before export holds only while the files that are read in here do.
+
+        Our own recipe runs the user's code only up to export, and its ini file is in the key.
+        """
+        is_recipe = not (self._model.recipe.lower or self._model.program)
+        if "before export" not in self._missed or is_recipe != is_export:
             yield
             return
-        with files_noted() as self._opened:
+        with files_noted(self._opened):
             yield
 
     def while_building(self, build: Build) -> Findings | None:
@@ -124,7 +145,8 @@ class CaseCache(ExitStack):
             return None
         if isinstance(build, FunctionBuild):
             return self._after_function(build, self._store)
-        exported = build.exported
+        with self.noting_files(is_export=True):
+            exported = build.exported
         self._note_export(exported)
         programs = [each.program for each in exported.values()]
         return (
@@ -170,13 +192,17 @@ class CaseCache(ExitStack):
             return self._get(digest(program, False), self._sites)
         return found
 
-    def store(self, findings: Findings) -> None:
+    def store(self, findings: Findings, build: Build) -> None:
         """Put the findings under each key that missed, if that key covers all that led to them."""
         if self._store is None:
             return
         if isinstance(findings.error, TransientError):
             self._why_slow = Uncacheable("Its error may not recur, so it is not stored")
             return
+        if self._program:
+            build.outcomes.setdefault("program", self._program)
+        elif self._files.wants_program and self._missed and build.has_finished("program"):
+            findings = replace(findings, program_key=self._kept(build.program, self._store))
         # A hit before quantizing skips the user's functions, so they must have had no side effects.
         skips_first = bool({"before export", "after export"} & self._missed.keys())
         side_effect = self._side_effect() if skips_first else None
@@ -196,6 +222,12 @@ class CaseCache(ExitStack):
             if holds_at[point]:
                 files = self._opened.read if point == "before export" else None
                 self._store.put(key, self._sites_at(point), findings, files)
+        build.rerun = None if self._why_slow else self._rerun
+
+    def _kept(self, program: Program, store: Store) -> str:
+        stored = _StoredProgram(program.pte, tuple(program.ptds))
+        store.put(key := digest("program", stored), None, stored)
+        return key
 
     def explained(self, findings: Findings) -> Findings:
         """The findings with `not_cached`. Whoever turns the cache off needs no reason."""
@@ -211,10 +243,11 @@ class CaseCache(ExitStack):
 
     def _side_effect(self) -> Uncacheable | None:
         origin = Origin("lower" if self._model.recipe.lower else "quantizer")
+        exporter = origin if self._model.recipe.lower else Origin("The model")
         if self._describe_functions() != self._functions:
             return origin.uncacheable("changes an object outside itself, so it must run each time")
         try:
-            _require_only_reading(self._opened, origin)
+            _require_only_reading(self._opened, exporter)
         except Uncacheable as reason:
             return reason
         return None
@@ -229,6 +262,12 @@ class CaseCache(ExitStack):
 
     def _get(self, key: str, sites: Sites | None) -> Findings | None:
         found = self._store.get(key, sites, Findings) if self._store else None
+        # A program that has not come about cannot pass, and so gets no bundle.
+        if found and self._store and self._files.wants_program and not found.error:
+            stored = found.program_key and self._store.get(found.program_key, None, _StoredProgram)
+            if not stored:
+                return None
+            self._program = Program("model.pte", stored.pte, stored.ptds)
         return replace(found, reused=True) if found else None
 
     def _sites_at(self, point: _Point) -> Sites | None:
@@ -247,10 +286,7 @@ class CaseCache(ExitStack):
             lowered_by = self._dependencies_of_lower()
         return (
             quantizing,
-            [
-                describe_model(private_copy(each.module), each.example, self._root, lowered_by)
-                for each in methods
-            ],
+            [describe_model(each.module, each.example, self._root, lowered_by) for each in methods],
             ([str(each.example.structure) for each in methods], self._values, self._strides),
             [each.inputs_are_a_tuple for each in methods] if lowered_by else None,
             # Limits on accuracy are refused for a converted model without rounded activations.
@@ -339,8 +375,8 @@ class CaseCache(ExitStack):
         numerics, program = self._case.options.numerics, model.program
         if self._store is None:
             raise Uncacheable("The cache is off")
-        if self._wants_files:
-            raise Uncacheable("Artifacts and bundles need the files, which the cache does not hold")
+        if self._files.are_wanted:
+            raise Uncacheable("Artifacts need the graphs and logs, which the cache does not hold")
         if recipe.transform_passes:
             raise Uncacheable("No key covers the code of transform_passes")
         if numerics == "fvp":
@@ -447,10 +483,20 @@ def _require_only_reading(opened: OpenedFiles, origin: Origin) -> None:
         raise origin.uncacheable(opened.unseen[0])
 
 
+def for_reruns(
+    rerun: Rerun | None, session: Session, kind: type[T], compute: Callable[[], T | None]
+) -> T | None:
+    """Keep what follows from the case alone for as long as its findings hold."""
+    if rerun is None or session.store is None:
+        return compute()
+    key = digest(rerun.key, kind.__name__)
+    found = session.store.get(key, None, kind) if rerun.was_found else None
+    if found is None and (found := compute()) is not None:
+        session.store.put(key, None, found)
+    return found
+
+
 # Memoize what a backend makes of one partition, for a `lower` function that has to run.
-
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)

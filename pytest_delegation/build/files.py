@@ -17,8 +17,8 @@ _SAVED_STAGES = ("exported", "quantized")
 class StageFiles:
     def __init__(self, *, are_wanted: bool = False, wants_program: bool = False) -> None:
         self.are_wanted = are_wanted
-        # A bundle needs the serialized program, and none of the other files.
-        self.wants_program = wants_program or are_wanted
+        # A bundle needs the serialized program, which the cache can hold, and no other file.
+        self.wants_program = wants_program
         self.by_name: dict[str, bytes] = {}
 
     def keep(self, files: Mapping[str, bytes]) -> None:

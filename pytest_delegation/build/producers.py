@@ -10,11 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from ..backends.target import HasSimulator, Lowered, Memo, Workspace
+from ..core import progress
 from ..core.errors import StageFailure, ToolError
 from ..core.findings import Cause, Stage
 from ..execute.float_io import Boundary, Conversions, FloatIO
@@ -28,6 +29,7 @@ from ..upstream.output import muted
 from ..upstream.shortcuts import forward_compiled_on_use
 from .cache.fingerprint import digest
 from .case import Case
+from .early_news import fallbacks_told
 from .export import export_methods
 from .files import StageFiles
 from .finished import open_program
@@ -49,6 +51,24 @@ _CYCLE = (
 _MOST_MEMOIZED_BYTES = 64 * 2**20
 
 
+# What the user is told during the stages that take long.
+_ACTIVITIES = {
+    "call": "calling lower",
+    "exported": "exporting",
+    "quantized": "quantizing",
+    "lowered": "lowering",
+    "program": "serializing",
+    "results": "running",
+}
+
+
+class Rerun(NamedTuple):
+    """The key under which the cache finds a case before export."""
+
+    key: str
+    was_found: bool
+
+
 class stage(Generic[T]):
     """Like `cached_property`, and it also keeps a failure, so that no stage runs twice."""
 
@@ -59,7 +79,8 @@ class stage(Generic[T]):
         name = self._run.__name__
         if name not in build.outcomes:
             try:
-                build.outcomes[name] = self._run(build)
+                with progress.stage(_ACTIVITIES.get(name, "checking")):
+                    build.outcomes[name] = self._run(build)
             except StageFailure as failure:
                 build.outcomes[name] = failure
         outcome: T | StageFailure = build.outcomes[name]
@@ -92,6 +113,8 @@ class Build(ABC):
         self.root, self.child = session.root, session.child
         # By the name of each stage that has run, its result or its failure.
         self.outcomes: dict[str, Any] = {}
+        # The cache sets this, if the case is one that a rerun need not export.
+        self.rerun: Rerun | None = None
 
     def has_finished(self, stage: str) -> bool:
         return stage in self.outcomes and not isinstance(self.outcomes[stage], StageFailure)
@@ -150,7 +173,7 @@ class SourceBuild(Build):
         if lowered.error:
             with self._lowering():
                 raise lowered.error
-        with self.blamed_on("serialize"):
+        with self.blamed_on("serialize"), forward_compiled_on_use():
             manager = lowered.manager or to_executorch(
                 self._edge_to_serialize(), shares_buffers=shares
             )
@@ -230,7 +253,8 @@ class RecipeBuild(SourceBuild):
         programs = {name: each.program for name, each in self.quantized.items()}
         spec = next(iter(self.quantized.values())).compile_spec
         workspace = Workspace(self.child, self.root)
-        with self._lowering(), rejections_noted(), flatc_found(), forward_compiled_on_use():
+        told = fallbacks_told(self.case, self.root)
+        with self._lowering(), rejections_noted(), told, flatc_found(), forward_compiled_on_use():
             return self.case.target.lower(programs, spec, self.model.recipe, workspace)
 
 
@@ -246,9 +270,10 @@ class FunctionBuild(SourceBuild):
     def call(self) -> FunctionCall:
         assert self.given is not None
         workspace, wanted = Workspace(self.child, self.root, self.memo), self.files.are_wanted
-        return call_lower(
-            self.given, self.case, workspace, keeps_files=wanted, may_write=self.may_write
-        )
+        with fallbacks_told(self.case, self.root):
+            return call_lower(
+                self.given, self.case, workspace, keeps_files=wanted, may_write=self.may_write
+            )
 
     @stage
     def model(self) -> Model:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.options import Options
+from ..core.progress import Listener, ignore
 from ..execute.child import Child
 
 if TYPE_CHECKING:
@@ -20,26 +21,35 @@ if TYPE_CHECKING:
 
 class Session:
     def __init__(
-        self, options: Options, root: Path, run_id: str, cache_folder: Callable[[], Path] | None
+        self,
+        options: Options,
+        root: Path,
+        run_id: str,
+        cache_folder: Callable[[], Path] | None,
+        listener: Listener = ignore,
     ) -> None:
         """Source files are named relative to `root`. Processes of one run have one `run_id`."""
         self.options = options
         self.root = root
         self.run_id = run_id
+        self.listener = listener
         self.child = Child(options.timeout)
         # pytest-timeout has stopped a test, which can leave torch broken.
         self.had_timeout = False
         # The fixes and shrunk parts that were found, so that failures that are alike share them.
         self.answers: dict[str, Any] = {}
+        # The failures that were told before their search, which other layouts need not repeat.
+        self.told: set[str] = set()
         self._cache_folder = cache_folder
         self._cleanup = ExitStack()
         self._cleanup.callback(self.child.close)
 
     @classmethod
-    def standalone(cls, options: Options) -> Session:
+    def standalone(cls, options: Options, listener: Listener) -> Session:
         """For a run without pytest. It keeps a cache only in the folder that the options name."""
         folder = options.cache_dir
-        return cls(options, Path.cwd(), uuid.uuid4().hex, (lambda: folder) if folder else None)
+        cache_folder = (lambda: folder) if folder else None
+        return cls(options, Path.cwd(), uuid.uuid4().hex, cache_folder, listener)
 
     @cached_property
     def store(self) -> Store | None:

@@ -7,9 +7,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from torch.fx import Node
+
 from ..core.errors import DelegationSetupError, StageFailure, ToolError
 from ..core.findings import Cause, Stage, StageError, TransientError
-from ..execute.graphs.sources import Frame, frames_in, users_site
+from ..execute.graphs.sources import Frame, frame_of, frames_in, users_site
 from ..upstream.blame import bugs_as_internal_errors, causes_of, frames_of, is_from_outside
 from ..upstream.messages import cause_in
 from ..upstream.output import muted
@@ -68,7 +70,7 @@ def _described(stage: Stage, error: BaseException, root: Path) -> StageError:
     if known == Cause.EXPORT_GUARDS:
         message += f"\n{_GUARDS}"
     frames = [Frame(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
-    site = users_site(frames + frames_in(str(cause)), root)
+    site = users_site([*frames, *_node_in_work(error), *frames_in(str(cause))], root)
     from_outside = is_from_outside(error)
     is_transient = from_outside or isinstance(cause, _MAY_NOT_RECUR)
     kind = TransientError if is_transient else StageError
@@ -80,6 +82,13 @@ def _described(stage: Stage, error: BaseException, root: Path) -> StageError:
         source_line=site.line,
         inconclusive=from_outside,
     )
+
+
+def _node_in_work(error: BaseException) -> list[Frame]:
+    """Where the model has the op that a pass was working on. Passes call it `node`."""
+    nodes = [frame.f_locals.get("node") for frame, _ in frames_of(error)]
+    found = [frame for node in nodes if isinstance(node, Node) and (frame := frame_of(node))]
+    return found[-1:]
 
 
 def _shortened(text: str) -> str:

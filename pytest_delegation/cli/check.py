@@ -6,19 +6,20 @@ import fnmatch
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
 from ..build.case import Case, cases_of
 from ..build.session import Session
-from ..core.errors import DelegationSetupError, require_known
+from ..core.errors import DelegationSetupError, SearchStopped, require_known
 from ..core.faults import Status
 from ..core.options import COMMAND, PROGRAM_BUDGETS, REPORT_FORMATS, Options, read_flags
+from ..core.progress import Listener, ignore
 from ..core.result import Result
 from ..report import terminal
 from ..report.bundle.folders import Bundles
@@ -30,19 +31,27 @@ from ..report.files import (
     require_reports_writable,
     require_writable_folder,
     withdraw_reports,
+    write_partial_reports,
     write_reports,
 )
+from ..report.progress import Display, StreamScreen
 from ..report.run import Entry, Report
 from .arguments import ModelSource, per_method, read_state, require_readable
 
 _BOARD_OPTIONS = tuple(each.name for each in fields(EthosU) if each.kw_only)
 _PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
-_PTE_OPTIONS += ("numerics", "timeout", "bundle", *_BOARD_OPTIONS, *REPORT_FORMATS)
+_PTE_OPTIONS += ("numerics", "timeout", "progress", "bundle", *_BOARD_OPTIONS, *REPORT_FORMATS)
 _DATA = ("calibration", "evaluation")
 _PTE_WARNING = (
     "Its numbers were not compared with a model's. For that, give the model as MODEL and this "
     "file as --program."
 )
+
+
+class _Watcher(NamedTuple):
+    listener: Listener
+    # Gets a failure before its search begins.
+    keep: Callable[[Result], None]
 
 
 def run_check(arguments: Namespace) -> bool:
@@ -64,22 +73,36 @@ def run_check(arguments: Namespace) -> bool:
     begin_reports(files)
     entries: list[Entry] = []
     complete = False
+    display = Display(StreamScreen(sys.stderr))
+
+    def so_far(*failures: Result) -> Report:
+        pending = (_entry(arguments.model, each) for each in failures)
+        return Report((*entries, *pending), complete=complete, versions=installed_versions())
+
+    watcher = _Watcher(
+        display if options.progress else ignore,
+        lambda failure: write_partial_reports(so_far(failure), files),
+    )
     try:
         options = replace(options, target=_targets(arguments, options))
         source.require_usable()
         results_of = _of_pte if source.kind == ".pte" else _of_model
-        with closing(results_of(arguments, source, options)) as results:
+        with closing(results_of(arguments, source, options, watcher)) as results:
             for result in results:
                 entries.append(_entry(arguments.model, result))
                 print(_case_line(entries[-1]), flush=True)
         complete = True
+    except SearchStopped as stopped:
+        entries.append(_entry(arguments.model, stopped.result))
+        print("", *terminal.failures_and_verdict(so_far()), sep="\n")
+        raise stopped.cause from None
     except DelegationSetupError as error:
         unchecked = Result(target=None, layout=None, status=Status.NOT_CHECKED)
         entries.append(_entry(arguments.model, unchecked, str(error)))
         raise
     finally:
-        run = Report(tuple(entries), complete=complete, versions=installed_versions())
-        unwritten = write_reports(run, files)
+        display.close()
+        unwritten = write_reports(run := so_far(), files)
     ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
     by_size = [target for _, target in ranked]
     print("", *target_table(entries, by_size), "", *terminal.failures_and_verdict(run), sep="\n")
@@ -140,7 +163,7 @@ def _case_line(entry: Entry) -> str:
 
 
 def _of_pte(
-    arguments: Namespace, source: ModelSource, options: Options
+    arguments: Namespace, source: ModelSource, options: Options, watcher: _Watcher
 ) -> Generator[Result, None, None]:
     for name, value in vars(arguments).items():
         if value is not None and name not in _PTE_OPTIONS:
@@ -151,7 +174,7 @@ def _of_pte(
     require_known("numerics for a .pte", options.numerics, ("host", "off"))
     from ..run import run_program
 
-    with closing(Session.standalone(options)) as session:
+    with closing(Session.standalone(options, watcher.listener)) as session:
         for target in resolve_targets(options.target):
             bundles = _bundles(arguments, source, options)
             result = run_program(
@@ -166,7 +189,7 @@ def _of_pte(
 
 
 def _of_model(
-    arguments: Namespace, source: ModelSource, options: Options
+    arguments: Namespace, source: ModelSource, options: Options, watcher: _Watcher
 ) -> Generator[Result, None, None]:
     if arguments.program:
         require_readable(arguments.program)
@@ -192,7 +215,7 @@ def _of_model(
     state = per_method("state", arguments.state, arguments.methods, read_state)
     model, inputs = load_model(source)
     _check_methods_option(arguments, model, inputs)
-    with closing(Session.standalone(options)) as session:
+    with closing(Session.standalone(options, watcher.listener)) as session:
         yield from run_cases(
             cases,
             session,
@@ -200,6 +223,7 @@ def _of_model(
             None if arguments.methods else inputs,
             folder_of,
             partial(_bundles, arguments, source, options),
+            watcher.keep,
             quantize=not arguments.no_quantize,
             quantized_io=bool(arguments.quantized_io),
             strict=not arguments.no_strict,

@@ -45,6 +45,14 @@ def unchecked_result(
     return Result(target=target, layout=layout, status=Status.ERROR, model=model, error=described)
 
 
+class SearchStopped(BaseException):
+    """Ctrl-C or pytest-timeout struck after the verdict. `result` lacks only its fixes."""
+
+    def __init__(self, result: Result, cause: BaseException) -> None:
+        super().__init__(result, cause)
+        self.result, self.cause = result, cause
+
+
 class Uncacheable(Exception):
     """No key of the cache can cover a value. `line` says where, as a file and a number."""
 

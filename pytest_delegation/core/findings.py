@@ -39,6 +39,7 @@ class Cause(StrEnum):
     # The placement check finds these in the graph.
     DIM_ORDER = "dim_order"
     FLOAT_BIAS = "float_bias"
+    INT64_INPUT = "int64_input"
     UINT8_CAST = "uint8_cast"
 
 
@@ -247,6 +248,8 @@ class CompilerFault(Place):
 
     # What the manual's list of known faults calls it.
     known_as: str | None = None
+    # A supported release of the compiler that lacks this fault, as pip takes it.
+    absent_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -599,6 +602,11 @@ class Facts:
         )
 
     @property
+    def has_dropped_output(self) -> bool:
+        """Whether a delegate does not exchange the tensors that its call does."""
+        return any(fault.kind == "interface" for fault in self.device_faults)
+
+    @property
     def wrong_layer(self) -> Divergence | None:
         return self.numerics.first_divergence if self.numerics else None
 
@@ -675,6 +683,10 @@ class Findings(Facts):
 
     # By method. The verdict turns them into `numerics`, under the user's tolerance.
     measurements: dict[str, Measurement] = field(default_factory=dict, hash=False)
+    # The accuracy lacks the layers that lose the most, since nobody was going to read them.
+    lacks_blame: bool = False
+    # Where the cache has the `.pte`, if a bundle has needed it.
+    program_key: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

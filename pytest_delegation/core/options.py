@@ -272,6 +272,12 @@ class Options:
     fixes: bool = _option(
         True, ON_OFF, INI | FLAG | COMMAND | FUNCTION, "try fixes for a failure (default: on)"
     )
+    fix_seconds: float = _option(
+        600.0,
+        SECONDS,
+        _ANY_CHECK | INI | FLAG,
+        "how long the search for fixes may take, for one failure (default: 600)",
+    )
     shrink: bool = _option(
         False,
         SWITCH,
@@ -281,6 +287,9 @@ class Options:
 
     # These ask for reports.
     report: bool = _option(False, SWITCH, FLAG, "print a matrix and each failure once")
+    progress: bool = _option(
+        True, ON_OFF, INI | FLAG | COMMAND, "show what a slow case is doing (default: on)"
+    )
     json: Path | None = _option(None, PATH, FLAG | COMMAND, "write the JSON report")
     markdown: Path | None = _option(None, PATH, FLAG | COMMAND, "write the Markdown report")
     html: Path | None = _option(None, PATH, FLAG | COMMAND, "write the HTML report")

@@ -77,6 +77,7 @@ Strategy = Literal[
     "write_back",
     "buffers_as_state",
     "uint8_io",
+    "inputs",
 ]
 
 

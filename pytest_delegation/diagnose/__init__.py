@@ -1,11 +1,15 @@
 """What is found out about a failure, by trials: its cause, its smallest part, and fixes."""
 
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ..build.cache.fingerprint import digest
 from ..build.case import Case
 from ..build.user_function import MustWrite
+from ..core import progress
 from ..core.errors import InternalError
 from ..core.faults import Status
 from ..core.findings import CompilerFault, TransientError
@@ -13,75 +17,120 @@ from ..core.result import Fix, QuickTrial, Result, Shrunk
 from ..model.example import Inputs
 from ..model.model import Model
 from ..upstream.blame import bugs_as_internal_errors
+from ..upstream.opened_files import content_of
 from .accuracy import accuracy_fixes
 from .failure import FailedCase
 from .search import Search, TrialBudget
-from .settings import setting_fixes
-from .shrink import Part, smallest_part
+from .settings import another_device, setting_fixes
+from .shrink import SHRINK_BUDGET, Part, smallest_part
 from .source import rewrite_fixes
+from .source.judging import places_at_fault
 
-FIX_BUDGET = TrialBudget(trials=18, seconds=360)
-# In the order in which they are tried. Their fixes are listed the other way round.
+MOST_TRIALS = 18
+# In the order in which they are tried.
 STRATEGIES: tuple[Callable[[FailedCase, Search], Iterable[Fix]], ...] = (
     setting_fixes,
     rewrite_fixes,
     accuracy_fixes,
+    another_device,
 )
+# The fixes that change the least for the user are listed first.
+_LISTED = (accuracy_fixes, rewrite_fixes, another_device, setting_fixes)
 
 
 @dataclass(frozen=True)
 class FoundFixes:
-    fixes: tuple[Fix, ...]
-    quick_trials: tuple[QuickTrial, ...]
-    cut_short: bool
+    fixes: tuple[Fix, ...] = ()
+    quick_trials: tuple[QuickTrial, ...] = ()
+    cut_short: bool = False
+    lacks_a_verdict: bool = False
 
 
-def diagnose(failed: FailedCase) -> tuple[Result, Part | None]:
-    """The result with all that was found out, and the smallest part if the user asked for that."""
+class Diagnosis(NamedTuple):
+    result: Result
+    # The smallest part, if the user asked for that.
+    part: Part | None = None
+    # Whether another run would find the same.
+    is_final: bool = True
+
+
+def diagnose(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
+    """`announce` is called before any trial. An unchanged case needs none, and no export."""
+    store, rerun, options = failed.session.store, failed.rerun, failed.case.options
+    if store is None or rerun is None:
+        return _diagnosed(failed, announce)
+    limits = options.allow, options.budgets, options.accuracy_limits, options.tolerance
+    search = options.fixes, options.fix_seconds, options.shrink
+    key = digest(rerun.key, repr(replace(failed.result, reused=False)), limits, search)
+    if rerun.was_found and (stored := store.get(key, None, Result)):
+        return Diagnosis(replace(stored, reused=True))
+    diagnosis = _diagnosed(failed, announce)
+    if diagnosis.is_final:
+        # A fix quotes and edits whole files, of which the key has only the model's code.
+        sources = (fix.source.rpartition(":")[0] for fix in diagnosis.result.fixes if fix.source)
+        paths = {str(failed.session.root / source) for source in sources}
+        store.put(key, None, diagnosis.result, {path: content_of(path) for path in paths})
+    return diagnosis
+
+
+def _diagnosed(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
+    options, part, found = failed.case.options, None, FoundFixes()
+    if options.fixes or options.shrink:
+        announce()
     # After a crash or a time-out, a second lowering that passes would prove nothing. What
     # quantization loses does not depend on layout or batch size.
     is_transient = isinstance(failed.result.error, TransientError)
     if not is_transient and failed.result.status != Status.DEGRADED:
-        failed = replace(failed, result=_with_causes(failed))
-    result, options, part = failed.result, failed.case.options, None
-    shrinks = (options.shrink or _lacks_its_place(result)) and _can_check_a_part(failed.model)
-    if not (shrinks or options.fixes):
-        return result, None
+        with progress.trial("trying other inputs"):
+            failed = replace(failed, result=_with_causes(failed))
+    result, ends_at = failed.result, time.monotonic() + options.fix_seconds
+    if not (options.shrink or options.fixes or _lacks_its_place(result)):
+        return Diagnosis(result)
     try:
-        with bugs_as_internal_errors():
+        with bugs_as_internal_errors(), progress.trial("looking for a fix"):
             failed = replace(failed, method_name=_method_to_look_into(failed))
-            if shrinks and failed.exported and (part := smallest_part(failed)):
+            if (budget := _shrinking_budget(failed)) and (part := smallest_part(failed, budget)):
                 result = _with_part(result, part.described)
-                failed = replace(failed, result=result)
+                failed = failed.with_result(result)
             if options.fixes and failed.exported:
-                result = with_fixes(failed)
+                seconds = options.fix_seconds if options.shrink else ends_at - time.monotonic()
+                found = find_fixes(failed, TrialBudget(MOST_TRIALS, seconds))
     except InternalError as error:
         # The verdict stands, and is worth more to the user than our traceback alone.
         result = result.with_warnings(f"Looking further into the failure crashed. {error}")
-    return result, part if options.shrink else None
+        return Diagnosis(result, part if options.shrink else None, is_final=False)
+    result = replace(
+        result, fixes=found.fixes, quick_trials=found.quick_trials, fixes_cut_short=found.cut_short
+    )
+    is_final = not found.lacks_a_verdict and not (part and part.described.cut_short)
+    return Diagnosis(result, part if options.shrink else None, is_final)
 
 
-def with_fixes(failed: FailedCase) -> Result:
+def _shrinking_budget(failed: FailedCase) -> TrialBudget | None:
+    """Without being asked, shrinking only finds a place that nothing else shows."""
+    options, error = failed.case.options, failed.result.error
+    if not failed.can_check_a_part or not failed.exported:
+        return None
+    if options.shrink:
+        return SHRINK_BUDGET
+    is_blind = options.fixes and error and not (error.source or places_at_fault(failed.result))
+    if _lacks_its_place(failed.result) or (is_blind and failed.is_large):
+        return replace(SHRINK_BUDGET, seconds=options.fix_seconds)
+    return None
+
+
+def find_fixes(failed: FailedCase, budget: TrialBudget) -> FoundFixes:
     def find() -> FoundFixes:
-        search, fixes = Search(failed.result, failed.trial, FIX_BUDGET), list[Fix]()
+        search, found = Search(failed.result, failed.trial, budget), {}
         for strategy in STRATEGIES:
             # A `lower` function that cannot be kept from the user's files cannot be tried.
             with suppress(MustWrite):
-                fixes[:0] = strategy(failed, search)
-        return FoundFixes(tuple(fixes), tuple(search.quick_trials), search.cut_short)
+                found[strategy] = list(strategy(failed, search))
+        fixes = tuple(fix for strategy in _LISTED for fix in found.get(strategy, ()))
+        quick_trials = tuple(search.quick_trials)
+        return FoundFixes(fixes, quick_trials, search.cut_short, search.lacks_a_verdict)
 
-    found = failed.remembered(FoundFixes, find)
-    return replace(
-        failed.result,
-        fixes=found.fixes,
-        quick_trials=found.quick_trials,
-        fixes_cut_short=found.cut_short,
-    )
-
-
-def _can_check_a_part(model: Model) -> bool:
-    """A `lower` function for several methods takes nothing but the whole model."""
-    return not (model.has_named_methods and model.recipe.lower)
+    return failed.remembered(FoundFixes, find)
 
 
 def _method_to_look_into(failed: FailedCase) -> str | None:
@@ -92,7 +141,7 @@ def _method_to_look_into(failed: FailedCase) -> str | None:
         len(model.methods) > 1
         and result.error
         and not result.error.inconclusive
-        and _can_check_a_part(model)
+        and failed.can_check_a_part
     ):
         # All methods are lowered in one call, whose error does not say which it is of.
         for name, method in model.methods.items():

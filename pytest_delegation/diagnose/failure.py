@@ -16,14 +16,18 @@ from ..build.case_cache import CaseCache
 from ..build.export import export
 from ..build.files import NO_FILES
 from ..build.graphs import Exported
+from ..build.producers import Rerun
 from ..build.session import Session
 from ..core.errors import DelegationSetupError, InternalError, StageFailure
 from ..core.result import Result, failure_identity
 from ..execute.graphs.exported import all_nodes, as_module, size_ranges
 from ..execute.graphs.sources import frame_of
 from ..model.model import Method, Model
+from .ops import computes
 
 Answer = TypeVar("Answer")
+
+MANY_OPS = 48
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class FailedCase:
     run_trial: Callable[[Model, Case], Result]
     # The method that is looked into. None stands for the first.
     method_name: str | None = None
+    # How the cache finds the case again before export, if it does.
+    rerun: Rerun | None = None
 
     @property
     def method(self) -> Method:
@@ -78,9 +84,26 @@ class FailedCase:
         assert self.exported is not None
         return self.exported.program
 
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether the search should work on small parts, which lower far sooner than the whole."""
+        is_cuttable = self.can_check_a_part and not size_ranges(self.program)
+        return is_cuttable and sum(map(computes, self.program.graph.nodes)) > MANY_OPS
+
+    @property
+    def can_check_a_part(self) -> bool:
+        """A `lower` function for several methods takes nothing but the whole model."""
+        return not (self.model.has_named_methods and self.model.recipe.lower)
+
     def module(self) -> GraphModule:
         """A new copy of the graph. Its nodes have the same names each time."""
         return as_module(self.program)
+
+    def with_result(self, result: Result) -> "FailedCase":
+        """The same case, which need not be exported again."""
+        changed = replace(self, result=result)
+        vars(changed)["exported"] = self.exported
+        return changed
 
     def at_one_size(self) -> "FailedCase":
         """The same case with static shapes, so that no op of its graph works on sizes."""
@@ -92,7 +115,7 @@ class FailedCase:
     def trial(self, model: Model, case: Case) -> Result | None:
         """None if the variant cannot be checked."""
         try:
-            return self.run_trial(model, case)
+            return self.run_trial(model, replace(case, reader="search"))
         except InternalError:
             raise
         except DelegationSetupError:
@@ -129,6 +152,7 @@ class FailedCase:
             or (self.session.run_id, self.case.check_name),
             repr(failure_identity(replace(self.result, layout_is_cause=None))),
             (options.allow, options.budgets, options.accuracy_limits, options.tolerance),
+            options.fix_seconds,
             # The answers quote and edit the user's source.
             frames,
             map(linecache.getlines, files),

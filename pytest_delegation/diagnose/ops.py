@@ -14,6 +14,7 @@ from ..execute.graphs.exported import (
     called_op,
     module_of,
     named_arguments,
+    registered_path,
     schema_of,
     short_name,
     traced_shape,
@@ -168,7 +169,7 @@ def layer_of(op: Op) -> Layer | None:
     path, class_name = module_of(op.result)
     if not class_name or not str(stack[-1][1][1]).startswith("torch.nn.modules."):
         return None
-    caller = stack[-2][1][0] if len(stack) > 1 else ""
+    caller = registered_path(stack[-2][1][0]) if len(stack) > 1 else ""
     return Layer(path or "", class_name, caller, "/".join(key for key, _ in stack))
 
 

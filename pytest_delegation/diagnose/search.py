@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from ..build.case import Case
+from ..core import progress
 from ..core.faults import Status, nothing_runs
 from ..core.figures import BUDGET_FIGURES, FIGURES, figures_of, missed_limits, shown
 from ..core.result import Fix, Proposal, QuickTrial, Result
@@ -19,7 +21,7 @@ IN_THE_MARKER = "Put this in the fully_delegated marker. Without pytest, it is a
 @dataclass(frozen=True)
 class TrialBudget:
     trials: int
-    # No trial begins later than this after the search has begun.
+    # No stage of a trial begins later than this after the search has begun.
     seconds: float
 
 
@@ -45,8 +47,12 @@ class Search:
     ) -> None:
         # A trial was asked for beyond the budget, or came to no verdict.
         self.cut_short = False
+        # It was the latter, so another run might get further.
+        self.lacks_a_verdict = False
         # What was tried in PyTorch alone, which takes time and is no trial.
         self.quick_trials: list[QuickTrial] = []
+        # Whether the whole model has passed with some change.
+        self.has_a_pass = False
         self._failure, self._run_trial, self._budget = failure, run_trial, budget
         self._trials = 0
         self._began = time.monotonic()
@@ -56,20 +62,44 @@ class Search:
         """Whether less than this share of the budget's time has gone."""
         return time.monotonic() - self._began <= share * self._budget.seconds
 
-    def trial(self, model: Model, case: Case, *, is_optional: bool = False) -> Result | None:
+    def trial(
+        self, model: Model, case: Case, purpose: str, *, is_optional: bool = False
+    ) -> Result | None:
         """The whole check, or None. A search is not cut short for lack of an optional trial."""
-        result = None
-        if self._trials == self._budget.trials or not self.has_time():
-            self._has_stopped = True
-        if not self._has_stopped:
-            self._trials += 1
-            result = self._run_trial(model, case)
-            self._has_stopped = bool(result and result.error and result.error.inconclusive)
+        self._has_stopped |= self._trials == self._budget.trials
+        self._trials += 1
+        result = self._within_limits(model, case, purpose)
         self.cut_short |= self._has_stopped and not is_optional
-        return None if self._has_stopped else result
+        self.has_a_pass |= bool(result and result.passed)
+        return result
+
+    def trial_of_part(self, part: Model, case: Case) -> Result | None:
+        """A few ops lower so quickly that only their time counts."""
+        result = self._within_limits(part, case, "a small part")
+        self.cut_short |= self._has_stopped
+        return result
+
+    def trying(self, purpose: str) -> AbstractContextManager[None]:
+        """A stage in here raises `OutOfTime` once the search has ended."""
+        return progress.trial(f"trying {purpose}", self._began + self._budget.seconds)
+
+    def _within_limits(self, model: Model, case: Case, purpose: str) -> Result | None:
+        self._has_stopped |= not self.has_time()
+        if self._has_stopped:
+            return None
+        try:
+            with self.trying(purpose):
+                result = self._run_trial(model, case)
+        except progress.OutOfTime:
+            self._has_stopped = True
+            return None
+        if result and result.error and result.error.inconclusive:
+            self._has_stopped = self.lacks_a_verdict = True
+            return None
+        return result
 
     def try_candidate(self, candidate: Candidate) -> Fix | None:
-        result = self.trial(candidate.model, candidate.case)
+        result = self.trial(candidate.model, candidate.case, candidate.proposal.summary)
         if result is None:
             return None
         return self.fix_of(candidate.proposal, result, helps=candidate.helps(result))

@@ -27,6 +27,7 @@ from ..upstream.output import muted
 from .accuracy.plans import Plans, QuantizerStep
 from .code import run_code
 from .failure import FailedCase
+from .inputs import converted_inputs
 from .search import IN_THE_CHECK, IN_THE_MARKER, Candidate, Search
 
 
@@ -55,12 +56,42 @@ def _is_left_float(failed: FailedCase) -> bool:
     return not (recipe.quantize or recipe.lower or is_quantized(failed.program))
 
 
-def _options(failed: FailedCase) -> Iterator[Candidate]:
-    failure, model, case = failed.result, failed.model, failed.case
+def another_device(failed: FailedCase, search: Search) -> Iterator[Fix]:
+    """Few users can change their chip, so this is the last strategy."""
+    case, target = failed.case, failed.case.target
+    # A simulator and its runner are built for one NPU.
+    can_change = isinstance(target, SuggestsSettings) and case.options.numerics != "fvp"
+    other = target.other_family if can_change else None  # type: ignore[attr-defined]
+    is_hopeless = failed.result.unshared_buffers or _lacks_quantizing(failed)
+    if not (other and failed.result.is_broken and _has_options_to_change(failed)) or is_hopeless:
+        return
+    if failed.is_large and search.has_a_pass:
+        return
+    summary, model = f"another {target.traits.device}", failed.model
+    if inputs := converted_inputs(failed):
+        summary, model = f"{summary}, with {inputs.proposal.summary}", inputs.model
+    code = f'target="{other}"'
+    proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_MARKER)
+    changed = replace(case, target=resolve_target(other))
+    yield from filter(None, [search.try_candidate(Candidate(proposal, model, changed))])
+
+
+def _lacks_quantizing(failed: FailedCase) -> bool:
+    has_quantizer = failed.case.target.traits.has_quantizer
+    return failed.result.is_broken and has_quantizer and _is_left_float(failed)
+
+
+def _has_options_to_change(failed: FailedCase) -> bool:
+    failure = failed.result
     is_for_another_core = any(fault.kind == "core" for fault in failure.device_faults)
     is_state = failure.mismatched_state and failure.status == Status.MISMATCH
     # The user's own function has its settings inside it.
-    if model.recipe.lower or is_for_another_core or is_state:
+    return not (failed.model.recipe.lower or is_for_another_core or is_state)
+
+
+def _options(failed: FailedCase) -> Iterator[Candidate]:
+    failure, model, case = failed.result, failed.model, failed.case
+    if not _has_options_to_change(failed):
         return
 
     def helps(result: Result) -> bool:
@@ -76,17 +107,15 @@ def _options(failed: FailedCase) -> Iterator[Candidate]:
         proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_MARKER)
         return Candidate(proposal, model, changed, helps)
 
-    suggests = case.target if isinstance(case.target, SuggestsSettings) else None
-    # A simulator and its runner are built for one NPU.
-    other = suggests.other_family if suggests and case.options.numerics != "fvp" else None
-    if failure.is_broken and _is_left_float(failed) and case.target.traits.has_quantizer:
+    if _lacks_quantizing(failed):
         yield in_the_check("a quantized model", "quantize")
-    elif failure.is_broken and other:
-        changed = replace(case, target=resolve_target(other))
-        yield in_the_marker(f"another {case.target.traits.device}", f'target="{other}"', changed)
     # Vela loses outputs among the transposes that an input in another order needs.
-    is_dropped = any(fault.kind == "interface" for fault in failure.device_faults)
-    if is_dropped and model.described_in("channels_last") != failure.inputs:
+    is_in_vain = failure.unwanted_ops and failed.is_large
+    if (
+        failure.has_dropped_output
+        and not is_in_vain
+        and model.described_in("channels_last") != failure.inputs
+    ):
         summary = "inputs that the firmware feeds in channels-last order"
         yield in_the_marker(
             summary, 'layouts="channels_last"', replace(case, layout="channels_last")

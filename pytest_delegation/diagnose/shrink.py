@@ -3,7 +3,7 @@
 import math
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from ..build.case import Case
-from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
+from ..core.options import ACCURACY_LIMITS, BUDGETS
 from ..core.result import Shrunk
-from ..execute.graphs.exported import upstream
-from ..execute.graphs.sources import place_of
+from ..execute.graphs.exported import traced_shape, upstream
+from ..execute.graphs.sources import frame_of, place_of
 from ..execute.layouts import exact_copy
 from ..model.example import Inputs
 from ..model.model import Model, private_copy
@@ -27,6 +27,7 @@ from .search import Search, TrialBudget
 
 # A user who asks for shrinking waits for it, so it has a budget apart from that of the fixes.
 SHRINK_BUDGET = TrialBudget(trials=60, seconds=900)
+_WINDOW, _OVERLAP = 24, 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Kept:
     cut_short: bool
 
 
-def smallest_part(failed: FailedCase) -> Part | None:
+def smallest_part(failed: FailedCase, budget: TrialBudget) -> Part | None:
     """The fewest ops that fail alike, or None if the fault is the whole model's, as a budget is."""
     if (
         not failed.result.is_broken
@@ -57,16 +58,18 @@ def smallest_part(failed: FailedCase) -> Part | None:
     if not (ops := tuple(aten_ops_of(whole.graph))):
         return None
     model = failed.model.with_only(failed.method).in_layout(failed.case.layout)
-    # The part's inputs have the strides that they had inside the whole.
-    case = replace(failed.case, layout="given", options=_without_limits(failed.case.options))
-    search = Search(failed.result, failed.trial, SHRINK_BUDGET)
+    case, search = case_for_parts(failed.case), Search(failed.result, failed.trial, budget)
 
     def fails(some: tuple[Op, ...]) -> bool:
-        result = None if search.cut_short else search.trial(part_of(model, whole, some), case)
+        if search.cut_short:
+            return False
+        result = search.trial(part_of(model, whole, some), case, f"{len(some)} of the ops")
         return result is not None and result.fails_like(failed.result)
 
     def shrink() -> Kept:
-        positions = tuple(map(ops.index, fewest(ops, fails)))
+        # To halve a large model would lower most of it several times.
+        windows = _windows(ops) if failed.is_large else ()
+        positions = tuple(map(ops.index, fewest(next(filter(fails, windows), ops), fails)))
         return Kept(positions, failed.case.layout, search.cut_short)
 
     def ops_at(kept: Kept) -> tuple[Op, ...]:
@@ -93,10 +96,27 @@ def smallest_part(failed: FailedCase) -> Part | None:
 T = TypeVar("T")
 
 
-def _without_limits(options: Options) -> Options:
+def case_for_parts(case: Case) -> Case:
     """Budgets and limits on accuracy are for the whole model, and say nothing about a part."""
     no_limits = dict.fromkeys([*BUDGETS, *ACCURACY_LIMITS])
-    return options.updated({**no_limits, "min_sqnr": -math.inf})
+    options = case.options.updated({**no_limits, "min_sqnr": -math.inf})
+    # The part's inputs have the strides that they had inside the whole.
+    return replace(case, layout="given", options=options)
+
+
+def _windows(ops: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
+    """Overlapping runs of ops, less those that hold nothing new, as a model's later blocks do."""
+    seen: set[object] = set()
+    for start in range(0, len(ops), _WINDOW - _OVERLAP):
+        window = ops[start : start + _WINDOW]
+        if not seen >= (kinds := {_kind_of(op) for op in window}):
+            seen |= kinds
+            yield window
+
+
+def _kind_of(op: Op) -> object:
+    nodes = (op.result, *op.result.all_input_nodes)
+    return op.name, frame_of(op.result), *(traced_shape(n.meta.get("val")) for n in nodes)
 
 
 def fewest(items: tuple[T, ...], holds: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
@@ -123,6 +143,8 @@ def part_of(model: Model, whole: GraphModule, ops: Sequence[Op]) -> Model:
     inputs = sorted(outside - stored)
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
+    for node, placeholder in copies.items():
+        placeholder.meta["val"] = node.meta.get("val")
     for node in sorted(kept | stored):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in sorted(kept) if kept.isdisjoint(node.users)))

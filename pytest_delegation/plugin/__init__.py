@@ -33,6 +33,7 @@ from .options import (
 )
 from .outcome import fail_without_verdict, show_diagnosis_alone
 from .payload import Announcer, attach, payload_of
+from .progress import PROGRESS, Receiver, Sender
 from .timeout_alarm import wrap_alarm
 
 _OPTIONS = pytest.StashKey[RunOptions]()
@@ -74,7 +75,10 @@ def pytest_configure(config: pytest.Config) -> None:
             require_writable_folder(options.bundle, "--delegation-bundle")
             collector = Collector(options, baseline, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
+            config.stash[PROGRESS] = Receiver(config, collector.keep, is_shown=options.progress)
+            config.pluginmanager.register(config.stash[PROGRESS], "delegation-progress")
         else:
+            config.stash[PROGRESS] = Sender(worker)
             config.pluginmanager.register(Announcer(worker), "delegation-announcer")
     except DelegationSetupError as error:
         raise pytest.UsageError(str(error)) from None
@@ -84,6 +88,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.rootpath,
         run_id=worker["testrunuid"] if worker else uuid.uuid4().hex,
         cache_folder=partial(cache.mkdir, "delegation") if cache else None,
+        listener=config.stash[PROGRESS].show,
     )
     config.add_cleanup(session.close)
     config.stash[_FIXTURES] = FixtureWatch()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from ..backends import installed_versions
 from ..core.errors import DelegationSetupError
 from ..core.options import Options
 from ..report import terminal
-from ..report.files import begin_reports, describe_written, write_reports
+from ..report.files import begin_reports, describe_written, write_partial_reports, write_reports
 from ..report.run import Entry, PytestOutcome, Report
 from .baseline import Baseline, ExistingTests, update_baseline
 from .payload import AnnouncedCases, Payload, detach
@@ -46,6 +47,10 @@ class Collector:
         self._collected: Sequence[str] = ()
         self._ended: dict[str, PytestOutcome] = {}
         self._seen: dict[str, _Seen] = {}
+        # The failures of tests that are still searching for fixes.
+        self._early: dict[str, Payload] = {}
+        # Under xdist, those arrive in threads of their own.
+        self._writing = threading.Lock()
         self._announced = AnnouncedCases()
         self._collection_failed = False
         self._run: Report | None = None
@@ -80,7 +85,19 @@ class Collector:
         is_default = type(scheduler) is LoadScheduling
         return LayoutsTogether(config, log, self._announced) if is_default else scheduler
 
+    def keep(self, nodeid: str, payload: Payload) -> None:
+        """Put a failure into the report files at once, in case the run is killed."""
+        with self._writing:
+            if self._run is None:
+                self._early[nodeid] = payload
+                run = self._run_so_far(pytest.ExitCode.INTERRUPTED)
+                write_partial_reports(run, self._options.report_files)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        with self._writing:
+            self._note(report)
+
+    def _note(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
             # With pytest-rerunfailures, only a test's last run counts.
             self._seen.pop(report.nodeid, None)
@@ -88,7 +105,8 @@ class Collector:
         if outcome:
             self._ended[report.nodeid] = outcome
         seen = self._seen.get(report.nodeid)
-        payload = detach(report) or (seen.payload if seen else None)
+        early = None if report.when == "setup" else self._early.pop(report.nodeid, None)
+        payload = detach(report) or early or (seen.payload if seen else None)
         # xdist makes up such a report for the test in which a worker has died.
         if payload is None and report.when not in ("setup", "call", "teardown"):
             payload = self._announced.payload_for(report.nodeid)
@@ -111,7 +129,8 @@ class Collector:
     def pytest_sessionfinish(
         self, session: pytest.Session, exitstatus: int
     ) -> Generator[None, None, None]:
-        run = self._run = self._with_baseline(self._finished_run(exitstatus))
+        with self._writing:
+            run = self._run = self._with_baseline(self._run_so_far(exitstatus))
         self._unwritten = write_reports(run, self._options.report_files)
         try:
             yield
@@ -145,7 +164,8 @@ class Collector:
         line += "" if run.complete else ". Nothing was removed, since the run was not complete."
         return replace(run, baseline_update=line, unused_entries=())
 
-    def _finished_run(self, exitstatus: int) -> Report:
+    def _run_so_far(self, exitstatus: int) -> Report:
+        tests = self._seen | {test: _Seen(each, "failed") for test, each in self._early.items()}
         order = {nodeid: position for position, nodeid in enumerate(self._collected)}
         entries = [
             Entry(
@@ -157,7 +177,7 @@ class Collector:
                 message=seen.message,
                 root=self._root,
             )
-            for nodeid, seen in sorted(self._seen.items(), key=lambda pair: order.get(pair[0], 0))
+            for nodeid, seen in sorted(tests.items(), key=lambda pair: order.get(pair[0], 0))
             if seen.outcome
             for index, result in enumerate(seen.payload.entries)
         ]
@@ -174,6 +194,9 @@ class Collector:
             return
         full = self._options.report
         lines = terminal.render(self._run) if full else terminal.notices(self._run)
+        if not full and self._early:
+            # The run ended before pytest had these tests' reports, so nobody else prints them.
+            lines = terminal.render(self._run)
         lines += self._problems
         if lines:
             terminalreporter.write_sep("=", "delegation")

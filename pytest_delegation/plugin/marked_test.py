@@ -17,14 +17,17 @@ from ..api import RunningTest, running_test
 from ..build.case import Case
 from ..build.session import Session
 from ..checks.verdict import USE_LOWER
-from ..core.errors import DelegationError, DelegationSetupError, unchecked_result
+from ..core.errors import DelegationError, DelegationSetupError, SearchStopped, unchecked_result
 from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
+from ..core.progress import watched
 from ..core.result import Result
 from ..report.baseline.file import key_of
 from ..report.bundle.folders import Bundles
 from ..report.failure import describe_failure, require_passed
 from .baseline import Baseline
 from .options import MARKER_NAME, RunOptions, case_parameter, marked_keys, read_markers
+from .payload import payload_of
+from .progress import PROGRESS
 
 if TYPE_CHECKING:
     from ..upstream.global_state import RandomState
@@ -157,11 +160,19 @@ class MarkedTest:
         case, session = self._next_case(), self._session
         running_test().note_read(arguments.get("program"))
         try:
-            with prepared([case], session, model, inputs, **arguments) as ready:
+            with (
+                watched(self._item.nodeid, session.listener, self._keep),
+                prepared([case], session, model, inputs, **arguments) as ready,
+            ):
                 folder = self._artifacts_folder()
                 result = run_case(
                     ready, case, session, folder, self._against_baseline, self._bundles
                 )
+        except SearchStopped as stopped:
+            # The test fails by its diagnosis, which pytest would drop after Ctrl-C.
+            result = stopped.result
+            if isinstance(stopped.cause, KeyboardInterrupt):
+                self._item.session.shouldstop = "Ctrl-C stopped the search for a fix"
         except DelegationSetupError as error:
             self.note_setup_error(error, model)
             raise
@@ -176,6 +187,10 @@ class MarkedTest:
             raise self._undecided
         require_passed(result, strict=self._options.strict)
         return result
+
+    def _keep(self, failure: Result) -> None:
+        payload = payload_of(self._item, self.require_case(), [*self.results, failure])
+        self._item.config.stash[PROGRESS].keep(self._item.nodeid, payload)
 
     def note_setup_error(self, error: DelegationSetupError, model: object) -> None:
         self._undecided = error

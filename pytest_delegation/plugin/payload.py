@@ -47,8 +47,7 @@ def payload_of(item: pytest.Item, case: Case | None, results: Sequence[Result] =
 
 
 def attach(report: pytest.TestReport, payload: Payload) -> None:
-    # One string, because xdist refuses even a subclass of `str` inside a report.
-    setattr(report, _ATTRIBUTE, json.dumps(asdict(payload)))
+    setattr(report, _ATTRIBUTE, text_of(payload))
     for result in payload.entries:
         report.user_properties += _junit_properties(result)
 
@@ -61,7 +60,16 @@ def function_id(item: pytest.Item) -> str:
 def detach(report: pytest.TestReport) -> Payload | None:
     if not hasattr(report, _ATTRIBUTE):
         return None
-    return _converter().loads(getattr(report, _ATTRIBUTE), Payload)
+    return payload_from(getattr(report, _ATTRIBUTE))
+
+
+def text_of(payload: Payload) -> str:
+    """One string, because xdist refuses even a subclass of `str` inside a report."""
+    return json.dumps(asdict(payload))
+
+
+def payload_from(text: str) -> Payload:
+    return _converter().loads(text, Payload)
 
 
 @cache

@@ -83,8 +83,12 @@ def describe_written(files: Mapping[str, Path], problems: Mapping[str, str]) -> 
 
 def begin_reports(files: Mapping[str, Path]) -> None:
     """If this run is killed, an earlier run's "passed" must not stand in for it."""
-    own = {name: path for name, path in files.items() if not _is_shared(path)}
-    write_reports(_NOT_BEGUN, own)
+    write_partial_reports(_NOT_BEGUN, files)
+
+
+def write_partial_reports(run: Report, files: Mapping[str, Path]) -> None:
+    """The final reports will replace these. A shared file would keep both, so it gets none."""
+    write_reports(run, {name: path for name, path in files.items() if not _is_shared(path)})
 
 
 def withdraw_reports(files: Mapping[str, Path]) -> None:

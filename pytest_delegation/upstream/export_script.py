@@ -152,6 +152,20 @@ def rejections_noted() -> Iterator[None]:
         yield
 
 
+def partitions_reported(report: Callable[[ExportedProgram], None]) -> AbstractContextManager[Any]:
+    """Call `report` with the tagged program, long before the backend has compiled its part."""
+
+    def reporting(partition: Function) -> Function:
+        def partition_and_report(partitioner: Any, program: ExportedProgram) -> Any:
+            result = call_out(partition, partitioner, program)
+            report(result.tagged_exported_program)
+            return result
+
+        return partition_and_report
+
+    return patched("executorch.exir.backend.partitioner:Partitioner.__call__", reporting)
+
+
 class Serialization(NamedTuple):
     edge: Any
     # Serializing changes `edge` in place, into ops that torch cannot run.

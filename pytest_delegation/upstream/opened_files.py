@@ -43,10 +43,10 @@ _noting: ContextVar[tuple[OpenedFiles, ...]] = ContextVar("noting", default=())
 
 
 @contextmanager
-def files_noted() -> Iterator[OpenedFiles]:
+def files_noted(opened: OpenedFiles | None = None) -> Iterator[OpenedFiles]:
     """Temporary files are left out, if they are gone by the end."""
     _listen()
-    opened = OpenedFiles()
+    opened = opened or OpenedFiles()
     token = _noting.set((*_noting.get(), opened))
     try:
         with _safetensors_noted():
@@ -150,6 +150,7 @@ def _is_not_the_checks(module: str) -> bool:
     return is_wrapper or not module.startswith("pytest_delegation.")
 
 
+@cache
 def is_of_a_tool(module: str) -> bool:
     """Whether the versions of the tools and of Python cover the module's code."""
     return module.partition(".")[0] in (*_TOOLS, "pytest_delegation", *sys.stdlib_module_names)

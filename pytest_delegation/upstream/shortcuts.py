@@ -5,13 +5,20 @@ moved, so that a new torch makes a check slower and never breaks it.
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from .blame import call_out
 from .global_state import collecting_after
+from .output import muted
 from .patch import patched_if_unchanged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,9 +39,18 @@ def with_room_on_the_stack(function: Function) -> Function:
 
 
 @contextmanager
-def shortcuts() -> Iterator[None]:
+def shortcuts(target: str) -> Iterator[None]:
     """The shortcuts that hold for a whole case."""
-    with fewer_collections(), guards_not_optimized(), operators_listed_once():
+    with muted():
+        # torchao prints when it is first imported.
+        histograms = histograms_searched_in_numpy()
+    with (
+        fewer_collections(),
+        guards_not_optimized(),
+        operators_listed_once(),
+        fake_results_kept(target),
+        histograms,
+    ):
         yield
 
 
@@ -73,18 +89,101 @@ def operators_listed_once() -> AbstractContextManager[Any]:
     return patched_if_unchanged("torch._export.utils:_materialize_cpp_cia_ops", [], once_per_import)
 
 
+# What `GraphModule.recompile` makes.
+_GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start")
+
+
 def forward_compiled_on_use() -> AbstractContextManager[Any]:
-    """Every pass generates and compiles a `forward`, and hardly any of them is ever called."""
+    """Every pass generates and compiles a `forward`, and hardly any of them is ever called.
 
-    def deferred(compile_forward: Callable[..., Any]) -> type:
-        class Deferred:
-            def __init__(self, *source: Any, **options: Any) -> None:
-                self._compiled = cache(lambda: call_out(compile_forward, *source, **options))
+    Dynamo cannot trace a module that has yet to compile its own, so export must stay outside.
+    """
 
-            def __get__(self, module: object, owner: type | None = None) -> Any:
-                return self._compiled().__get__(module, owner)
+    def deferring(recompile: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def defer(module: Any) -> Any:
+            if tree := getattr(module.graph._codegen, "pytree_info", None):
+                module._in_spec, module._out_spec = tree.in_spec, tree.out_spec
+            code = _DeferredCode(cache(lambda: call_out(recompile, module)))
+            for name in _GENERATED:
+                vars(module).pop(name, None)
+                # Each `GraphModule` has a class of its own.
+                setattr(type(module), name, _DeferredAttribute(code, module, name))
+            module._recompile_submodules()
+            return code
 
-        return Deferred
+        return defer
 
-    parameters = ["src", "globals", "co_fields"]
-    return patched_if_unchanged("torch.fx.graph_module:_forward_from_src", parameters, deferred)
+    return patched_if_unchanged("torch.fx.graph_module:GraphModule.recompile", ["self"], deferring)
+
+
+@dataclass(frozen=True)
+class _DeferredCode:
+    generate: Callable[[], Any]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.generate(), name)
+
+
+@dataclass(frozen=True)
+class _DeferredAttribute:
+    code: _DeferredCode
+    module: Any
+    name: str
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        # Generating the code puts the real attribute in front of this one.
+        self.code.generate()
+        is_on_the_class = instance is None and self.name == "forward"
+        return getattr(type(self.module) if is_on_the_class else self.module, self.name)
+
+
+# The shape of such an op's result depends only on its arguments and on the target.
+_PURE_NAMESPACES = ("quantized_decomposed", "dim_order_ops", "tosa")
+_fake_results: defaultdict[str, dict[object, object]] = defaultdict(dict)
+
+
+@contextmanager
+def fake_results_kept(target: str) -> Iterator[None]:
+    """Each pass traces every op again, and torch keeps the fake results of its own ops only."""
+
+    def also_for_upstreams_ops(validate: Callable[..., None]) -> Callable[..., None]:
+        def validate_others(mode: Any, func: Any, args: Any, kwargs: Any) -> None:
+            if func.namespace not in _PURE_NAMESPACES:
+                validate(mode, func, args, kwargs)
+
+        return validate_others
+
+    with (
+        patched_if_unchanged(
+            "torch._subclasses.fake_tensor:FakeTensorMode._validate_cache_key",
+            ["self", "func", "args", "kwargs"],
+            also_for_upstreams_ops,
+        ),
+        # A TOSA op also checks its arguments against the target, so targets share no results.
+        patched_if_unchanged(
+            "torch._subclasses.fake_tensor:FakeTensorMode.cache",
+            None,
+            lambda _: _fake_results[target],
+        ),
+    ):
+        yield
+
+
+def histograms_searched_in_numpy() -> AbstractContextManager[Any]:
+    """The observer walks its cumulative sums one by one, which is slow for a tensor.
+
+    NumPy 2 compares a float32 with a Python float as torch does, so the search ends alike.
+    """
+
+    def cumsum(histogram: Tensor, dim: int) -> Any:
+        return torch.cumsum(histogram, dim).numpy()
+
+    def on_arrays(search: FunctionType) -> FunctionType:
+        torch_for_it = SimpleNamespace(**{**vars(torch), "cumsum": cumsum})
+        return FunctionType(search.__code__, search.__globals__ | {"torch": torch_for_it})
+
+    return patched_if_unchanged(
+        "torchao.quantization.pt2e.observer:HistogramObserver._non_linear_param_search",
+        ["self"],
+        on_arrays,
+    )

@@ -3,7 +3,6 @@
 import ast
 import copy
 import inspect
-import math
 import textwrap
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,6 @@ from torch import nn
 
 import plain_recipe
 from pytest_delegation.diagnose.accuracy import quantizer_passes as mends
-from pytest_delegation.diagnose.search import TrialBudget
 from support import describe_failure, only_on
 from tiny_models import image, sixteen_bits
 
@@ -113,9 +111,7 @@ def test_an_export_script_is_mended_from_inside(check, monkeypatch):
     def lower(model, x):
         return plain_recipe.lower(model, x, "ethos-u55-128", calibration=samples)
 
-    monkeypatch.setattr(
-        "pytest_delegation.diagnose.FIX_BUDGET", TrialBudget(trials=1, seconds=math.inf)
-    )
+    monkeypatch.setattr("pytest_delegation.diagnose.MOST_TRIALS", 1)
     failure = check(model, x, lower=lower, fixes=True, **data)
     line, names = pasted(failure)
     assert (line, failure.fixes[0].status) == (
@@ -211,3 +207,14 @@ def test_the_mends_need_nothing_of_this_package():
     names += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
     allowed = {"copy", "dataclasses", "operator", "typing", "torch", "torchao"}
     assert {name.split(".")[0] for name in names} <= allowed
+
+
+@only_on((1, 6))
+def test_a_layer_norm_keeps_its_quiet_rows(check):
+    """One token is far louder than the rest, as in BERT."""
+    loudness = torch.tensor([100.0, 1, 1, 1]).view(1, 4, 1)
+    model, x = nn.Sequential(nn.LayerNorm(32)).eval(), torch.randn(1, 4, 32) * loudness
+    options = {"quantizer": sixteen_bits, "min_sqnr": 35, "target": "ethos-u85-256"}
+    failure = check(model, x, fixes=True, **options)
+    assert failure.fixes[0].summary.startswith("level the inputs of layer norms")
+    assert check(model, x, **options | pasted_options(failure, sixteen_bits=sixteen_bits)).passed

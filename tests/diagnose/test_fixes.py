@@ -1,6 +1,6 @@
 """What is tried for a failure, when, and what is said of it."""
 
-import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +12,6 @@ from pasting import load, pasted
 from pytest_delegation import diagnose
 from pytest_delegation import run as run_case
 from pytest_delegation.diagnose.rewrites.registry import Rewrite
-from pytest_delegation.diagnose.search import TrialBudget
 from support import describe_failure
 from tiny_models import Conv, Sorts, image
 
@@ -226,17 +225,25 @@ def test_alike_failures_and_later_runs_share_what_was_tried(
     assert stricter.fixes[0].status == "over_budget"
 
 
-@pytest.mark.parametrize("budget", [TrialBudget(0, math.inf), TrialBudget(99, -1)])
-def test_trying_stops_at_its_limit_and_a_later_run_tries_again(
-    check, make_session, tmp_path, monkeypatch, lowered, no_settings, budget
+def test_fix_seconds_limits_the_search_and_a_larger_one_tries_again(
+    check, make_session, tmp_path, lowered, no_settings
 ):
     model, x = Squares(), image()
-    with monkeypatch.context() as patch:
-        patch.setattr(diagnose, "FIX_BUDGET", budget)
-        stopped = check(model, x, fixes=True, session=make_session(tmp_path))
+    stopped = check(model, x, fixes=True, fix_seconds=1e-9, session=make_session(tmp_path))
     assert (len(lowered), stopped.fixes) == (1, ())
-    assert "Trying stopped at its limit." in describe_failure(stopped)
+    assert "Trying stopped at its limit. A larger fix_seconds" in describe_failure(stopped)
     assert check(model, x, fixes=True, session=make_session(tmp_path)).fixes
+
+
+def test_an_unchanged_failure_has_its_fixes_without_an_export(
+    check, make_session, tmp_path, monkeypatch, no_settings
+):
+    model, x = Squares(), image()
+    first = check(model, x, fixes=True, session=make_session(tmp_path))
+    monkeypatch.setattr(torch.export, "export", None)
+    again = check(model, x, fixes=True, session=make_session(tmp_path))
+    assert first.fixes
+    assert again == replace(first, reused=True)
 
 
 def test_a_bug_in_trying_leaves_the_diagnosis(check, monkeypatch):

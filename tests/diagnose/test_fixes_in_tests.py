@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from bs4 import BeautifulSoup
 
+from pytest_delegation.diagnose import FoundFixes
 from pytest_delegation.diagnose.search import deciding_figure
 from records import (
     Budget,
@@ -45,8 +46,7 @@ FAILS = """
 def ready_fix(monkeypatch):
     monkeypatch.setattr("pytest_delegation.diagnose.failure.FailedCase.exported", True)
     monkeypatch.setattr(
-        "pytest_delegation.diagnose.with_fixes",
-        lambda failed: replace(failed.result, fixes=(FIX,)),
+        "pytest_delegation.diagnose.find_fixes", lambda failed, budget: FoundFixes((FIX,))
     )
 
 

@@ -3,7 +3,6 @@
 Each model has several ops at fault, since the number of lowerings is what takes the time.
 """
 
-import math
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +11,6 @@ import torch
 from installed import EXECUTORCH
 from pasting import load, pasted
 from pytest_delegation.diagnose.rewrites.registry import REWRITES
-from pytest_delegation.diagnose.search import TrialBudget
 from pytest_delegation.diagnose.source import rewrite_fixes
 from support import describe_failure
 
@@ -195,6 +193,11 @@ GROUPS = {
         },
         releases=(OLDEST,),
     ),
+    "sliced_batch": Faults(
+        {"normalize_apart": "F.normalize(x[:, :, 1].reshape(4, 1, 2, 5), dim=-1)"},
+        (1, 4, 3, 2, 5),
+        target="ethos-u85-256",
+    ),
     "errors_of_old": Faults(
         {"pool_with_stride": "F.max_pool2d(x, 2)", "negative_pad_as_slice": "F.pad(x, (-1, -1))"},
         releases=(OLDEST,),
@@ -224,7 +227,7 @@ def test_every_rewrite_is_among_these():
 )
 def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch, group):
     monkeypatch.setattr("pytest_delegation.diagnose.STRATEGIES", (rewrite_fixes,))
-    monkeypatch.setattr("pytest_delegation.diagnose.FIX_BUDGET", TrialBudget(12, math.inf))
+    monkeypatch.setattr("pytest_delegation.diagnose.MOST_TRIALS", 12)
     # Each rewrite is to be seen here, also where another is cheaper.
     monkeypatch.setattr(
         "pytest_delegation.diagnose.source.Rewriter.make_cheaper", lambda self: None

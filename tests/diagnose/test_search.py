@@ -1,6 +1,7 @@
 """The search and its strategies, against a fake trial function. Nothing here is lowered."""
 
 import math
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_delegation.build.case import cases_of
+from pytest_delegation.core import progress
 from pytest_delegation.core.faults import Status
 from pytest_delegation.core.findings import CpuOp, StageError
 from pytest_delegation.core.options import Options
@@ -49,15 +51,31 @@ def test_a_candidate_becomes_a_fix_with_what_remains():
 @pytest.mark.parametrize(("limits", "made"), [({"trials": 2}, 2), ({"seconds": -1}, 0)])
 def test_no_trial_is_made_beyond_the_budget(limits, made):
     search = search_with([PASSED] * made, **limits)
-    assert [search.trial(None, None) for _ in range(made)] == [PASSED] * made
-    assert (search.trial(None, None, is_optional=True), search.cut_short) == (None, False)
-    assert (search.trial(None, None), search.cut_short) == (None, True)
+    assert [search.trial(None, None, "it") for _ in range(made)] == [PASSED] * made
+    assert (search.trial(None, None, "it", is_optional=True), search.cut_short) == (None, False)
+    assert (search.trial(None, None, "it"), search.cut_short) == (None, True)
+
+
+def test_a_trial_ends_with_the_search_at_its_next_stage(monkeypatch):
+    now, stages = [0], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def trial(model, case):
+        for name in ("exporting", "quantizing", "lowering"):
+            with progress.stage(name):
+                stages.append(name)
+                now[0] += 6
+        return PASSED
+
+    search = Search(PASSED, trial, TrialBudget(9, 10))
+    assert (search.trial(None, None, "it"), search.cut_short) == (None, True)
+    assert (stages, search.lacks_a_verdict) == (["exporting", "quantizing"], False)
 
 
 def test_a_trial_without_a_verdict_ends_the_search():
     error = StageError(stage="lower", message="It timed out.", inconclusive=True)
     search = search_with([replace(PASSED, status=Status.ERROR, error=error)])
-    assert [search.trial(None, None), search.trial(None, None)] == [None, None]
+    assert [search.trial(None, None, "it"), search.trial(None, None, "it")] == [None, None]
     assert search.cut_short
 
 

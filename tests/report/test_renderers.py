@@ -147,7 +147,9 @@ def test_a_layout_as_the_cause_hides_vain_fixes_but_not_the_limit():
         kind="rewrite", summary="a", code="x", helps=False, status="fallback", layout="given"
     )
     result = replace(fallback(), fixes=(vain,), fixes_cut_short=True, layout_is_cause=True)
-    assert list(tried_fixes(result)) == [["Trying stopped at its limit."]]
+    assert list(tried_fixes(result)) == [
+        ["Trying stopped at its limit. A larger fix_seconds gives it more time."]
+    ]
 
 
 def test_every_json_key_is_documented():

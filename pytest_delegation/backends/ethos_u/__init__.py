@@ -83,6 +83,7 @@ class EthosUTarget(
         per_channel_code="quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
         needs_integer_bias=True,
         quantizer_ignores_gaps=True,
+        takes_int64=False,
         most_input_elements=30_000_000,
         most_weights=250_000_000,
         repro_template="backends/ethos_u/repro.py.jinja",
@@ -257,7 +258,7 @@ class EthosUTarget(
         from ..tosa_reasons import in_plain_words
 
         plain = in_plain_words(ops, exported, root, self.traits.device)
-        return plain if quantized else tuple(map(_as_unquantized, plain))
+        return tuple(map(_with_later_release if quantized else _as_unquantized, plain))
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None
@@ -292,6 +293,14 @@ class EthosUTarget(
             ini = shutil.copyfile(self._ini, folder / "vela.ini").name
         settings = {key: value for key, value in self._settings(ini).items() if value}
         return {"name": self.name, "settings": settings, "vela_error": vela.PRINTED_ERROR.pattern}
+
+
+def _with_later_release(op: CpuOp) -> CpuOp:
+    """Earlier releases leave this behind a global pool, for some strides of its input."""
+    is_of_a_pool = op.op.startswith("aten.as_strided") and "pool" in str(op.decomposed_from)
+    if not is_of_a_pool or executorch_release() >= (1, 6):
+        return op
+    return replace(op, reason=f"{op.reason}. ExecuTorch 1.6 delegates this pool in every layout")
 
 
 def _as_unquantized(op: CpuOp) -> CpuOp:

@@ -27,6 +27,10 @@ from .vela import Compiled, NodeOrigin
 
 DROPPED_OUTPUT = "an output that a transpose also reads is dropped"
 TABLE_OUTSIDE_RAM = "a table that follows a transpose is loaded past the end of the NPU's RAM"
+_BATCH_SHAPE = "an activation gives the shape of its batch to the op before it"
+_LOST_RESCALE = "a rescale loses its place in a slice, cat or pad"
+# The other faults are in every supported release.
+_ABSENT_FROM = {_BATCH_SHAPE: "5.2.0", _LOST_RESCALE: "5.1.0"}
 
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
@@ -99,6 +103,12 @@ def _rescales_a_part(at: Suspect) -> bool:
     return not at.is_u85 and is_alone and (at.feeds(_JOINING) or at.follows(("SLICE", *_JOINING)))
 
 
+def _works_on_a_sliced_batch(at: Suspect) -> bool:
+    has_batch = max(at.graph.shape_of(at.op.outputs[0])[:-3], default=1) > 1
+    is_elementwise = at.op.name in ("ADD", "SUB", "MUL")
+    return is_elementwise and has_batch and at.follows(["SLICE"], ("RESCALE", "RESHAPE"))
+
+
 def _is_chained_into_a_cat(at: Suspect) -> bool:
     return at.is_u85 and at.op.name in _UNARY and at.feeds(_JOINING, ("RESCALE", "RESHAPE"))
 
@@ -132,8 +142,9 @@ _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
     "a transposed convolution loses the slice before it": _spreads_a_slice,
     "a convolution that is transposed into a cat lacks weights": _is_transposed_into_a_cat,
     "amin or where takes its shape from a reshape beside it": _is_beside_a_reshape,
-    "an activation gives the shape of its batch to the op before it": _activates_a_batch,
-    "a rescale loses its place in a slice, cat or pad": _rescales_a_part,
+    _BATCH_SHAPE: _activates_a_batch,
+    _LOST_RESCALE: _rescales_a_part,
+    "an elementwise op reads one row of a sliced batch": _works_on_a_sliced_batch,
     "an abs loses its place in the cat or pad after it": _is_chained_into_a_cat,
     "two 16-bit tables in a row overwrite each other": _is_between_wide_tables,
     "an int32 product that overflows saturates, where PyTorch wraps": _multiplies_wide_inputs,
@@ -196,7 +207,10 @@ def _in_the_model(
         return None
     users = [each for each in traced if _is_the_users(each, compiled.origins[each.position])]
     origin = compiled.origins[(users or traced)[0].position]
-    return CompilerFault(**vars(origin.place(op.name.lower())), known_as=known_as)
+    release = _ABSENT_FROM.get(known_as or "")
+    # A fault that has turned up in that very release only looks like the known one.
+    pin = f"ethos-u-vela=={release}" if release not in (None, version("ethos-u-vela")) else None
+    return CompilerFault(**vars(origin.place(op.name.lower())), known_as=known_as, absent_from=pin)
 
 
 def _is_the_users(op: Operator, origin: NodeOrigin) -> bool:

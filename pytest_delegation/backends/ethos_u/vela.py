@@ -142,7 +142,7 @@ class VelaSession:
         tosa, output = folder / "out.tosa", folder / "output"
         command = [*arguments, *DATABASE_FLAGS, f"--output-dir={output}", str(tosa)]
         try:
-            self._child.call("Vela", run_vela, command)
+            self._run(command)
         finally:
             self.log += f"$ vela {' '.join(command)}\n{self._child.output}\n"
         summary = output / f"out_summary_{flags['--system-config']}.csv"
@@ -162,6 +162,20 @@ class VelaSession:
             arguments=arguments,
             printed_errors=list(dict.fromkeys(PRINTED_ERROR.findall(self._child.output))),
         )
+
+    def _run(self, command: list[str]) -> None:
+        """A crash that recurs is a finding like any other, so a rerun need not lower again."""
+        for is_second_try in (False, True):
+            try:
+                self._child.call("Vela", run_vela, command)
+            except ToolError as error:
+                if error.inconclusive or not error.transient:
+                    raise
+                if is_second_try:
+                    self.crash = ToolError(str(error), transient=False)
+                    raise self.crash from None
+            else:
+                return
 
     def _with_cycles_of_its_own_bus(self, compiled: Compiled, name: str) -> Compiled:
         """Compile it again under a name that suits the NPU, and take only the cycles from that."""

@@ -7,7 +7,7 @@ import builtins
 import dis
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from types import CodeType, FunctionType, ModuleType
@@ -19,6 +19,7 @@ from ...core.errors import Uncacheable
 TESTED_PYTHONS = ((3, 11), (3, 12), (3, 13))
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 # A use of these names says why it cannot be followed.
 _OBSTACLES = {
     "STORE_GLOBAL": "writes to the global {}",
@@ -78,7 +79,11 @@ def closure_of(function: FunctionType) -> dict[str, object]:
     return closure
 
 
-def uses_of(function: FunctionType) -> Iterator[Use]:
+# Like `getattr` with a default, for a module.
+LookUp = Callable[[ModuleType, str, object], object]
+
+
+def uses_of(function: FunctionType, look_up: LookUp = getattr) -> Iterator[Use]:
     """The globals and the closure that it reads, the attributes that it asks of any object, what
     it imports, and the obstacles: places at which it could read more than it names.
     """
@@ -92,23 +97,17 @@ def uses_of(function: FunctionType) -> Iterator[Use]:
             following = (steps[n] for n in range(position + 1, len(steps)))
             if opname in _OBSTACLES:
                 yield Use("obstacle", _OBSTACLES[opname].format(name), line)
-            # What raises under export need not raise in an eager run. A `with` catches nothing.
-            elif opname == "PUSH_EXC_INFO" and next(following).opname != "WITH_EXCEPT_START":
-                yield Use("obstacle", "has an except or a finally", _next_line(steps, position))
-            elif opname in _LOADS_ATTRIBUTE:
-                of_an_object = steps[position - 1].opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
-                if name == "__init__" and of_an_object and opname != "LOAD_SUPER_ATTR":
-                    yield Use("obstacle", "calls __init__ again", line)
+            if opname in _LOADS_ATTRIBUTE:
                 yield Use("attribute", name, line)
             elif opname == "IMPORT_NAME":
                 yield from (Use("import", each, line) for each in _imported(name, following))
             elif _is_only_quoted(steps, position):
                 continue
-            elif opname == "LOAD_GLOBAL" and name not in _OF_PYTESTS_ASSERT:
+            elif opname in _LOADS_GLOBAL and name not in _OF_PYTESTS_ASSERT:
                 value = function.__globals__.get(name, vars(builtins).get(name, _UNDEFINED))
-                yield _past_modules(Use("value", name, line, value), following)
+                yield _past_modules(Use("value", name, line, value), following, look_up)
             elif opname in ("LOAD_DEREF", "LOAD_FROM_DICT_OR_DEREF") and name in closure:
-                yield _past_modules(Use("value", name, line, closure[name]), following)
+                yield _past_modules(Use("value", name, line, closure[name]), following, look_up)
 
 
 def _is_only_quoted(steps: list[dis.Instruction], position: int) -> bool:
@@ -119,25 +118,20 @@ def _is_only_quoted(steps: list[dis.Instruction], position: int) -> bool:
     )
 
 
-def _next_line(steps: list[dis.Instruction], position: int) -> int:
-    lines = (step.positions and step.positions.lineno for step in steps[position:])
-    return next(filter(None, lines), 0)
-
-
 def _imported(module: str, following: Iterator[dis.Instruction]) -> list[str]:
     statement = takewhile(lambda step: step.opname.startswith(("IMPORT_FROM", "STORE_")), following)
     names = [f"{module}.{step.argval}" for step in statement if step.opname == "IMPORT_FROM"]
     return names or [module]
 
 
-def _past_modules(use: Use, following: Iterator[dis.Instruction]) -> Use:
+def _past_modules(use: Use, following: Iterator[dis.Instruction], look_up: LookUp) -> Use:
     """Of `module.name`, only that name's value is read."""
     for step in takewhile(lambda step: step.opname in _LOADS_ATTRIBUTE, following):
         if not issubclass(type(module := use.value), ModuleType):
             break
         name = f"{use.name}.{step.argval}"
         try:
-            value = getattr(module, step.argval, _UNDEFINED)
+            value = look_up(module, step.argval, _UNDEFINED)  # type: ignore[arg-type]
         except Exception:
             # A lazy module imports at this point, in a branch that may never run.
             return Use("obstacle", f"uses {name}, which cannot be imported", use.line)

@@ -1,27 +1,20 @@
-"""Describe what export would be given, without exporting.
-
-Two descriptions back each other up. One is all that the model can reach, which covers every branch
-of its code. The other is one eager run, which shows whatever else took part.
-"""
+"""Describe all that an object can reach: other objects, code, and what that code names."""
 
 import dataclasses
 import enum
 import hashlib
-import linecache
 import logging
 import re
 import sys
 import weakref
 from abc import ABCMeta
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path, PosixPath, PurePosixPath
+from pathlib import PosixPath, PurePosixPath
 from types import (
     BuiltinFunctionType,
     CodeType,
-    FrameType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -31,127 +24,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.serialization import get_safe_globals
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...core.errors import Uncacheable
-from ...execute.graphs.method import MethodOf
-from ...execute.graphs.sources import Frame, is_users_file, users_site
-from ...model.example import Inputs
-from ...model.model import in_eval_mode
+from ...execute.graphs.sources import is_users_file
 from ...upstream.blame import call_out
-from ...upstream.global_state import collecting_after, seed_all
 from ...upstream.opened_files import is_of_a_tool
 from .bytecode import Use, closure_of, codes_in, require_tested_python, uses_of, without_lines
-from .fingerprint import (
-    PLAIN_TYPES,
-    Origin,
-    digest,
-    is_plain,
-    origin_in,
-    require_dense,
-)
-from .trusted import MODEL, Trust, is_upstreams
-
-# The key has the versions of these packages, so their code need not be followed.
-_KNOWN_PACKAGES = {"torch", "pytest_delegation", *sys.stdlib_module_names}
-
-
-def describe_model(
-    model: nn.Module, example: Inputs, root: Path, lowered_by: "Dependencies | None" = None
-) -> str:
-    """Runs `model`, which may change it. Raises if the description would not pin down its graph.
-
-    `lowered_by` is the reach of the user's `lower` function, which may call any of its methods.
-    """
-    inside: object = model
-    named = []
-    if isinstance(model, MethodOf):
-        # The wrapper is our own code, so it is the model inside that is followed.
-        inside, named = (model.whole, model.method, model.written_back), [model.method]
-    reach = Dependencies(inside, only_named_methods=True, named=named, caller=lowered_by)
-    if lowered_by and model.training:
-        # A `lower` function usually sets eval mode itself, and the model may not run without it.
-        model = in_eval_mode(model)
-    seed_all()
-    with torch.no_grad(), _attention_unfused(), _OpsNoted() as noted, _code_noted() as ran:
-        outputs, structure = tree_flatten(example.pass_to(model))
-    # Code ran that the model does not reach, such as a global hook or a patched method of torch.
-    reached = set(reach.codes)
-    if code := next((each for each in ran if each not in reached), None):
-        origin = origin_in(code, code.co_firstlineno)
-        raise origin.uncacheable("runs with the model, though no code of the model names it")
-    # Findings quote the source. Once a line has moved, the key after export finds it again.
-    codes = [*reach.codes, *(lowered_by.codes if lowered_by else ())]
-    sources = [_source_of(code, root) for code in codes]
-    return digest(reach.digest, repr(sources), "\n".join(noted.ops), outputs, str(structure))
-
-
-class _OpsNoted(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.ops: list[str] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """To hide this mode from dynamo, torch would import that. It does not run here."""
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace != "aten":
-            raise Uncacheable(f"The model calls {func}, which is no op of ATen")
-        result = call_out(func, *args, **kwargs or {})
-        self.ops.append(f"{func}{tree_map_only(Tensor, _without_values, (args, kwargs, result))}")
-        return result
-
-
-def _without_values(tensor: Tensor) -> str:
-    require_dense(tensor)
-    return f"{tensor.dtype}{tensor.shape}{tensor.stride()}{tensor.storage_offset()}"
-
-
-@contextmanager
-def _attention_unfused() -> Iterator[None]:
-    """The fused op skips the layer's submodules, and export does not."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-@contextmanager
-def _code_noted() -> Iterator[dict[CodeType, None]]:
-    """Collect the code that runs, less that of torch, Python and this package."""
-    # Python has room for one profiler, and the user's cannot always be put back.
-    if sys.getprofile() is not None:
-        raise Uncacheable("A profiler is running")
-    ran: dict[CodeType, None] = {}
-
-    def note(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call":
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in _KNOWN_PACKAGES:
-                ran[frame.f_code] = None
-
-    # A collection would run finalizers and callbacks that have nothing to do with the model.
-    with collecting_after(0):
-        sys.setprofile(note)
-        try:
-            yield ran
-        finally:
-            sys.setprofile(None)
-
-
-def _source_of(code: CodeType, root: Path) -> list[object]:
-    file, numbers = code.co_filename, [number or 0 for _, _, number in code.co_lines()]
-    linecache.checkcache(file)
-    lines = range(code.co_firstlineno, max(numbers) + 1)
-    return [numbers, *(users_site([Frame(file, number)], root) for number in lines)]
-
+from .fingerprint import PLAIN_TYPES, Origin, digest, is_plain, origin_in
+from .trusted import QUANTIZER_FUNCTION, Trust, is_upstreams
 
 # The parts of objects that keep them outside their `__dict__`.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -163,21 +45,12 @@ _PARTS: dict[type, tuple[str, ...]] = {
     range: ("start", "stop", "step"),
     slice: ("start", "stop", "step"),
 }
-# The methods that torch or Python call on a model, though no code of the model names them.
-_CALLED_UNNAMED = {
-    *(name for name in dir(nn.Module) if not name.endswith("__") and name != "extra_repr"),
-    *("__call__", "__getattr__", "__getitem__", "__iter__", "__len__"),
-}
-_CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__dataclass_fields__"}
-_NEVER_IN_A_CALL = ("__init_subclass__", "__class_getitem__", "__subclasshook__", "__repr__")
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-# The eager run has gradients off, and export may have them on.
-_GRADIENT_STATE = ("requires_grad", "grad_fn", "is_leaf")
 _ENVIRONMENT = re.compile(r"(os\.)?(environb?|getenvb?)")
 
 
 class Dependencies:
-    """A digest of all that an object can reach: other objects, code, and what that code names.
+    """The digest for a function that no run backs up, such as the user's `quantizer` or `lower`.
 
     Raises `Uncacheable` on meeting anything whose behaviour the digest would not pin down.
     """
@@ -187,40 +60,24 @@ class Dependencies:
         root: object,
         *,
         subject: str = "The model",
-        trust: Trust = MODEL,
-        only_named_methods: bool = False,
-        named: Iterable[str] = (),
-        caller: "Dependencies | None" = None,
-        known: Sequence[object] = (),
+        trust: Trust = QUANTIZER_FUNCTION,
     ) -> None:
-        """With `only_named_methods`, the caller must see to it that no other method runs.
-
-        `caller` is the reach of code that gets `root` as an argument. The objects in `known` are
-        told apart by their positions, and not looked into.
-        """
         require_tested_python()
-        # All the code that it reaches, less upstream's.
+        # All the code that it reaches, less upstream's, and the attributes that this code names.
         self.codes: list[CodeType] = []
-        # Whether any function or class of the user's is among it.
-        self.has_users_code = False
+        self.names: set[str] = set()
         self._trust = trust
-        self._objects: list[object] = list(known)
-        self._numbers = {id(each): number for number, each in enumerate(known)}
+        self._objects: list[object] = []
+        self._numbers: dict[int, int] = {}
         # Where the object that is being described was found, and the same for each of them.
         self._origin = Origin(subject)
-        self._origins = [self._origin] * len(known)
+        self._origins: list[Origin] = []
         self._followed_kinds: dict[type, tuple[str, bool]] = {}
         self._storages: dict[int, int] = {}
-        self._unread: dict[tuple[type, str], tuple[object, Origin]] = {}
-        self._names: set[str] = {*_CALLED_UNNAMED, *named, *(caller._names if caller else ())}
-        # The classes that code can get hold of, unlike those that only have instances here.
-        self._constructible: set[type] = set()
-        self._has_caller = caller is not None
-        self._only_named_methods = only_named_methods
         # The kinds in `Trust.ways_out` that it holds, and for each a place that takes such a way.
-        self._holds: set[str] = set(caller._holds if caller else ())
-        self._ways_out: dict[str, Origin] = dict(caller._ways_out if caller else {})
-        self.digest = digest(repr([self._refer(root), *self._descriptions(len(known))]))
+        self._holds: set[str] = set()
+        self._ways_out: dict[str, Origin] = {}
+        self.digest = digest(repr([self._refer(root), *self._descriptions(0)]))
         for kind, origin in self._ways_out.items():
             if kind in self._holds:
                 raise origin.uncacheable(f"uses .{origin.name}, and can reach a {kind}")
@@ -231,21 +88,6 @@ class Dependencies:
             self._origin = self._origins[done]
             yield self._describe(self._objects[done])
             done += 1
-            if done == len(self._objects):
-                # These lead to more objects, whose code may name more attributes.
-                for cls, name in [key for key in self._unread if self._is_read(*key)]:
-                    value, self._origin = self._unread.pop((cls, name))
-                    if type(value) is classmethod:
-                        self._constructible.add(cls)
-                    yield self._number(cls), name, self._refer(value)
-
-    def _is_read(self, cls: type, attribute: str) -> bool:
-        if not (self._has_caller and attribute.endswith("__")):
-            return attribute in self._names or not self._only_named_methods
-        # No run shows which special methods a caller sets off. To make an object takes its class.
-        if attribute in _CONSTRUCTORS:
-            return any(cls in each.__mro__ for each in self._constructible)
-        return attribute not in _NEVER_IN_A_CALL
 
     def _refer(self, value: Any) -> object:
         """A plain value as it is, and any other by its number, so that sharing shows."""
@@ -255,9 +97,7 @@ class Dependencies:
         if kind is tuple:
             return "tuple", [self._refer(item) for item in value]
         if kind in (set, frozenset) and all(type(item) in PLAIN_TYPES for item in value):
-            return kind.__name__, sorted(map(repr, value))
-        if issubclass(kind, type):
-            self._constructible.add(value)
+            return kind.__name__, [self._refer(item) for item in sorted(value, key=repr)]
         return self._number(value)
 
     def _number(self, value: object) -> object:
@@ -294,37 +134,33 @@ class Dependencies:
         if kind in (PosixPath, PurePosixPath):
             self._holds.add("Path")
             return kind.__name__, str(value)
-        if kind in (logging.Logger, logging.RootLogger):
+        if issubclass(kind, logging.Logger):
             self._holds.add("logger")
             return "logger", value.name
-        if kind.__name__ == "_lru_cache_wrapper":
-            return self._trusted(f"{value.__module__}.{value.__qualname__}")
         if f"{kind.__module__}.{kind.__name__}" == "packaging.version.Version":
             return "version", str(value)
         return self._instance(value)
 
     def _function(self, function: FunctionType) -> object:
         code = function.__code__
-        # Not `__module__`, which a decorator copies from the function that it wraps.
-        name = f"{function.__globals__.get('__name__')}.{code.co_qualname}"
+        name = f"{defining_module(function)}.{code.co_qualname}"
         if function is torch.load:
             return self._trusted(name), self._refer(_safe_globals())
-        if is_upstreams(name) or self._trust.knows(name):
+        if self._goes_by_name(name):
             return self._trusted(name), self._refer(tuple(closure_of(function).values()))
         codes, values, outside = list(codes_in(code)), [], self._origin
         self.codes += codes
-        self.has_users_code = True
         # What stands in the way inside Python's own library is blamed on the line that led there.
         is_users = is_users_file(code.co_filename)
-        for use in uses_of(function):
+        for use in self._uses_of(function):
             if is_users:
                 self._origin = origin_in(code, use.line, use.name)
-            if obstacle := self._obstacle_in(use):
+            if obstacle := self._obstacle_in(use, name):
                 raise self._origin.uncacheable(obstacle) if is_users else self._cannot_follow(name)
             if use.kind == "value":
                 values.append(self._refer(use.value))
             elif use.kind == "attribute":
-                self._names.add(use.name)
+                self.names.add(use.name)
                 for kind, attributes in self._trust.ways_out.items():
                     if use.name in attributes:
                         self._ways_out.setdefault(kind, self._origin._replace(name=use.name))
@@ -336,7 +172,14 @@ class Dependencies:
         parts = self._refer((*map(without_lines, codes), state))
         return name, _how_dynamo_traces(function), values, parts
 
-    def _obstacle_in(self, use: Use) -> str | None:
+    def _goes_by_name(self, name: str) -> bool:
+        """Whether the function is not looked into. `_trusted` may still refuse it."""
+        return is_upstreams(name) or self._trust.knows(name)
+
+    def _uses_of(self, function: FunctionType) -> Iterator[Use]:
+        return uses_of(function)
+
+    def _obstacle_in(self, use: Use, function: str) -> str | None:
         if use.kind == "obstacle":
             return use.name
         if use.kind == "import" and not self._trust.lets_import(use.name):
@@ -344,8 +187,8 @@ class Dependencies:
         if use.kind == "attribute":
             # Through `__dict__`, `__class__` and the like, code can read what it does not name.
             is_special = use.name.endswith("__") and use.name != "__init__"
-            return f"reads .{use.name}" if is_special or use.name in _GRADIENT_STATE else None
-        # A function says where it is defined. A flag, such as that of `is_exporting`, does not.
+            return f"reads .{use.name}" if is_special else None
+        # A function says where it is defined. A flag of upstream's does not.
         name, is_flag = use.name_in_module or "", not callable(use.value)
         if is_flag and is_upstreams(name) and not self._trust.knows(name):
             return f"reads {use.name}"
@@ -355,20 +198,15 @@ class Dependencies:
         name = self._followed_class(cls)
         if self._trust.knows(name):
             return self._trusted(name)
-        self.has_users_code = True
-        members = dict(cls.__members__) if issubclass(cls, enum.Enum) else {}
-        for attribute, value in vars(cls).items():
-            is_method = type(value) in (FunctionType, staticmethod, classmethod)
-            is_bookkeeping = str(attribute).endswith("__") and not is_method
-            is_bookkeeping |= dataclasses.is_dataclass(cls) and _is_generated(value)
-            if issubclass(cls, enum.Enum):
-                is_bookkeeping |= _is_of_every_enum(attribute, value) or attribute in members
-            if not is_bookkeeping and attribute != "_abc_impl":
-                self._unread[cls, attribute] = value, self._origin_of(cls, attribute)
-        if "__dataclass_params__" in vars(cls):
-            self._unread[cls, "__dataclass_fields__"] = _fields_of(cls), self._origin
         bases = [self._number(base) for base in cls.__bases__]
-        return name, _how_dynamo_traces(cls), bases, self._refer(tuple(members.items()))
+        members = [self._member(cls, attribute, value) for attribute, value in _members_of(cls)]
+        return name, _how_dynamo_traces(cls), bases, members
+
+    def _member(self, owner: Any, attribute: str, value: object) -> object:
+        found_at, self._origin = self._origin, self._origin_of(owner, attribute)
+        described = self._refer((attribute, value))
+        self._origin = found_at
+        return described
 
     def _followed_class(self, cls: type) -> str:
         """The class's name, provided that its name or its attributes say all about the class."""
@@ -376,10 +214,10 @@ class Dependencies:
         if self._trust.knows(name):
             return name
         own = vars(cls)
-        hides_state = cls.__flags__ & _WRITTEN_IN_C or own.get("__slots__")
+        is_opaque = cls.__flags__ & _WRITTEN_IN_C or own.get("__slots__")
         is_tools = is_upstreams(name) or name.startswith("pytest_delegation.")
         is_ordinary = type(cls) in (type, ABCMeta, enum.EnumType) and "__getattribute__" not in own
-        if hides_state or is_tools or not is_ordinary:
+        if is_opaque or is_tools or not is_ordinary:
             raise self._cannot_follow(name)
         return name
 
@@ -395,10 +233,8 @@ class Dependencies:
     def _instance(self, value: Any) -> object:
         kind = type(value)
         name, is_users = self._followed_kinds.get(kind) or self._followed_kind(kind)
-        is_container, has_dict = issubclass(kind, list | tuple | dict), kind.__dictoffset__ != 0
-        items = call_out(_items_of, value) if is_container else ()
-        described = [self._number(kind), self._refer(items)]
-        attributes = dict(call_out(vars, value)) if has_dict else {}
+        described = [self._number(kind), self._refer(_items_of(value))]
+        attributes = dict(call_out(vars, value)) if kind.__dictoffset__ else {}
         if issubclass(kind, enum.Enum):
             # The rest is the enum module's bookkeeping.
             attributes = {key: each for key, each in attributes.items() if not key.endswith("_")}
@@ -415,15 +251,18 @@ class Dependencies:
     def _followed_kind(self, kind: type) -> tuple[str, bool]:
         """The name of a class whose instances can be described, and whether it is the user's."""
         name = self._followed_class(kind)
-        if _hides_state(kind):
+        if self._lacks_its_state(kind):
             raise self._cannot_follow(name)
         self._followed_kinds[kind] = name, not self._trust.knows(name)
         return self._followed_kinds[kind]
 
-    def _origin_of(self, cls: type, attribute: str) -> Origin:
-        is_pythons = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
-        is_better = not (self._origin.line or is_pythons)
-        return Origin(f"{cls.__name__}.{attribute}") if is_better else self._origin
+    def _lacks_its_state(self, kind: type) -> bool:
+        return hides_state(kind)
+
+    def _origin_of(self, owner: Any, attribute: str) -> Origin:
+        module = str(getattr(owner, "__module__", ""))
+        is_better = not (self._origin.line or module.partition(".")[0] in sys.stdlib_module_names)
+        return Origin(f"{owner.__name__}.{attribute}") if is_better else self._origin
 
     def _trusted(self, name: str) -> str:
         if not self._trust.knows(name):
@@ -443,6 +282,27 @@ class Dependencies:
         return origin.uncacheable(f"uses {origin.name}, which the cache cannot follow")
 
 
+def defining_module(function: FunctionType) -> str:
+    """Not its `__module__`, which a decorator copies from the function that it wraps."""
+    return str(function.__globals__.get("__name__"))
+
+
+def _members_of(cls: type) -> Iterator[tuple[str, object]]:
+    """What the class's author has written, without Python's own bookkeeping."""
+    members = dict(cls.__members__) if issubclass(cls, enum.Enum) else {}
+    yield from members.items()
+    for attribute, value in vars(cls).items():
+        is_method = type(value) in (FunctionType, staticmethod, classmethod)
+        is_bookkeeping = str(attribute).endswith("__") and not is_method
+        is_bookkeeping |= dataclasses.is_dataclass(cls) and _is_generated(value)
+        if issubclass(cls, enum.Enum):
+            is_bookkeeping |= _is_of_every_enum(attribute, value) or attribute in members
+        if not is_bookkeeping and attribute != "_abc_impl":
+            yield attribute, value
+    if "__dataclass_params__" in vars(cls):
+        yield "__dataclass_fields__", _fields_of(cls)
+
+
 def _safe_globals() -> tuple[object, ...]:
     """The user's classes and functions that `torch.load` may call, though no code names them."""
     allowed = (each[0] if type(each) is tuple else each for each in get_safe_globals())
@@ -450,7 +310,7 @@ def _safe_globals() -> tuple[object, ...]:
     return tuple(sorted(own, key=lambda each: repr(getattr(each, "__qualname__", ""))))
 
 
-def _hides_state(kind: type) -> bool:
+def hides_state(kind: type) -> bool:
     """Whether its instances hold more than their items and their `__dict__`."""
     is_opaque = issubclass(kind, (*PLAIN_TYPES, set, ModuleType, partial, BaseException))
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -466,8 +326,12 @@ def _no_settings_of(kind: type) -> tuple[str, ...]:
     return ("interpreter", "tracer", "fake_tensor_mode") if hasattr(kind, "ExportTracer") else ()
 
 
-def _items_of(container: Any) -> tuple[object, ...]:
-    return tuple(container.items() if isinstance(container, dict) else container)
+def _items_of(value: Any) -> tuple[object, ...]:
+    """The items as they are stored. A subclass's own methods might load or compute them."""
+    kind = next((k for k in (OrderedDict, dict, list, tuple) if issubclass(type(value), k)), None)
+    items = tuple(kind.__iter__(value)) if kind else ()
+    is_mapping = kind in (OrderedDict, dict)
+    return tuple((key, dict.__getitem__(value, key)) for key in items) if is_mapping else items
 
 
 def _is_generated(method: object) -> bool:

@@ -176,6 +176,12 @@ def unreleased_tools(target_tools: Mapping[str, str]) -> list[str]:
 
 
 @cache
+def library_version(package: str) -> str | None:
+    """None for the user's own code, and for a library that is editable."""
+    return _released_version(package, package) if package.isidentifier() else None
+
+
+@cache
 def _released_version(distribution: str, module: str) -> str | None:
     try:
         installed = metadata.distribution(distribution)

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cattrs
+from cattrs.preconf.json import make_converter
 from filelock import FileLock
 
 from ...upstream.opened_files import content_of, note_read, unnoted
@@ -31,7 +31,7 @@ Files = Mapping[str, str | None]
 
 T = TypeVar("T")
 
-_CONVERTER = cattrs.Converter()
+_CONVERTER = make_converter()
 _CONVERTER.register_structure_hook(bytes, lambda text, _: b64decode(text))
 
 
@@ -64,6 +64,10 @@ class Store:
         """`entry` is a dataclass. It holds only while the `files` stay as they are."""
         stored = {"entry": asdict(entry), "sites": sites, "files": files or {}}
         self.write(key, {**stored, "working_folder": str(Path.cwd()) if files else None})
+
+    def files_of(self, key: str) -> Files:
+        stored = self.read(key)
+        return stored["files"] if stored else {}
 
     def read(self, key: str) -> Any:
         file = self._folder / f"{key}.json"

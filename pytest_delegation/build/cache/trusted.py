@@ -24,18 +24,14 @@ _BUILTINS = (
 )
 _LOG_CALLS = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log")
 
-# None of these reads a file or the environment, looks up a name that it is given as text, or tells
-# export from an eager run.
-_IN_A_MODEL = (
-    r"torch\.(?!compile$|from_file$|is_grad_enabled$)\w+",
+# None of these reads a file or the environment, or looks up a name that it is given as text.
+_IN_ANY_FUNCTION = (
+    r"torch\.(?!compile$|from_file$)\w+",
     r"torch\.(nn|functional|_tensor|_C\._(nn|fft|linalg|special))\..+",
     r"torch\.ops\.aten\..+",
-    # The next functions give the same answer in export.
     r"torch\.(_jit_internal\..+|jit\._trace\.is_tracing)",
     # What `@torch.no_grad()` is made of.
     r"torch\.(autograd\.grad_mode|utils\._contextlib)\..+",
-    # Every timm model has a branch for checkpointing. The second is that function's decorator.
-    r"torch\.(utils\.checkpoint\.checkpoint|_compile\._disable_dynamo\..+)",
     _QUANTIZERS,
     rf"builtins\.({'|'.join(_BUILTINS.split())}|\w*(Error|Exception|Warning))",
     r"(math|itertools|_operator)\.\w+",
@@ -89,11 +85,12 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-MODEL = Trust(
-    _any_of(*_IN_A_MODEL), _any_of(_QUANTIZERS), {"Path": _OF_A_PATH, "logger": _OF_A_LOGGER}
+NOTHING = Trust(_any_of(), _any_of(), {})
+QUANTIZER_FUNCTION = Trust(
+    _any_of(*_IN_ANY_FUNCTION), _any_of(_QUANTIZERS), {"Path": _OF_A_PATH, "logger": _OF_A_LOGGER}
 )
 EXPORT_FUNCTION = Trust(
-    _any_of(*_IN_A_MODEL, *_IN_AN_EXPORT_FUNCTION),
+    _any_of(*_IN_ANY_FUNCTION, *_IN_AN_EXPORT_FUNCTION),
     _any_of(_QUANTIZERS, *_LOWERING),
     {"Path": _OF_A_PATH - {"open", "read_text", "read_bytes"}, "logger": _OF_A_LOGGER},
 )

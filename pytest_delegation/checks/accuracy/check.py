@@ -8,15 +8,20 @@ from ...build.graphs import graphs_of
 from ...build.producers import Build, FileBuild, SourceBuild
 from ...build.reference import fixed_shapes_assumed
 from ...build.requantize import fitted
+from ...core import progress
 from ...core.errors import StageFailure
 from ...core.findings import Accuracy, Findings
 from ...core.options import POOR_SQNR
 from ...core.wording import in_method
 from ...execute.float_io import FloatIO
+from ...execute.graphs.quantization import rounded_layers
 from ...execute.runner import NotRunnable, Runner
 from ...model.model import Method, Model
+from .limits import poor_accuracy_warnings, shortfalls
 from .measure import as_of_converted, judged_methods, with_causes
 
+# Blame runs the model once for each layer, which costs next to nothing up to here.
+_FEW_LAYERS = 16
 _UNSUITED = "The example lies far outside the range of {}'s input, or fills only a sliver of it."
 _JUDGED_IN_RANGE = (
     "So it was taken for a placeholder, and accuracy was judged on a copy of it that was moved "
@@ -30,11 +35,15 @@ _GIVE_REAL_DATA = (
 
 def check_accuracy(build: Build, findings: Findings) -> Findings:
     """Add the accuracy and the warnings about calibration, if they are wanted and not yet there."""
+    is_there = findings.accuracy and not wants_more_blame(build, findings)
     # With an unshared buffer, the program computes something else, whatever its quantization.
-    if findings.accuracy or findings.unshared_buffers or not build.has_finished("quantized"):
+    if is_there or findings.unshared_buffers:
+        return findings
+    if not (findings.accuracy or build.has_finished("quantized")):
         return findings
     try:
         with (
+            progress.stage("judging accuracy"),
             build.blamed_on("numerics"),
             fixed_shapes_assumed(*graphs_of(build.quantized).values()),
         ):
@@ -47,6 +56,24 @@ def check_accuracy(build: Build, findings: Findings) -> Findings:
         return findings.with_error(failure.error)
 
 
+def wants_more_blame(build: Build, findings: Findings) -> bool:
+    """Whether findings from the cache lack the layers that this case's reader needs."""
+    return findings.lacks_blame and any(_is_read(build, each) for each in findings.accuracies)
+
+
+def _is_read(build: Build, accuracy: Accuracy) -> bool:
+    """Whether anyone will see which layers lose the most."""
+    case, limits = build.case, build.case.options.accuracy_limits
+    if case.reader == "search":
+        return False
+    options = case.options
+    is_recorded = options.json or options.html or options.baseline
+    # The metric comes later, and may miss its limit.
+    if case.reader == "program" or is_recorded or (build.given and build.given.metric):
+        return True
+    return bool(shortfalls(accuracy, limits) or poor_accuracy_warnings(accuracy, limits))
+
+
 def _of_the_graphs(build: SourceBuild, findings: Findings) -> Findings:
     model, quantized = build.model, build.quantized
     judged = [name for name, each in quantized.items() if each.reference]
@@ -55,11 +82,18 @@ def _of_the_graphs(build: SourceBuild, findings: Findings) -> Findings:
     # A model whose graphs cannot run has its error from here, and no accuracy.
     _ = build.expected
     subjects = judged_methods(quantized, model, findings.state, _for_closed_loop(build, findings))
-    found = {}
+    found, lacks_blame = {}, False
     for name in judged:
-        found[name], warnings = with_causes(subjects[name], model.methods[name], build.root)
-        findings = findings.with_warnings(*in_method(model.methods[name].label, warnings))
-    return _with_accuracies(findings, found)
+        subject, method = subjects[name], model.methods[name]
+        found[name], warnings, blamed = with_causes(subject, method, build.root)
+        is_cheap = len(rounded_layers(subject.quantized.graph)) <= _FEW_LAYERS
+        if is_cheap or _is_read(build, found[name]):
+            found[name] = blamed()
+        else:
+            lacks_blame = True
+        new = (each for each in in_method(method.label, warnings) if each not in findings.warnings)
+        findings = findings.with_warnings(*new)
+    return replace(_with_accuracies(findings, found), lacks_blame=lacks_blame)
 
 
 def _for_closed_loop(build: SourceBuild, findings: Findings) -> Runner | None:

@@ -1,6 +1,6 @@
 """Hold the quantized model against the float model, on the same data."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
@@ -111,8 +111,10 @@ def _first_calls(
         yield runner.run(method, sample.leaves)
 
 
-def with_causes(subject: JudgedMethod, method: Method, root: Path) -> tuple[Accuracy, list[str]]:
-    """The accuracy with the layers that lose the most, and the warnings about calibration."""
+def with_causes(
+    subject: JudgedMethod, method: Method, root: Path
+) -> tuple[Accuracy, list[str], Callable[[], Accuracy]]:
+    """The accuracy, the warnings about calibration, and what adds the layers that lose the most."""
     quantized = subject.quantized
     accuracy, outputs = subject.measured(method.label)
     warnings, calibrated = [], {}
@@ -124,10 +126,14 @@ def with_causes(subject: JudgedMethod, method: Method, root: Path) -> tuple[Accu
         programs = quantized.float_graph, quantized.graph
         on_example = cache(partial(worst_sqnr, *programs, [(*method.example.leaves, *buffers)]))
         warnings = calibration_warnings(calibrated, method.example, on_example, method.state or ())
-    if outputs:
+
+    def blamed() -> Accuracy:
+        if not outputs:
+            return accuracy
         meter, number = _output_to_blame(outputs, accuracy.samples)
-        accuracy = _with_layers(accuracy, quantized, meter, number, subject.data, calibrated, root)
-    return accuracy, warnings
+        return _with_layers(accuracy, quantized, meter, number, subject.data, calibrated, root)
+
+    return accuracy, warnings, blamed
 
 
 def _output_to_blame(

@@ -298,14 +298,13 @@ class Activation:
 
     def __init__(self, forms: Sequence[Array]) -> None:
         self.kind = forms[0].dtype, forms[0].size
-        self.outline = _outline(forms[0])
+        self.low, self.high, self.mean = _outline(forms[0])
         self._forms = forms
 
     def arrangements(self, shape: Sequence[int]) -> Iterator[Array]:
         """Views whose elements, read in order, might be those of a tensor of this shape."""
         sizes = [size for size in shape if size != 1]
-        low, high, _ = self.outline
-        if low == high:
+        if self.low == self.high:
             yield self._forms[0]
             return
         for form in map(np.squeeze, self._forms):
@@ -329,8 +328,14 @@ def steps_between(one: Array, other: Array) -> Array:
 
 def matches(expected: Array, activations: Sequence[Activation], limit: float) -> list[Match]:
     """All arrangements that lie within the limit everywhere, the nearest first."""
-    outline = _outline(expected)
-    alike = [a for a in activations if np.abs(a.outline - outline).max() < limit + 1e-6]
+    low, high, mean = _outline(expected)
+    reach = limit + 1e-6
+    # Each layer meets every activation here, so this is plain arithmetic and not NumPy's.
+    alike = [
+        a
+        for a in activations
+        if abs(a.mean - mean) < reach and abs(a.low - low) < reach and abs(a.high - high) < reach
+    ]
     found: dict[tuple[Activation, bytes], Match] = {}
     for activation, view, probed in _probed(expected, alike):
         if probed.max() <= limit and (key := (activation, view.tobytes())) not in found:
@@ -367,6 +372,6 @@ def _orders(rank: int) -> Iterator[tuple[int, ...]]:
     return (fixed + order for order in permutations(range(len(fixed), rank)))
 
 
-def _outline(values: Array) -> Array:
+def _outline(values: Array) -> tuple[float, float, float]:
     """Figures that no dim order changes, and that differ by no more than the elements do."""
-    return np.array([values.min(), values.max(), values.mean()])
+    return float(values.min()), float(values.max()), float(values.mean())

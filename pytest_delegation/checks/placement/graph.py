@@ -105,6 +105,12 @@ def describe_op(node: Node, op: str, converted: Mapping[Node, str], root: Path) 
     cast = _cast(node)
     # Upstream explains a cast with the whole schema of its op, or not at all.
     reason = "it casts {} to {}".format(*cast) if cast else rejection_of(node)
+    cause = Cause.UINT8_CAST if cast and cast[0] == "uint8" else None
+    if cast and cast[0] == "int64" and (source := node.all_input_nodes[0]).op == "placeholder":
+        reason, cause = (
+            f"it casts the input {source.name} from int64 to {cast[1]}",
+            Cause.INT64_INPUT,
+        )
     if buffer := converted.get(node):
         buffer = own_name(buffer, ())
         reason = f"the buffer {buffer} is kept in float, and converted on each call"
@@ -113,7 +119,7 @@ def describe_op(node: Node, op: str, converted: Mapping[Node, str], root: Path) 
         **vars(place),
         decomposed_from=_origin(node, op),
         reason=reason or None,
-        cause=Cause.UINT8_CAST if cast and cast[0] == "uint8" else None,
+        cause=cause,
         buffer=buffer,
     )
 

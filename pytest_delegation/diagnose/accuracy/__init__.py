@@ -8,7 +8,7 @@ from ...checks.accuracy.limits import is_poor_anyway, shortfalls
 from ...core.faults import Status
 from ...core.options import DEFAULT_MIN_SQNR, SOUND_SQNR
 from ...core.result import Fix, Result
-from ...execute.graphs.exported import is_quantized
+from ...execute.graphs.exported import is_quantized, short_name
 from ...execute.graphs.quantization import rounded_layers
 from ...model.data import spread
 from ...model.model import Method
@@ -21,6 +21,7 @@ from .widths import Tensors, Widening, narrow_layers, widen_all, worth_widening
 _EVEN = QuantizerStep("even out channels", "even_out_channels(quantizer, samples)")
 _INPUTS = QuantizerStep("even out the inputs", "even_out_inputs(quantizer, samples)")
 _BIAS = QuantizerStep("correct biases", "correct_biases(quantizer, samples)")
+_LEVEL = QuantizerStep("level the inputs of layer norms", "level_norm_inputs(quantizer)")
 _MIN_MAX = QuantizerStep("min-max observers", "observe_with(quantizer, MinMaxObserver)")
 _PERCENTILE = QuantizerStep("percentile observers", "observe_with(quantizer, PercentileObserver)")
 _OBSERVERS = [_MIN_MAX, _PERCENTILE]
@@ -39,6 +40,10 @@ _FREE = 1.05
 
 
 def accuracy_fixes(failed: FailedCase, search: Search) -> list[Fix]:
+    if _has_a_coarse_norm(failed):
+        # PyTorch computes the table's function exactly, so no quick trial would show this fault.
+        fix = search.try_candidate(Plans(failed).candidate((_LEVEL,), "accuracy", _is_accurate))
+        return [fix] if fix else []
     if not _has_a_quantizer_to_change(failed):
         return []
     plans = Plans(failed)
@@ -79,6 +84,17 @@ def _has_a_quantizer_to_change(failed: FailedCase) -> bool:
     return is_quantizers and not is_quantized(failed.program) and not has_buffers
 
 
+def _has_a_coarse_norm(failed: FailedCase) -> bool:
+    """Whether the table of a layer norm's rsqrt has too few entries for its range."""
+    layer = failed.result.wrong_layer
+    is_rsqrt = layer is not None and layer.op.startswith("aten.rsqrt")
+    return is_rsqrt and _has_layer_norms(failed) and not is_quantized(failed.program)
+
+
+def _has_layer_norms(failed: FailedCase) -> bool:
+    return any(short_name(node) == "layer_norm" for node in failed.program.graph.nodes)
+
+
 def _is_accurate(result: Result) -> bool:
     return result.status in (Status.DELEGATED, Status.OVER_BUDGET)
 
@@ -116,7 +132,7 @@ class Planner:
 
     def reaching(self) -> Iterator[MeasuredPlan]:
         """The trials that deserve the whole check, the likely cheapest first."""
-        steps = (*self._per_channel(), *_FLOORS, _EVEN, _BIAS, *_OBSERVERS)
+        steps = (*self._per_channel(), _LEVEL, *_FLOORS, _EVEN, _BIAS, *_OBSERVERS)
         free = self._improved(self._start, steps)
         if is_enough := _meets(free, self._aim):
             yield free
@@ -127,6 +143,9 @@ class Planner:
         everywhere = widen_all(target.sixteen_bits)
         # An observer that clips is right for 256 steps, and may be wrong for more.
         kept = [] if is_enough else [step for step in free.plan if step not in _OBSERVERS]
+        if _has_layer_norms(self._failed) and _LEVEL not in kept:
+            # Without it, a 16-bit rsqrt looks right in PyTorch, and is often lowered wrongly.
+            kept.append(_LEVEL)
         if (wide := self._quick.run((*kept, everywhere))) is None:
             return
         wide = self._improved(wide, (*_FLOORS, _INPUTS, _BIAS, _EVEN, *_OBSERVERS))
@@ -175,6 +194,8 @@ class Planner:
     def _can_help(self, step: QuantizerStep, trial: MeasuredPlan) -> bool:
         if step in _FLOORS:
             return trial.has_scale_at_floor
+        if step == _LEVEL:
+            return _has_layer_norms(self._failed)
         # With one sample, these would only learn that sample by heart.
         return step not in (_BIAS, _PERCENTILE) or self._method.calibration is not None
 
@@ -203,8 +224,9 @@ class Planner:
             self._failed.session.root,
         )
         chosen = enough_of(ranked)
-        # Some came early only because they are cheap.
-        enough_of(sorted(chosen, key=lambda tensors: -tensors.noise))
+        # Some came early only because they are cheap. In a large model, they stay.
+        if not self._failed.is_large:
+            enough_of(sorted(chosen, key=lambda tensors: -tensors.noise))
         return reached[-1] if reached else None
 
 

@@ -125,6 +125,41 @@ def even_out_inputs(quantizer: Any, samples: Any) -> None:
     quantizer.__class__ = Evened
 
 
+def level_norm_inputs(quantizer: Any) -> None:
+    """Divide each row by its peak before a layer norm, so that no quiet row's squares round to 0.
+
+    The norm undoes any such factor, and with it the factor's own rounding.
+    """
+    aten = torch.ops.aten
+
+    class Levelled(type(quantizer)):  # type: ignore[misc]
+        def transform_for_annotation(self, model: Any) -> Any:
+            for norm in [node for node in model.graph.nodes if op_of(node) == "layer_norm"]:
+                x, dims = norm.args[0], list(range(-len(norm.args[1]), 0))
+                factors = x
+                for op, *args in (
+                    (aten.abs.default,),
+                    (aten.amax.default, dims, True),
+                    (aten.clamp.default, 2**-6),
+                    (aten.reciprocal.default,),
+                ):
+                    factors = call_before(norm, op, factors, *args)
+                norm.replace_input_with(x, call_before(norm, aten.mul.Tensor, x, factors))
+            return super().transform_for_annotation(model)
+
+    quantizer.__class__ = Levelled
+
+
+def call_before(node: Any, op: Any, *args: Any) -> Any:
+    """A new op, in the module of the node that follows it."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(op, args)
+    with args[0].meta["val"].fake_mode:
+        value = op(*torch.fx.map_arg(args, lambda each: each.meta["val"]))
+    new.meta = {**node.meta, "val": value}
+    return new
+
+
 def correct_biases(quantizer: Any, samples: Any) -> None:
     """Round the weights now, and give each bias what that takes from its channel on average."""
 

@@ -76,7 +76,8 @@ class QuickTrials:
                 self._search.cut_short = True
                 return None
             try:
-                self.done[plan] = self._run(plan)
+                with self._search.trying(f"{summary_of(plan) or 'the quantizer'}, in PyTorch"):
+                    self.done[plan] = self._run(plan)
             except InternalError:
                 raise
             except (StageFailure, DelegationSetupError):
@@ -90,7 +91,7 @@ class QuickTrials:
         # The quantizer can change the weights in place.
         for own, kept in zip((program.state_dict, program.constants), self._weights, strict=True):
             own.update(copy.deepcopy(kept))
-        with errors_blamed_on("quantize", root), shortcuts():
+        with errors_blamed_on("quantize", root), shortcuts(target.name):
             quantizer = self._plans.quantizer(plan, target.compile_spec())
             module, before = quantized_module(program, quantizer, method, model.recipe, target)
             rounded = ConvertedGraph(module, self._float)

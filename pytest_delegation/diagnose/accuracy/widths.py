@@ -13,7 +13,7 @@ from ...checks.accuracy.sensitivity import Sensitivity
 from ...checks.accuracy.unrounded import Unrounded
 from ...core.findings import LayerCost
 from ...core.wording import counted, module_name
-from ...execute.graphs.exported import is_dequantize, is_quantize, module_of
+from ...execute.graphs.exported import is_dequantize, is_quantize, module_of, registered_path
 from ...execute.graphs.quantization import Layer, Originals, rounded_layers, sharing_a_scale
 from ...execute.graphs.sources import place_of
 from ...model.example import Inputs
@@ -130,7 +130,7 @@ class Widening:
         needed, code = self._config
         lines = [f"wide = {code}"]
         lines += [*_for_each("set_module_name", list(modules)), *_for_each("set_node_name", nodes)]
-        names = [*map(module_name, modules), *nodes]
+        names = [*(module_name(registered_path(path)) for path in modules), *nodes]
         if len(names) > _MOST_NAMED:
             names = [f"{len(ops)} of {counted(len(self._ops), 'op')}"]
         if any(op.op == "placeholder" for op in ops):

@@ -60,12 +60,16 @@ def apart_from_its_users(op: Op) -> str | None:
 
 
 def stored_first(x: torch.Tensor) -> torch.Tensor:
-    # A maximum of one value ends a chain of elementwise ops, which Vela runs as one on a U85.
+    # Vela merges slices and chains of elementwise ops, but not across a maximum of one value.
     return x.unsqueeze(-1).amax(-1)
 
 
 def out_of_the_chain(op: Op) -> str | None:
     return _with_result_through("stored_first", op)
+
+
+def on_stored_inputs(op: Op) -> str | None:
+    return _with_inputs_through("stored_first", op)
 
 
 def squeezed_apart(op: Op) -> str | None:
@@ -100,6 +104,7 @@ BARRIERS = (
     Rewrite(on_copied_inputs, "on copies of its inputs", (ANY_OP,)),
     Rewrite(apart_from_its_users, "kept apart from what comes after it", (ANY_OP,)),
     Rewrite(out_of_the_chain, "with its result stored before the next op", (ANY_OP,)),
+    Rewrite(on_stored_inputs, "on inputs that are stored first", (ANY_OP,)),
     Rewrite(strided_by_slicing, "with stride 1, and a slice", ("conv1d", "conv2d")),
 )
 

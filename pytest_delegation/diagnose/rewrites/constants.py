@@ -13,7 +13,7 @@ _COUNTERS = ("arange", "linspace")
 _DEFAULTS = ("device", "layout", "pin_memory")
 
 
-def _is_fixed(node: Node) -> bool:
+def is_fixed(node: Node) -> bool:
     """Whether the node depends on no input, weight or random number."""
     return all(
         each.op == "call_function"
@@ -25,15 +25,15 @@ def _is_fixed(node: Node) -> bool:
 def is_finished_grid(node: Node) -> bool:
     """Whether the node is fixed, is made by counting, and goes into something that is not fixed."""
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or not _is_fixed(node):
+    if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or not is_fixed(node):
         return False
     is_counted = any(short_name(each) in _COUNTERS for each in upstream(node))
-    return is_counted and not all(map(_is_fixed, node.users))
+    return is_counted and not all(map(is_fixed, node.users))
 
 
 def _as_python(node: Node) -> str:
     # A node's repr is its name, which is what the lines before it have assigned.
-    args = [repr(each) for each in node.args]
+    args = [repr(str(each) if type(each) is torch.device else each) for each in node.args]
     args += [f"{key}={value!r}" for key, value in node.kwargs.items() if key not in _DEFAULTS]
     if node.target is operator.getitem:
         return f"{args[0]}[{args[1]}]"

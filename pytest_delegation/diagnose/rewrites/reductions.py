@@ -5,7 +5,10 @@ import torch.nn.functional as F
 
 from ...execute.graphs.exported import named_arguments
 from ..ops import Op
-from .barriers import copied  # noqa: F401 (named in the code of a rewrite)
+from .barriers import (
+    copied,  # noqa: F401 (named in the code of a rewrite)
+    stored_first,
+)
 from .registry import rewrite
 from .shapes import MOST_SLICES, slice_of
 
@@ -123,6 +126,19 @@ def normalize_written_out(op: Op) -> str | None:
     if op["ord"] != 2:
         return None
     return f"x * (x * x).sum({op['dim']}, keepdim=True).clamp(min={op['min'] ** 2:g}).rsqrt()"
+
+
+def normalized_apart(x: torch.Tensor, dims: list[int], least: float) -> torch.Tensor:
+    x = stored_first(x)
+    return x * (x * x).sum(dims, keepdim=True).clamp(min=least).rsqrt()
+
+
+@rewrite("written out, on an input that is stored first", "normalize")
+def normalize_apart(op: Op) -> str | None:
+    """An attention's queries and keys are slices, whose product Vela can compile wrongly."""
+    if op["ord"] != 2:
+        return None
+    return f"normalized_apart(x, {op['dim']}, {op['min'] ** 2:g})"
 
 
 def mean_over_channels(x: torch.Tensor, size: int) -> torch.Tensor:

@@ -91,7 +91,9 @@ def _traced(function: Callable[..., Any], arguments: tuple[Any, ...]) -> GraphMo
     def like(node: Node) -> Any:
         value = node.meta["val"]
         example = torch.zeros([*map(traced_size, value.shape)], dtype=value.dtype)
-        shapes[example] = [None if isinstance(size, int) else Dim.AUTO for size in value.shape]
+        shapes[example] = [
+            Dim.STATIC if isinstance(size, int) else Dim.AUTO for size in value.shape
+        ]
         return example
 
     # Plain lists, since torch 2.10 recurses without end on the dynamic shapes of a graph's own.

@@ -1,11 +1,15 @@
 """Read the nodes, inputs, outputs and buffers of an exported program."""
 
+import ast
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
@@ -133,7 +137,40 @@ def module_of(node: Node) -> tuple[str | None, str | None]:
     path, kind = stack[-1]
     # Inside a branch of `torch.cond`, paths begin with torch's name for the model.
     path = path.removeprefix("_export_root").lstrip(".")
-    return path or None, _class_name(kind)
+    return registered_path(path) or None, _class_name(kind)
+
+
+_model: ContextVar[nn.Module | None] = ContextVar("model", default=None)
+_STEP = re.compile(r"\.([^.\[]+)|\[([^\]]+)\]")
+
+
+@contextmanager
+def modules_named_as_in(model: nn.Module) -> Iterator[None]:
+    """The graphs keep their own paths, since a quantizer's `set_module_name` goes by those."""
+    token = _model.set(model)
+    try:
+        yield
+    finally:
+        _model.reset(token)
+
+
+def registered_path(path: str) -> str:
+    """The path that `get_submodule` takes.
+
+    A strict export names a module as the code reached it, as in `block.forward.__self__.conv`.
+    """
+    if (model := _model.get()) is None:
+        return path
+    with suppress(AttributeError):
+        model.get_submodule(path)
+        return path
+    # The path may be one of a wrapper that the user's `lower` has put around the model.
+    with suppress(AttributeError, LookupError, SyntaxError, TypeError, ValueError):
+        found: Any = model
+        for attribute, index in _STEP.findall(f".{path}"):
+            found = getattr(found, attribute) if attribute else found[ast.literal_eval(index)]
+        return next((name for name, each in model.named_modules() if each is found), path)
+    return path
 
 
 def _class_name(kind: object) -> str | None:

@@ -129,6 +129,7 @@ def _names_no_op(result: Result) -> bool:
 # The paragraphs of a failure that say what was tried, and what came of it.
 
 _MOST_REMAINING = 5
+_MORE_TIME = " A larger fix_seconds gives it more time."
 
 
 def tried_fixes(result: Result) -> Iterator[Paragraph]:
@@ -145,7 +146,7 @@ def tried_fixes(result: Result) -> Iterator[Paragraph]:
         yield [f"Tried, and no help: {'; '.join(dict.fromkeys(map(_with_figure, in_vain)))}."]
     if result.fixes_cut_short and not result.quick_trials:
         advice = " Make these changes, and run again." if helpful else ""
-        yield [f"Trying stopped at its limit.{advice}"]
+        yield [f"Trying stopped at its limit.{advice or _MORE_TIME}"]
 
 
 def _with_figure(fix: Fix) -> str:
@@ -278,7 +279,7 @@ def rescues(result: Result) -> Iterator[Paragraph]:
     if fixes and _is_worth_pasting(fixes[0], result):
         yield _how(fixes[0], result)
     if result.quick_trials and result.fixes_cut_short:
-        yield ["The search stopped at its limit, so there may be a better fix."]
+        yield [f"The search stopped at its limit, so there may be a better fix.{_MORE_TIME}"]
 
 
 def _is_worth_pasting(fix: Fix, result: Result) -> bool:

@@ -153,8 +153,9 @@ def miscompiled(result: Result) -> Iterator[list[str]]:
             yield [_EXPORT_AGAIN]
     if fault := result.compiler_fault:
         known = fault.known_as and f"A known fault of Vela: {fault.known_as}."
+        pin = fault.absent_from and f"Another release lacks it: pip install {fault.absent_from}"
         verb = "It first goes wrong" if run else "Vela goes wrong"
-        yield [f"{verb} at {fault.title}", *indented([verbatim(fault.source_line), known])]
+        yield [f"{verb} at {fault.title}", *indented([verbatim(fault.source_line), known, pin])]
 
 
 def another_model(result: Result) -> Iterator[list[str]]:

@@ -30,6 +30,10 @@ model = Model().eval()
 
 # By its name: the NPU, the input's shape, the layers, what the model returns, and the op to blame.
 FAULTS = {
+    "an elementwise op reads one row of a sliced batch": (
+        *("u85-256", (1, 4, 3, 2, 5), ""),
+        *("(y := x[:, :, 1].reshape(4, 1, 2, 5)) * y", "mul"),
+    ),
     "a reduction loses the slice before it": (
         *("u55-128", (1, 16), "nn.Linear(16, 10)"),
         *("self.layers[0](x)[:, 4:].softmax(-1)", "softmax"),
@@ -105,7 +109,10 @@ def test_the_manual_lists_them_all():
 @pytest.mark.parametrize(
     "name",
     # ExecuTorch 1.1 comes with the older Vela, and writes other graphs.
-    [pytest.param(name, marks=only_on((1, 1) if "batch" in name else (1, 6))) for name in FAULTS],
+    [
+        pytest.param(name, marks=only_on((1, 1) if "its batch" in name else (1, 6)))
+        for name in FAULTS
+    ],
 )
 def test_a_known_fault(check, tmp_path, name):
     find_and_mend(check, tmp_path, name, *FAULTS[name][1:], **options_for(name))
@@ -139,6 +146,9 @@ def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options)
     fault, text = result.compiler_fault, describe_failure(result)
     assert (fault.known_as, fault.op, fault.source_line) == (name, op, f"return {returned}")
     assert f"A known fault of Vela: {name}." in text
+    lacking = "5.1.0" if "a rescale" in name else "5.2.0" if "its batch" in name else None
+    assert fault.absent_from == (lacking and f"ethos-u-vela=={lacking}")
+    assert (f"pip install ethos-u-vela=={lacking}" in text) == bool(lacking)
 
     assert "Tried, and it passes" in text or "Tried together, and it passes" in text
     mended = load(pasted(text, source), tmp_path).model

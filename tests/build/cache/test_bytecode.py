@@ -108,22 +108,22 @@ def defines_a_class():
     return Inner
 
 
-def resets(self):
-    self.__init__()
-
-
 def matches(x):
     match x:
         case SimpleNamespace(hidden=1):
             return 1
 
 
-@pytest.mark.parametrize(
-    "function", [catches, catches_a_group, writes, deletes, defines_a_class, resets, matches]
-)
+@pytest.mark.parametrize("function", [writes, deletes, defines_a_class, matches])
 def test_obstacle(function):
     first = next(iter(uses(function, "obstacle").values()))
     assert 0 < first.line - function.__code__.co_firstlineno <= 3
+
+
+@pytest.mark.parametrize("function", [catches, catches_a_group])
+def test_a_handler_is_a_branch_like_any_other(function):
+    assert not uses(function, "obstacle")
+    assert {"LIMIT", "ValueError"} & uses(function, "value").keys()
 
 
 def test_with_and_a_rewritten_assert_are_no_obstacles():

@@ -6,10 +6,12 @@ import importlib
 import logging
 import math
 import os
+import re
 import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -26,7 +29,9 @@ from torch.utils.checkpoint import checkpoint
 from mlperf_tiny import ARCHITECTURES
 from pytest_delegation import DelegationSetupError
 from pytest_delegation.build import producers
-from pytest_delegation.build.cache.dependencies import Dependencies, describe_model
+from pytest_delegation.build.cache import eager_run
+from pytest_delegation.build.cache.dependencies import Dependencies
+from pytest_delegation.build.cache.eager_run import describe_model
 from pytest_delegation.core.errors import Uncacheable
 from pytest_delegation.model.example import Inputs
 from pytest_delegation.model.model import private_copy
@@ -188,7 +193,7 @@ def calling(function, **attributes):
 
 def key(model, x=None):
     x = torch.ones(2, 4) if x is None else x
-    return describe_model(private_copy(model), Inputs.of(x), ROOT)
+    return describe_model(model, Inputs.of(x), ROOT)
 
 
 @dataclass(frozen=True)
@@ -283,64 +288,160 @@ def test_a_model_that_is_built_again_has_the_same_key(name):
     assert len(keys) == 1
 
 
-def catches(x):
+def raises_in_export(x):
     try:
         x.data_ptr()
     except RuntimeError:
-        return sort(x)
-    return x
+        return True
+    return False
 
 
-def imports(x):
+def imports_to_ask(x):
     from torch import compiler
 
-    return sort(x) if compiler.is_exporting() else x
+    return compiler.is_exporting()
 
 
-def passes_a_module_on(x, module=torch):
-    return module.relu(x)
-
-
-COULD_DIFFER = {
-    "is_exporting": lambda x: sort(x) if torch.compiler.is_exporting() else x,
-    "is_compiling": lambda x: sort(x) if torch.compiler.is_compiling() else x,
-    "a question that is not reached": lambda x: x if x.ndim else torch._dynamo.is_compiling(),
-    "the flag itself": lambda x: sort(x) if torch.compiler._is_exporting_flag else x,
-    "a fake tensor": lambda x: sort(x) if isinstance(x, FakeTensor) else x,
-    "type": lambda x: x if type(x) is torch.Tensor else sort(x),
-    "__class__": lambda x: x if x.__class__ is torch.Tensor else sort(x),
-    "hasattr": lambda x: sort(x) if hasattr(x, "fake_mode") else x,
-    "the gradient mode": lambda x: sort(x) if torch.is_grad_enabled() else x,
-    "requires_grad": lambda x: sort(x) if x.requires_grad else x,
-    "a constructor that only the run shows": lambda x: x * Config(2).scale,
-    "except": catches,
-    "an import": imports,
-    "a module as a value": passes_a_module_on,
-    "the environment": lambda x: sort(x) if os.getenv("SORT") else x,
-    "a file": lambda x: x if x.ndim else torch.load("x.pt"),
+# None of them holds in an eager run.
+WAYS_TO_TELL_EXPORT = {
+    "is_exporting": lambda x: torch.compiler.is_exporting(),
+    "a fake tensor": lambda x: isinstance(x, FakeTensor),
+    "type": lambda x: type(x) is not torch.Tensor,
+    "hasattr": lambda x: hasattr(x, "fake_mode"),
+    "the gradient mode": lambda x: torch.is_grad_enabled(),
+    "except": raises_in_export,
+    "an import": imports_to_ask,
 }
 
 
-@pytest.mark.parametrize("way", COULD_DIFFER)
-def test_the_key_steps_aside_for(way):
-    with pytest.raises(Uncacheable):
-        key(calling(COULD_DIFFER[way]))
+@pytest.mark.parametrize("way", WAYS_TO_TELL_EXPORT)
+def test_the_key_covers_a_branch_that_only_export_takes(monkeypatch, way):
+    is_export = WAYS_TO_TELL_EXPORT[way]
+    model = calling(lambda x: sort(x) if is_export(x) and SORTS else x)
+    before = key(model)
+    assert key(model) == before
+    monkeypatch.setitem(globals(), "SORTS", True)
+    assert key(model) != before
 
 
-def test_the_key_steps_aside_for_a_global_hook():
-    with (
-        nn.modules.module.register_module_forward_hook(lambda *call: None),
-        pytest.raises(Uncacheable),
-    ):
-        key(nn.ReLU())
+class Settings:
+    level = 1
+
+    def __init__(self):
+        self.made_with = SORTS
+
+    def by_its_name(self):
+        return SORTS
+
+    def by_a_computed_name(self):
+        return 1
+
+
+SETTINGS = Settings()
+VARIABLE = ContextVar("variable", default=1)
+THIS_MODULE = sys.modules[__name__]
+QUEUE = deque([1])
+
+
+def sets(owner, name, value):
+    return lambda patch: patch.setattr(owner, name, value)
+
+
+def pass_on(value):
+    return value
+
+
+flips_the_global = sets(THIS_MODULE, "SORTS", True)
+# What such a branch reads, and a change to that.
+READ_IN_EXPORT_ALONE = {
+    "getattr": (lambda: getattr(SETTINGS, "by_its_name")(), flips_the_global),  # noqa: B009
+    "a computed name": (
+        lambda: getattr(SETTINGS, "by_a_" + str(Path("computed_name")))(),
+        sets(Settings, "by_a_computed_name", lambda self: 2),
+    ),
+    "__dict__": (lambda: SETTINGS.__dict__, sets(SETTINGS, "made_with", 2)),
+    "a class attribute": (lambda: vars(type(SETTINGS)), sets(Settings, "level", 2)),
+    "a constructor": (lambda: Settings(), flips_the_global),
+    "a module as a value": (lambda: pass_on(THIS_MODULE).SORTS, flips_the_global),
+    "the environment": (lambda: os.getenv("SORT"), lambda patch: patch.setenv("SORT", "1")),
+    "os.environ": (lambda: "SORT" in os.environ, lambda patch: patch.setenv("SORT", "1")),
+    "a class of C": (lambda: QUEUE[0], sets(THIS_MODULE, "QUEUE", deque([2]))),
+    "a context variable": (
+        lambda: VARIABLE.get(),
+        sets(THIS_MODULE, "VARIABLE", ContextVar("variable", default=2)),
+    ),
+    "a patched layer": (lambda: nn.Tanh(), sets(nn.Tanh, "forward", lambda self, x: x)),
+    "a patched function": (lambda: torch.tanh, sets(torch, "tanh", lambda x: x)),
+}
+
+
+@pytest.mark.parametrize("what", READ_IN_EXPORT_ALONE)
+def test_the_key_covers_what_such_a_branch_reads(monkeypatch, what):
+    read, change = READ_IN_EXPORT_ALONE[what]
+    model = calling(lambda x: x * read() if torch.compiler.is_exporting() else x)
+    before = key(model)
+    assert key(model) == before
+    change(monkeypatch)
+    assert key(model) != before
+
+
+def test_the_key_covers_what_the_run_takes_from_outside(tmp_path, monkeypatch):
+    """The outputs are all zeros, so they show nothing."""
+    file, prefix = tmp_path / "bias.bin", "SO"
+
+    def forward(x):
+        is_set = os.getenv(prefix + "RT")
+        x = sort(x) if torch.compiler.is_exporting() and is_set else x
+        return (x - torch.from_numpy(np.fromfile(file, np.float32))).relu()
+
+    def key_with(bias):
+        np.float32([bias]).tofile(file)
+        return key(calling(forward))
+
+    before = key_with(5)
+    assert key_with(5) == before != key_with(6)
+    monkeypatch.setenv("SORT", "1")
+    assert key_with(5) != before
+
+
+def test_a_file_that_only_export_reads_counts(check, tmp_path):
+    (file := tmp_path / "choice.txt").write_text("")
+    model = calling(lambda x: sort(x) if torch.compiler.is_exporting() and file.read_text() else x)
+    model, x = nn.Sequential(Conv(), model).eval(), image()
+    first, second = (check(model, x, strict=False) for _ in range(2))
+    assert (first.status, first.not_cached, second.reused) == ("delegated", None, True)
+    file.write_text("sort")
+    assert check(model, x, strict=False).status == "fallback"
+
+
+def test_the_key_covers_a_global_hook():
+    def key_with_a_hook(value):
+        with nn.modules.module.register_module_forward_hook(lambda *call: value and None):
+            return key(nn.ReLU())
+
+    assert key(nn.ReLU()) != key_with_a_hook(1) == key_with_a_hook(1) != key_with_a_hook(2)
 
 
 def test_the_key_sees_into_attention_that_an_eager_run_would_fuse(monkeypatch):
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
-    monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: x)
-    with pytest.raises(Uncacheable):
-        key(layer, torch.ones(1, 3, 4))
+    layer, x = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), torch.ones(1, 3, 4)
+    before = key(layer, x)
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *settings: x)
+    assert key(layer, x) != before
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_library_outside_the_run_counts_by_its_version(monkeypatch):
+    model = calling(lambda x: x if x.ndim else psutil.cpu_count())
+    before = key(model)
+    monkeypatch.setattr(eager_run, "library_version", {"psutil": "another"}.get)
+    assert key(model) != before
+
+
+def test_the_key_does_not_depend_on_an_import_that_the_first_run_makes(tmp_path, monkeypatch):
+    (tmp_path / "late_helper.py").write_text("FACTOR = max(n for n in range(3))")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = calling(lambda x: x * importlib.import_module("late_helper").FACTOR)
+    assert key(model) == key(model)
 
 
 def test_what_a_hook_keeps_from_the_eager_run_can_be_copied():
@@ -441,6 +542,13 @@ class Slotted(type(Path())):
     pass
 
 
+def imports_a_helper(x):
+    import tiny_models
+
+    return x if tiny_models else -x
+
+
+# No run backs up a quantizer function, so it may do less than a model.
 REASONS = {
     "A lambda reads the environment": lambda x: x if os.getenv("A") else -x,
     "asserts_of_the_environment reads the environment": asserts_of_the_environment,
@@ -448,16 +556,16 @@ REASONS = {
     "A lambda uses .read_text, and can reach a Path": lambda x: x if x.ndim else Path().read_text(),
     "A lambda uses .level, and can reach a logger": lambda x: x if log.level else -x,
     "A lambda uses np.tanh, which the cache cannot follow": lambda x: x * np.tanh(1),
-    "A lambda reads .requires_grad": lambda x: -x if x.requires_grad else x,
-    "catches has an except or a finally": catches,
-    "imports imports torch.compiler as it runs": imports,
+    "A lambda uses getattr, which the cache cannot follow": lambda x: getattr(x, x.name),
+    "A lambda reads .__dict__": lambda x: x.__dict__,
+    "imports_a_helper imports tiny_models as it runs": imports_a_helper,
 }
 
 
 @pytest.mark.parametrize("reason", REASONS)
 def test_the_reason_and_its_line(reason):
     with pytest.raises(Uncacheable) as raised:
-        key(calling(function := REASONS[reason]))
+        Dependencies(function := REASONS[reason])
     file, number = raised.value.line
     assert (str(raised.value), file) == (reason, __file__)
     assert number in {line for _, _, line in function.__code__.co_lines()}
@@ -499,7 +607,29 @@ ODD_VALUES = {
 @pytest.mark.parametrize("value", [*ODD_VALUES.values(), Hostile], ids=[*ODD_VALUES, "hostile"])
 def test_an_odd_value_is_a_reason_and_no_error(value):
     with pytest.raises(Uncacheable, match=r"^Calls\.odd holds "):
-        Dependencies(calling(torch.relu, odd=value()), only_named_methods=True)
+        Dependencies(calling(torch.relu, odd=value()))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (deque([1]), deque([2])),
+        ({Size.SMALL}, {Size.LARGE}),
+        (Scores(torch.ones(1)), Scores(torch.zeros(1))),
+        (ValueError("one"), ValueError("other")),
+        (re.compile("one"), re.compile("other")),
+        (np.array([None]), np.array([1], dtype=object)),
+        (threading.Lock(), None),
+    ],
+)
+def test_a_models_key_covers_state_that_lies_outside_a_dict(one, other):
+    assert key(with_closure(one)) == key(with_closure(one)) != key(with_closure(other))
+
+
+def test_a_model_that_holds_a_graph_or_a_test_session_has_no_key(request):
+    for value in (torch.fx.symbolic_trace(nn.ReLU()), request):
+        with pytest.raises(Uncacheable):
+            key(with_closure(value))
 
 
 @pytest.mark.parametrize(
@@ -512,14 +642,16 @@ def test_an_unusual_plain_value_has_a_key(value):
 
 class Detector(Conv):
     def forward(self, x):
-        return self.conv(x) if not os.environ.get("UNSET") else x
+        import tiny_models
+
+        return self.conv(x) if tiny_models else x
 
 
 def test_a_case_says_why_it_is_not_cached(check):
     result = check(Detector(), image())
     line = Detector.forward.__code__.co_firstlineno + 1
     place = f"tests/build/cache/test_cache_before_export.py:{line}"
-    assert result.not_cached == f"Detector.forward reads the environment, at {place}"
+    assert result.not_cached == f"Detector.forward imports tiny_models as it runs, at {place}"
 
 
 def test_the_four_are_no_obstacle_to_a_rerun(check, exports):

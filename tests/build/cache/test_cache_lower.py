@@ -25,8 +25,10 @@ import plain_recipe
 from pytest_delegation.backends.ethos_u.vela import VelaSession
 from pytest_delegation.build import producers
 from pytest_delegation.build.cache.dependencies import Dependencies
+from pytest_delegation.build.cache.eager_run import describe_model
 from pytest_delegation.build.cache.trusted import EXPORT_FUNCTION
 from pytest_delegation.core.errors import Uncacheable
+from pytest_delegation.model.example import Inputs
 from support import ROOT, only_on, serialized
 from tiny_models import Conv, Sorts, image
 
@@ -293,9 +295,23 @@ def test_code_that_only_the_function_sets_off_is_in_the_key(monkeypatch, owner, 
     """No eager run shows it. The model's own constructor has done its work, and may do anything."""
     function = Dependencies(lambda model: (model.fused(), Options([1])), trust=EXPORT_FUNCTION)
     model = Fuses()
-    before = Dependencies(model, only_named_methods=True, caller=function).digest
+    before = describe_model(model, Inputs.of(x := image()), ROOT, function)
     monkeypatch.setattr(owner, name, lambda self, other=None: None)
-    assert Dependencies(model, only_named_methods=True, caller=function).digest != before
+    assert describe_model(model, Inputs.of(x), ROOT, function) != before
+
+
+def test_a_method_that_only_the_function_calls_may_do_no_more_than_the_function():
+    class Loads(Conv):
+        def load(self):
+            return np.fromfile("weights.bin")
+
+    def key(lower):
+        function = Dependencies(lower, trust=EXPORT_FUNCTION)
+        return describe_model(Loads(), Inputs.of(image()), ROOT, function)
+
+    assert key(lambda model: model.eval())
+    with pytest.raises(Uncacheable, match=r"Loads\.load uses np\.fromfile"):
+        key(lambda model: model.load())
 
 
 def imports_its_tools(model, example):

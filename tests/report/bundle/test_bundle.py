@@ -465,3 +465,24 @@ def test_a_bundle_of_the_first_release_is_still_ours(tmp_path):
     shutil.copytree(stored, folder, dirs_exist_ok=True)
     fail(tmp_path, nodeid)
     assert not folder.exists()
+
+
+@pytest.mark.real
+@pytest.mark.plumbing
+def test_a_bundle_comes_from_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text(MODEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def files(*options):
+        command = ["check", "net.py", "--target", U55, "--layouts=given", "--cache-dir=cache"]
+        assert main([*command, *options]) == 0
+        found = {file.name: file.read_bytes() for file in tmp_path.glob("out/*/*")}
+        shutil.rmtree("out", ignore_errors=True)
+        return found
+
+    # Findings without their program are not enough.
+    assert files() == {}
+    assert sorted(lowered := files("--bundle=out")) == FILES
+    monkeypatch.setattr(torch.export, "export", None)
+    assert files("--bundle=out") == lowered

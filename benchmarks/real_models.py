@@ -17,6 +17,7 @@ from public_models import HELD_OUT, MODELS
 from scale import scaled
 
 TARGETS = scaled(["ethos-u55-128", "ethos-u85-256"], ["ethos-u55-128"])
+TESTS = "real_model_tests.py"
 STEPS = ("plain", "first", "rerun")
 _SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -27,7 +28,7 @@ def run_step(step, model, target, folder):
         shutil.rmtree(folder / "cache", ignore_errors=True)
     report.unlink(missing_ok=True)
     notes.unlink(missing_ok=True)
-    test = f"real_model_tests.py::test_{'plain' if step == 'plain' else 'plugin'}"
+    test = f"{TESTS}::test_{'plain' if step == 'plain' else 'plugin'}"
     variables = {"MODEL": model, "TARGET": target, "NOTES": str(notes), "OMP_NUM_THREADS": "1"}
     diagnosed_at = None
     with ThreadPoolExecutor(1) as pool:

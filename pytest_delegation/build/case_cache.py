@@ -121,8 +121,8 @@ class CaseCache(ExitStack):
         return found
 
     def look_again(self) -> None:
-        """Have `store` replace the entry before export, which lacks something."""
-        if self._rerun and self._store:
+        """If there was an entry before export, it lacks something. Have `store` replace it."""
+        if self._rerun and self._rerun.was_found and self._store:
             self._missed["before export"] = self._rerun.key
             self._opened.read |= self._store.files_of(self._rerun.key)
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partialmethod
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -108,6 +108,7 @@ def forward_compiled_on_use() -> AbstractContextManager[Any]:
                 vars(module).pop(name, None)
                 # Each `GraphModule` has a class of its own.
                 setattr(type(module), name, _DeferredAttribute(code, module, name))
+            type(module).__reduce__ = partialmethod(_reduced, code)  # type: ignore[assignment]
             module._recompile_submodules()
             return code
 
@@ -122,6 +123,12 @@ class _DeferredCode:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.generate(), name)
+
+
+def _reduced(module: Any, code: _DeferredCode) -> Any:
+    """Pickling takes the code from the module's `__dict__`."""
+    code.generate()
+    return super(type(module), module).__reduce__()
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ def lowered(monkeypatch):
 @pytest.fixture
 def no_settings(monkeypatch):
     monkeypatch.setattr("pytest_delegation.diagnose.settings._options", lambda failed: [])
+    monkeypatch.setattr("pytest_delegation.diagnose.STRATEGIES", diagnose.STRATEGIES[:-1])
 
 
 def helpful(result):

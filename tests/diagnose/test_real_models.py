@@ -55,8 +55,8 @@ def test_a_rewrite_is_tried_on_a_part_and_confirmed_once(check, trials, tmp_path
     source = BLOCKS.format(returned="F.softshrink(self.conv(x), 0.1)", last="return x")
     failure = check(load(source, tmp_path).model, x := image(), fixes=True)
     assert len({op.module for op in failure.cpu_ops}) == 3
-    # One part fails, and passes with the rewrite. Another NPU is not needed.
-    assert trials == [("ethos-u55-128", is_part) for is_part in (True, True, False)]
+    # One part fails, and passes with the rewrite, as a wider one does. No other NPU is needed.
+    assert trials == [("ethos-u55-128", is_part) for is_part in (True, True, True, False)]
     assert check(load(pasted(describe_failure(failure), source), tmp_path).model, x).passed
 
 

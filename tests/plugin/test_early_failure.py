@@ -44,11 +44,15 @@ OPTIONS = ("--delegation-fixes=on", "--delegation-progress=on", "--timeout=300")
 
 
 @pytest.mark.parametrize(
-    ("signal", "status", "last"),
-    [("SIGINT", pytest.ExitCode.INTERRUPTED, []), ("SIGALRM", 1, ["delegated"])],
+    ("ending", "status", "last"),
+    [
+        ("raise KeyboardInterrupt", pytest.ExitCode.INTERRUPTED, []),
+        ("signal.raise_signal(signal.SIGALRM)", pytest.ExitCode.TESTS_FAILED, ["delegated"]),
+    ],
+    ids=["Ctrl-C", "pytest-timeout"],
 )
-def test_a_stopped_search_loses_only_the_fix(run, pytester, signal, status, last):
-    pytester.makeconftest(SEARCH.format(ending=f"signal.raise_signal(signal.{signal})"))
+def test_a_stopped_search_loses_only_the_fix(run, pytester, ending, status, last):
+    pytester.makeconftest(SEARCH.format(ending=ending))
     done = run(TESTS, *OPTIONS, "--junitxml=junit.xml")
     assert [case["status"] for case in done.cases] == ["delegated", "fallback", *last]
     assert done.result.ret == status

@@ -104,9 +104,9 @@ def _rescales_a_part(at: Suspect) -> bool:
 
 
 def _works_on_a_sliced_batch(at: Suspect) -> bool:
-    has_batch = max(at.graph.shape_of(at.op.outputs[0])[:-3], default=1) > 1
-    is_elementwise = at.op.name in ("ADD", "SUB", "MUL")
-    return is_elementwise and has_batch and at.follows(["SLICE"], ("RESCALE", "RESHAPE"))
+    if at.op.name not in ("ADD", "SUB", "MUL") or not at.follows(["SLICE"], ("RESCALE", "RESHAPE")):
+        return False
+    return max(at.graph.shape_of(at.op.outputs[0])[:-3], default=1) > 1
 
 
 def _is_chained_into_a_cat(at: Suspect) -> bool:

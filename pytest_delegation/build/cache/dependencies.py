@@ -137,6 +137,8 @@ class Dependencies:
         if issubclass(kind, logging.Logger):
             self._holds.add("logger")
             return "logger", value.name
+        if kind.__name__ == "_lru_cache_wrapper":
+            return "memoized", self._memoized(value)
         if f"{kind.__module__}.{kind.__name__}" == "packaging.version.Version":
             return "version", str(value)
         return self._instance(value)
@@ -171,6 +173,10 @@ class Dependencies:
         state = (function.__defaults__, function.__kwdefaults__, *vars(function).items(), *cells)
         parts = self._refer((*map(without_lines, codes), state))
         return name, _how_dynamo_traces(function), values, parts
+
+    def _memoized(self, function: Any) -> object:
+        """Its results may stem from a state that is gone."""
+        return self._trusted(f"{function.__module__}.{function.__qualname__}")
 
     def _goes_by_name(self, name: str) -> bool:
         """Whether the function is not looked into. `_trusted` may still refuse it."""

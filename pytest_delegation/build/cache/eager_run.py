@@ -33,7 +33,7 @@ from ...upstream.global_state import collecting_after, seed_all
 from ...upstream.opened_files import is_of_a_tool
 from .bytecode import Use, codes_in, uses_of, without_lines
 from .dependencies import Dependencies, defining_module, hides_state
-from .fingerprint import PLAIN_TYPES, digest, library_version, require_dense
+from .fingerprint import PLAIN_TYPES, digest, is_plain, library_version
 from .trusted import EXPORT_FUNCTION, NOTHING
 
 
@@ -135,8 +135,8 @@ class _OpsNoted(TorchDispatchMode):
 
     def _described(self, tensor: Tensor) -> str:
         """A tensor that comes from NumPy, a file or a global is described with its values."""
-        require_dense(tensor)
-        values = "" if tensor in self._explained else digest(tensor)
+        # `digest` refuses any tensor that is not plain, such as a lazy layer's weight.
+        values = "" if is_plain(tensor) and tensor in self._explained else digest(tensor)
         return f"{tensor.dtype}{tensor.shape}{tensor.stride()}{tensor.storage_offset()}{values}"
 
 
@@ -276,6 +276,10 @@ class ModelReach(Dependencies):
     def _trusted(self, name: str) -> str:
         self._goes_by_name(name)
         return name
+
+    def _memoized(self, function: Any) -> object:
+        """The run shows the results that it has kept, and a strict export calls it anew."""
+        return self._refer(function.__wrapped__)
 
     def _uses_of(self, function: FunctionType) -> Iterator[Use]:
         return uses_of(function, _without_importing)

@@ -21,6 +21,7 @@ from .edits import Edit, Edits
 from .judging import (
     cost,
     distance,
+    edits_at_fault,
     is_dragged_along,
     is_progress,
     is_relu,
@@ -31,7 +32,7 @@ from .judging import (
 )
 from .paste import Pastes
 from .screening import Screening
-from .splice import REWRITTEN, lower_with_edits, spliced
+from .splice import lower_with_edits, spliced
 from .tracing import Tracer, computes_the_same
 
 
@@ -128,10 +129,15 @@ class Rewriter:
 
     def _mend(self) -> None:
         while self.result.is_broken and (batch := self._batch()) and not self._search.cut_short:
-            outcome = self._check([*self.kept, *batch])
+            had_error, edits = bool(self.result.error), [*self.kept, *batch]
+            if self._screening and self._screening.refuses_any(
+                batch, self.kept, had_error=had_error
+            ):
+                continue
+            outcome = self._check(edits)
             if self._search.cut_short:
                 return
-            if outcome and (culprits := self._at_fault(batch, outcome)):
+            if outcome and (culprits := [e for e in edits_at_fault(edits, outcome) if e in batch]):
                 # A whole trial for each other place of the same rewrite would take too long.
                 names = {edit.code.name for edit in culprits} if self._screening else ()
                 alike = [edit for edit in batch if edit.code.name in names]
@@ -193,11 +199,6 @@ class Rewriter:
                 lower=lower_with_edits(given.recipe.lower, edits, originals, given.module)
             )
         return self._search.trial(model, self._failed.case, "the rewrites", is_optional=is_optional)
-
-    def _at_fault(self, batch: list[Edit], outcome: Result) -> list[Edit]:
-        sources = {fault.source for fault in places_at_fault(outcome)}
-        numbered = enumerate(batch, start=len(self.kept) + 1)
-        return [edit for number, edit in numbered if f"{REWRITTEN}:{number}" in sources]
 
 
 def _mended(failed: FailedCase, original: GraphModule, edits: list[Edit]) -> GraphModule | None:

@@ -11,6 +11,7 @@ from ...execute.graphs.exported import short_name, upstream
 from ...execute.graphs.sources import called_function, place_of, site_of
 from ..ops import Op
 from ..rewrites.constants import is_finished_grid
+from .edits import Edit
 from .splice import REWRITTEN
 
 _STAGES = get_args(Stage)
@@ -29,12 +30,15 @@ def distance(result: Result) -> tuple[int, int, int]:
     return stages_left, len(result.unwanted_ops), len(result.faults_to_mend)
 
 
-def is_in_new_code(result: Result) -> bool:
-    return any(str(fault.source).startswith(f"{REWRITTEN}:") for fault in places_at_fault(result))
+def edits_at_fault(edits: Sequence[Edit], outcome: Result) -> list[Edit]:
+    """Those of a trial's edits whose own code has a fault."""
+    sources = {fault.source for fault in places_at_fault(outcome)}
+    numbered = enumerate(edits, start=1)
+    return [edit for number, edit in numbered if f"{REWRITTEN}:{number}" in sources]
 
 
 def is_progress(before: Result, after: Result) -> bool:
-    if is_in_new_code(after):
+    if any(str(fault.source).startswith(f"{REWRITTEN}:") for fault in places_at_fault(after)):
         return False
     if distance(after) != distance(before):
         return distance(after) < distance(before)

@@ -19,7 +19,7 @@ from ..rewrites.registry import Rewrite
 from ..search import Search
 from ..shrink import case_for_parts, part_of
 from .edits import Edit
-from .judging import cost, is_in_new_code, is_progress, suspects_in
+from .judging import cost, edits_at_fault, is_progress, suspects_in
 from .splice import spliced
 
 # How many steps along the graph a part reaches. A fault of Vela often needs a neighbour or two.
@@ -43,7 +43,7 @@ class Screening:
         self._parts: dict[object, tuple[Op, _Part | None]] = {}
         # By kind of fault and name of rewrite, what the part gave. None if it was no progress.
         self._outcomes: dict[tuple[object, str], Result | None] = {}
-        self._holds: dict[tuple[object, str], bool] = {}
+        self._tried_widely: set[str] = set()
         # The edits that did not help a part, each with its result.
         self.refused: dict[Edit, Result | None] = {}
 
@@ -78,24 +78,31 @@ class Screening:
                 helping[edit] = outcome
                 if first and not outcome.is_broken:
                     break
-        for edit in sorted(helping, key=lambda edit: cost(helping[edit])):
-            if (key := (kind, edit.code.name)) not in self._holds:
-                self._holds[key] = self._holds_among_more_ops(edit, op, part, kept)
-            if self._holds[key]:
-                return edit
-        return None
+        return min(helping, key=lambda edit: cost(helping[edit]), default=None)
 
-    def _holds_among_more_ops(
-        self, edit: Edit, op: Op, part: _Part | None, kept: Sequence[Edit]
-    ) -> bool:
-        """Vela may merge the new code wrongly with ops that the fault itself did not need."""
-        widest = [*self._parts_around(op)][-1:]
-        if part is None or widest in ([], [part.ops]):
-            return True
-        outcome = self._check(widest[0], [*kept, edit])
-        if outcome and ((outcome.error and not part.result.error) or is_in_new_code(outcome)):
-            self.refused[edit] = outcome
-        return edit not in self.refused
+    def refuses_any(self, batch: Sequence[Edit], kept: Sequence[Edit], *, had_error: bool) -> bool:
+        """Vela may merge new code wrongly with ops that the fault itself did not need.
+
+        So each rewrite is tried once more, on the widest part and with all the other edits.
+        """
+        edits = [*kept, *batch]
+        for edit in batch:
+            op = edit.ops[0]
+            if edit.code.name in self._tried_widely or op.result not in self._op_of:
+                continue
+            self._tried_widely.add(edit.code.name)
+            failing = (part.ops for _, part in self._parts.values() if part)
+            widest = self._parts_around(op)[-1:]
+            if not widest or widest[0] in failing:
+                continue
+            outcome = self._check(widest[0], edits)
+            if outcome and (
+                (outcome.error and not had_error) or edit in edits_at_fault(edits, outcome)
+            ):
+                alike = (each for each in batch if each.code.name == edit.code.name)
+                self.refused |= dict.fromkeys(alike, outcome)
+                return True
+        return False
 
     def _failing_part(self, op: Op, kept: Sequence[Edit], whole: Result) -> _Part | None:
         root, codes = self._failed.session.root, {fault.code for fault in whole.faults}
@@ -149,7 +156,7 @@ class Screening:
         assert isinstance(module, GraphModule)
         try:
             with muted():
-                spliced(module, [edit for edit in inside if edit.ops], self._whole.graph)
+                spliced(module, inside, self._whole.graph)
         except Exception:
             # The code does not suit these tensors, as when an index has become a float.
             return None

@@ -69,7 +69,7 @@ def test_hang_is_ended():
         ("execute.runtime._run_loaded", "xnnpack", "numerics"),
     ],
 )
-def test_crash_of_each_tool_is_an_error_and_is_not_cached(
+def test_crash_of_each_tool_is_an_error_and_only_velas_is_cached(
     check, make_session, monkeypatch, task, target, stage
 ):
     class Aborts:
@@ -82,7 +82,10 @@ def test_crash_of_each_tool_is_an_error_and_is_not_cached(
         error = check(model, x, target=target, session=session).error
     assert (error.stage, "SIGABRT" in error.message) == (stage, True)
     again = check(model, x, target=target, session=session)
-    assert (again.status, again.reused) == ("delegated", False)
+    # Vela has been called a second time, and has crashed again.
+    assert (again.status, again.reused) == (
+        ("error", True) if "vela" in task else ("delegated", False)
+    )
 
 
 @pytest.mark.parametrize("cause", [KeyboardInterrupt, MemoryError, OSError])

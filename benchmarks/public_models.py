@@ -1,4 +1,4 @@
-"""Twelve models of public libraries, each with its example and its calibration data.
+"""Fourteen models of public libraries, each with its example and its calibration data.
 
 The libraries build the models, and the pretrained weights come from Hugging Face. A model without
 published weights there gets seeded ones, and batch statistics from the calibration data.
@@ -132,16 +132,27 @@ TUNED_ON = {
     "edgenext": lambda: of_timm("edgenext_xx_small.in1k", 64, pretrained=True),
     "deit_tiny": lambda: of_timm("deit_tiny_patch16_224.fb_in1k", 64, pretrained=True, img_size=64),
     "minilm": minilm,
+    "whisper_encoder": whisper_encoder,
 }
 # No change to the plugin is made, or chosen, by how these fare.
 HELD_OUT = {
     "yolo11n": lambda: of_ultralytics("yolo11n", 96),
     "ssdlite": ssdlite,
     "mobilevit": lambda: of_timm("mobilevit_xxs", 64, pretrained=False),
-    "whisper_encoder": whisper_encoder,
+    "shufflenet": lambda: of_torchvision("shufflenet_v2_x0_5", 64),
+    "ghostnet": lambda: of_timm("ghostnet_050", 64, pretrained=False),
 }
 # Their accuracy says nothing, so it is not judged.
-UNTRAINED = {"yolov8n", "mobilenet_v2", "lraspp", "yolo11n", "ssdlite", "mobilevit"}
+UNTRAINED = {
+    "yolov8n",
+    "mobilenet_v2",
+    "lraspp",
+    "yolo11n",
+    "ssdlite",
+    "mobilevit",
+    "shufflenet",
+    "ghostnet",
+}
 # The smoke test has none of the libraries.
 MODELS = scaled(
     TUNED_ON | HELD_OUT,

@@ -56,6 +56,8 @@ class Transformer(nn.Sequential):
 
 
 WORKLOADS = scaled({"CNNs": MODELS, "Transformer": [Transformer]}, {"CNNs": MODELS})
+# In the long process of the test suite, a collection takes seconds.
+collect = scaled(gc.collect, lambda: None)
 # By a lookup's name, the method that makes its key.
 LOOKUPS = {
     "the lookup before export": "_key_before_export",
@@ -88,7 +90,7 @@ def source_moved():
 
 def cpu_seconds(make_model, layout, session):
     model, inputs = build(make_model)
-    gc.collect()
+    collect()
     start = time.process_time()
     check_once(session, model, inputs, layout=layout)
     return time.process_time() - start
@@ -123,7 +125,7 @@ def print_savings(names, runs, cases, *, no_cache):
 
 @contextmanager
 def collections_noted(note_time):
-    gc.collect()
+    collect()
     gc.callbacks.append(note_time)
     yield
     gc.callbacks.remove(note_time)

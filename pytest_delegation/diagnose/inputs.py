@@ -28,6 +28,8 @@ def converted_inputs(failed: FailedCase) -> Candidate | None:
     """Each conversion is one under which the float model gives the same outputs."""
     method, result = failed.method, failed.result
     has_masking = any(op_family(op.op) in _MASKING for op in result.unwanted_ops)
+    if not (has_masking or result.has_cause(Cause.INT64_INPUT)):
+        return None
     # A metric and a state call the model with inputs of their own.
     if failed.model.metric or method.state:
         return None

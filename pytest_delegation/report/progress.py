@@ -1,6 +1,5 @@
 """Show the progress of slow cases: on a live line, as lines of a log, or through `logging`."""
 
-import io
 import logging
 import os
 import sys
@@ -124,7 +123,7 @@ class StreamScreen(Screen):
 
     def __init__(self, stream: TextIO, is_mid_line: Callable[[], bool] = lambda: False) -> None:
         self._stream, self._is_copy, self._is_mid_line = stream, False, is_mid_line
-        with suppress(io.UnsupportedOperation):
+        with suppress(OSError, ValueError):
             copy = os.dup(stream.fileno())
             self._stream = os.fdopen(copy, "w", encoding=stream.encoding, errors="backslashreplace")
             self._is_copy = True
@@ -139,7 +138,9 @@ class StreamScreen(Screen):
         if self.is_live and line != self._drawn:
             self._drawn = line
             # A line that wraps could not be erased. Its end says the most.
-            width = os.get_terminal_size(self._stream.fileno()).columns or 80
+            width = 80
+            with suppress(OSError, ValueError):
+                width = os.get_terminal_size(self._stream.fileno()).columns or width
             self._put(_BELOW_THE_CURSOR.format("".join(filter(str.isprintable, line))[1 - width :]))
 
     def close(self) -> None:

@@ -284,6 +284,10 @@ OPS = {
             + r.one("", " with state")
         ),
     ),
+    "positions_as_slice": (
+        (3,),
+        lambda r: f"F.embedding(torch.arange({r.one('3', '1, 4')}), x[0].T)",
+    ),
     "grid_computed_once": (
         (4,),
         lambda r: r.one(

@@ -193,6 +193,9 @@ GROUPS = {
         },
         releases=(OLDEST,),
     ),
+    "positions": Faults(
+        {"positions_as_slice": "x + F.embedding(torch.arange(2), self.stem.weight)"}, (1, 2, 4)
+    ),
     "sliced_batch": Faults(
         {"normalize_apart": "F.normalize(x[:, :, 1].reshape(4, 1, 2, 5), dim=-1)"},
         (1, 4, 3, 2, 5),

@@ -6,7 +6,9 @@ reach.
 """
 
 import copyreg
+import io
 import linecache
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -256,6 +258,9 @@ class ModelReach(Dependencies):
             members = () if self._goes_by_name(name) else list(vars(value).items())
             self._unread |= {(value, attribute): each for attribute, each in members}
             return name
+        if issubclass(kind, logging.Handler | io.IOBase) and kind not in (io.BytesIO, io.StringIO):
+            # What a model writes changes no graph, and pytest has other streams for each test.
+            return "stream"
         if kind is BuiltinFunctionType:
             return super()._describe(value), self._refer(value.__self__)
         if kind is ContextVar:

@@ -46,7 +46,8 @@ def _as_python(node: Node) -> str:
 
 @rewrite("computed once, in float", ANY_OP)
 def grid_computed_once(op: Op) -> str | None:
-    if not is_finished_grid(op.result):
+    # An index has to stay an integer.
+    if not is_finished_grid(op.result) or "embedding" in map(short_name, op.result.users):
         return None
     name = f"{op.result.name}_grid"
     *steps, last = sorted(upstream(op.result))
@@ -58,3 +59,13 @@ def grid_computed_once(op: Op) -> str | None:
     ]
     function = "\n    ".join([f"def make_{name}():", *body])
     return f"{function}\n\n\n{name.upper()} = make_{name}()\n{name.upper()}"
+
+
+@rewrite("of counted positions, as a slice", "embedding")
+def positions_as_slice(op: Op) -> str | None:
+    positions = op["indices"]
+    is_counted = short_name(positions) == "arange" and len(positions.args) <= 2
+    if not is_counted or not all(type(each) is int for each in positions.args):
+        return None
+    start, stop = (0, *positions.args)[-2:]
+    return f"x[{start}:{stop}]"

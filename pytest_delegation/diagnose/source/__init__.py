@@ -59,7 +59,9 @@ def rewrite_fixes(failed: FailedCase, search: Search) -> Iterator[Fix]:
         if result and mended.isdisjoint(edit.ops) and not rewriter.result.passed:
             (proposal,) = pastes.of([edit])
             # The faults of such a result are inside the new code, which has no place in the user's.
-            yield replace(search.fix_of(proposal, result, helps=False), remaining=())
+            fix = replace(search.fix_of(proposal, result, helps=False), remaining=())
+            # In a large model, the result may be that of a small part.
+            yield replace(fix, cycles=None, ram_bytes=None) if failed.is_large else fix
 
 
 def _with_inputs_converted(
@@ -67,8 +69,11 @@ def _with_inputs_converted(
 ) -> FailedCase | None:
     """What is left of the failure, for the rewrites to go on from."""
     result = search.trial(inputs.model, inputs.case, inputs.proposal.summary)
-    converted = result and replace(failed, model=inputs.model, result=result)
-    return converted if converted and converted.exported else None
+    # A `lower` function may calibrate with data of its own, which does not suit the new inputs.
+    if result is None or (result.error and not failed.result.error):
+        return None
+    converted = replace(failed, model=inputs.model, result=result)
+    return converted if converted.exported else None
 
 
 class Rewriter:
@@ -154,11 +159,11 @@ class Rewriter:
         if self._screening and result.unwanted_ops and result.has_dropped_output:
             # Once those ops are gone, the delegates have other outputs.
             result = replace(result, device_faults=(), compiler_fault=None)
-        # An error, or a wrong output, may name no op. Then any op could be at fault.
         root = self._failed.session.root
         # Where trials are quick, an error's own line is too weak a lead to rule out other ops.
         has_leads = places_at_fault(result) or self._screening
         suspects = suspects_in(result, self._ops, root) if has_leads else []
+        # An error, or a wrong output, may name no op. Then any op could be at fault.
         is_blind = not places_at_fault(self.result) and not suspects
         if is_blind and not (self.result.error or (numerics and not numerics.matches)):
             return []

@@ -152,7 +152,8 @@ class Pastes:
         code, op = edits[0].code, edits[0].ops[0]
         name, names = self._name(code.name, code.expression), used_tensors(code, op)
         function = f"def {name}({', '.join(names)}):\n    return {code.expression}"
-        goes = f"Call this in place of {op.name.strip('_')}, for a tensor of shape {op.shape}"
+        goes = f"Call this in place of {op.name.strip('_')}"
+        goes += f", for a tensor of shape {op.shape}" if op.tensors else ""
         if op.writes_in_place:
             goes += ". It writes nothing in place, so use its result wherever the tensor is read"
         if (frame := frame_of(op.result)) and is_installed(frame.file):

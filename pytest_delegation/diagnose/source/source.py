@@ -231,7 +231,8 @@ def _function_arguments(op: Op, expression: ast.expr, file: SourceFile) -> dict[
             positional.insert(0, method.value)
         # Unlike the built-in functions, those in Python have an order of their own.
         if op.result.meta["torch_fn"][1].startswith("function."):
-            positional = positional[:1]
+            # Only `F.embedding` does not even begin as its op does.
+            positional = positional[1:2] if op.name == "embedding" else positional[:1]
     given = named | dict(zip(named_arguments(op.calls[0]), positional, strict=False))
     # What ATen calls `self` is `input` in Python.
     given |= {"self": given["input"]} if "input" in given else {}

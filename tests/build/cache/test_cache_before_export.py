@@ -503,6 +503,8 @@ def with_enum(value):
 NO_OBSTACLE = {
     "an assert": lambda: calling(asserts),
     "a log call": lambda: calling(logs),
+    "a log handler": lambda: with_closure(logging.StreamHandler(sys.stderr)),
+    "a stream": lambda: with_closure(sys.stderr.flush),
     "an enum": lambda: calling(lambda x: x * Size.LARGE.doubled(), size=Size(1)),
     "a flag": lambda: calling(torch.relu, flags=enum.Flag("Flags", "A B")(3)),
     "a Path": lambda: calling(lambda x: x if CHECKPOINT.suffix else -x, folder=Path("runs")),

@@ -8,7 +8,7 @@ from torch import nn
 import injected_fault
 from installed import EXECUTORCH
 from pytest_delegation.diagnose.shrink import fewest
-from support import describe_failure, main, replay
+from support import describe_failure, main, only_on, replay
 from tiny_models import Conv, CrashesVela, image
 
 HINT = "run again with --delegation-shrink"
@@ -70,9 +70,15 @@ def test_a_crash_of_vela_shrinks(check, depth):
     assert "empty = x[:, :0].relu()" in describe_failure(result)
 
 
+@pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases refuse the empty slice")
 def test_an_error_that_names_no_op_points_to_the_flag(check):
-    model = PoolsWithoutStride() if EXECUTORCH == (1, 1) else CrashesVela()
-    assert HINT in describe_failure(check(model, image()))
+    assert HINT in describe_failure(check(CrashesVela(), image()))
+
+
+@only_on((1, 1))
+def test_an_error_in_a_pass_names_its_line_and_needs_no_flag(check):
+    text = describe_failure(check(PoolsWithoutStride(), image()))
+    assert ("max_pool2d(self.conv(x), 2)" in text, HINT in text) == (True, False)
 
 
 @pytest.mark.plumbing

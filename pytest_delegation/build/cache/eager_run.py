@@ -88,6 +88,8 @@ def _sources(codes: Sequence[CodeType], root: Path) -> str:
 
 # Observe the run.
 
+_COMPILES = "The model calls torch.compile, or an op such as torch.cond that does"
+
 
 @dataclass
 class EagerRun:
@@ -163,7 +165,10 @@ def _calls_noted(run: EagerRun) -> Iterator[None]:
     def note(frame: FrameType, event: str, argument: object) -> None:
         if event != "call":
             return
-        if (code := frame.f_code) is reads_a_variable:
+        if (code := frame.f_code).co_name == "compile_wrapper":
+            # Under a dispatch mode, dynamo would give up on the code for the rest of the process.
+            raise Uncacheable(_COMPILES)
+        if code is reads_a_variable:
             run.variables.add(str(frame.f_locals["key"]))
         elif not is_of_a_tool(str(frame.f_globals.get("__name__"))) and code not in run.functions:
             cells = tuple(CellType(frame.f_locals.get(name)) for name in code.co_freevars)
@@ -174,6 +179,9 @@ def _calls_noted(run: EagerRun) -> Iterator[None]:
         sys.setprofile(note)
         try:
             yield
+            # Python removes a profiler that has raised, and the model may have caught that.
+            if sys.getprofile() is not note:
+                raise Uncacheable(_COMPILES)
         finally:
             sys.setprofile(None)
 

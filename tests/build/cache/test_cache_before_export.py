@@ -628,6 +628,22 @@ def test_a_models_key_covers_state_that_lies_outside_a_dict(one, other):
     assert key(with_closure(one)) == key(with_closure(one)) != key(with_closure(other))
 
 
+def compiles_if_it_can(x):
+    try:
+        return torch.compile(sort, backend="eager")(x)
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize(
+    "function", [compiles_if_it_can, lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))]
+)
+def test_a_model_that_compiles_has_no_key_and_still_runs(function):
+    with pytest.raises(Uncacheable, match=r"torch\.compile"):
+        key(calling(function))
+    assert function(torch.ones(2)).shape == (2,)
+
+
 def test_a_model_that_holds_a_graph_or_a_test_session_has_no_key(request):
     for value in (torch.fx.symbolic_trace(nn.ReLU()), request):
         with pytest.raises(Uncacheable):

@@ -11,6 +11,7 @@ import linecache
 import logging
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...core.errors import Uncacheable
@@ -131,17 +132,24 @@ class _OpsNoted(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace != "aten":
             raise Uncacheable(f"The model calls {func}, which is no op of ATen")
-        given = tree_map_only(Tensor, self._described, (args, kwargs))
+        given = self._described([args, *(kwargs or {}).items()], is_result=False)
         result = call_out(func, *args, **kwargs or {})
-        self._explained.update({x: None for x in tree_leaves(result) if isinstance(x, Tensor)})
-        self.ops.append(f"{func}{given}{tree_map_only(Tensor, self._described, result)}")
+        self.ops.append(f"{func}{given}{self._described(result, is_result=True)}")
         return result
 
-    def _described(self, tensor: Tensor) -> str:
+    def _described(self, value: Any, *, is_result: bool) -> object:
         """A tensor that comes from NumPy, a file or a global is described with its values."""
+        # A pytree would do too, but under the profiler its many calls slow every rerun.
+        if isinstance(value, list | tuple):
+            return [self._described(each, is_result=is_result) for each in value]
+        if not isinstance(value, Tensor):
+            return value
+        if is_result:
+            self._explained[value] = None
         # `digest` refuses any tensor that is not plain, such as a lazy layer's weight.
-        values = "" if is_plain(tensor) and tensor in self._explained else digest(tensor)
-        return f"{tensor.dtype}{tensor.shape}{tensor.stride()}{tensor.storage_offset()}{values}"
+        is_known = is_plain(value) and (is_result or value in self._explained)
+        values = "" if is_known else digest(value)
+        return f"{value.dtype}{value.shape}{value.stride()}{value.storage_offset()}{values}"
 
 
 @contextmanager
@@ -258,7 +266,10 @@ class ModelReach(Dependencies):
 
     def _describe(self, value: Any) -> object:
         kind = type(value)
-        if any(value is each for each in (os.environ, os.getenv, os)):
+        if kind in (OrderedDict, dict, nn.Parameter):
+            # Most of a model's objects are these.
+            return super()._describe(value)
+        if value is os.environ or value is os.getenv or value is os:
             self._holds.add("environment")
             return "environment"
         if issubclass(kind, ModuleType):

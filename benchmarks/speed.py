@@ -8,7 +8,6 @@ from pathlib import Path
 from processes import Measured, pytest, python
 from scale import scaled
 
-ROUNDS = scaled(3, 1)
 # Each is a name, a WAY of marked_tests.py, a cache, and options for pytest. A round takes them in
 # this order, so a cache is empty only for the first run that names it. One without a name fills it.
 RUNS = [
@@ -53,8 +52,8 @@ def one_round(folder: Path) -> dict[str, float]:
     return found | {"Peak memory, children included (times the memory)": memory}
 
 
-def ratios(folder: Path) -> None:
-    rounds = [one_round(folder / f"round-{number}") for number in range(ROUNDS)]
+def ratios(folder: Path, count: int) -> None:
+    rounds = [one_round(folder / f"round-{number}") for number in range(count)]
     for name in rounds[0]:
         found = [each[name] for each in rounds]
         print(f"{name:<64}{statistics.median(found):6.2f}  ({min(found):.2f} to {max(found):.2f})")
@@ -73,8 +72,10 @@ def depth(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["ratios", "depth"], help="default: both")
-    part = parser.parse_args().part
+    parser.add_argument("--rounds", type=int, default=scaled(3, 1), help="for the ratios")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (ratios, depth):
-            if part in (None, measure.__name__):
-                measure(Path(folder))
+        if options.part != "depth":
+            ratios(Path(folder), options.rounds)
+        if options.part != "ratios":
+            depth(Path(folder))

@@ -91,6 +91,8 @@ class Walk:
         self._taken: set[Activation] = set()
         # The taken activations that may really belong to the layer before.
         self._borrowed: set[Activation] = set()
+        # The taken activations that agree with their layer only thanks to its leeway.
+        self._guessed: set[Activation] = set()
         # Where each computation was found, in case the model makes it twice.
         self._duplicates: dict[object, Activation] = {}
         for number in range(len(calls)):
@@ -160,7 +162,8 @@ class Walk:
         else:
             near = matches(expected, call.activations, limit)
             computation = number, layer.main_op.target, float(computed.double().sum())
-            found = self._claim([m for m in near if m.mean_steps <= own + mean_leeway], computation)
+            near = [match for match in near if match.mean_steps <= own + mean_leeway]
+            found = self._claim(near, computation, expected, own)
         self._taken.update(match.activation for match in found[:1])
         if found and is_exact and steps_between(found[0].values, expected).max() > own:
             # The difference comes from the layer before it, whose tensor this may be.
@@ -171,27 +174,46 @@ class Walk:
             self._leeway.found(layer, [actual])
         elif found and not only_moves:
             about_as_near = max(2 * found[0].mean_steps, rounding + mean_leeway)
-            self._leeway.found(layer, [m.values for m in found if m.mean_steps <= about_as_near])
+            candidates = [match.values for match in found if match.mean_steps <= about_as_near]
+            if found[0].activation in self._guessed:
+                # The layer may be fused away after all, and then had PyTorch's value.
+                candidates.append(expected)
+            self._leeway.found(layer, candidates)
         else:
             self._leeway.not_found(layer, rounded)
         if found and actual is None:
             actual = found[0].values
         return Visit(number, layer, expected, actual, None if leeway is None else limit, own)
 
-    def _claim(self, near: list[Match], computation: object) -> list[Match]:
+    def _claim(
+        self, near: list[Match], computation: object, expected: Array, own_limit: int
+    ) -> list[Match]:
         """The layer's own match and then its rivals, or nothing if it has none of its own.
 
         To lie close to an earlier layer's tensor says nothing, unless that layer computes the
-        very same, in which case lowering merges the two.
+        very same, in which case lowering merges the two. A wide leeway fits almost any small
+        tensor, so a match that needed one gives way to a match that does not.
         """
-        free = (match for match in near if match.activation not in self._taken)
-        duplicate = (
-            match for match in near if match.activation is self._duplicates.get(computation)
-        )
-        own = next(free, None) or next(duplicate, None)
+
+        def is_tight(match: Match) -> bool:
+            return bool(steps_between(match.values, expected).max() <= own_limit)
+
+        free = [
+            match
+            for match in near
+            if match.activation not in self._taken
+            or (match.activation in self._guessed and is_tight(match))
+        ]
+        duplicates = [m for m in near if m.activation is self._duplicates.get(computation)]
+        rivals = [*free[:1], *duplicates[:1]]
+        own = next(filter(is_tight, rivals), next(iter(rivals), None))
         if own is None:
             return []
         self._duplicates[computation] = own.activation
+        if is_tight(own):
+            self._guessed.discard(own.activation)
+        else:
+            self._guessed.add(own.activation)
         return [own, *near]
 
     def _table(self, layer: Layer) -> int:

@@ -112,6 +112,20 @@ def test_layers_that_lowering_merges_or_fuses_raise_no_alarm(check):
     assert result.numerics.layers_compared > result.numerics.layers_total * 3 / 4
 
 
+# With these seeds, a wide leeway lets a merged or fused layer match the tensor of another layer.
+@pytest.mark.parametrize("seed", [4, 14])
+def test_a_match_that_is_only_a_guess_raises_no_alarm(check, seed):
+    class Norms(nn.ModuleList):
+        def forward(self, x):
+            for norm in self:
+                x = norm(x.clamp(-2, 2).clamp(max=1.5) * 0.7 + x * 0.2)
+            return x
+
+    torch.manual_seed(seed)
+    x, model = torch.randn(8, 3, 128), Norms(nn.LayerNorm(128) for _ in range(3))
+    assert check(model, x[:1], calibration=x, target="ethos-u85-256").status == "delegated"
+
+
 @only_on((1, 5), (1, 6))
 @pytest.mark.parametrize("converted", [False, True])
 def test_lost_relu_behind_a_classifier(check, converted):

@@ -142,6 +142,8 @@ def level_norm_inputs(quantizer: Any) -> None:
                     (aten.amax.default, dims, True),
                     (aten.clamp.default, 2**-6),
                     (aten.reciprocal.default,),
+                    # The variance then fills a 16-bit range, and so the table of its rsqrt.
+                    (aten.mul.Tensor, 16.0),
                 ):
                     factors = call_before(norm, op, factors, *args)
                 norm.replace_input_with(x, call_before(norm, aten.mul.Tensor, x, factors))

@@ -23,10 +23,19 @@ from ...execute.graphs.runnable import RunnableGraph
 from ...execute.graphs.sources import place_of
 from ...execute.runner import Array, Trace
 from ..verdict import distances_of
-from .walk import Activation, Key, Match, Seen, Visit, Walk, matches, nearest, steps_between
+from .walk import (
+    ENOUGH_ELEMENTS,
+    Activation,
+    Key,
+    Match,
+    Seen,
+    Visit,
+    Walk,
+    matches,
+    nearest,
+    steps_between,
+)
 
-# A layer with fewer elements than this can agree by chance.
-_ENOUGH_ELEMENTS = 16
 # This many steps of a 16-bit tensor are one step of an 8-bit tensor.
 _COARSE_STEPS = 256
 # Two float outputs that come from the same integers.
@@ -77,15 +86,36 @@ def _never_recovers(missing: Visit, walk: Walk) -> bool:
     if last.actual is None and matches(last.expected, activations, last.limit):
         return False
     agreeing = (visit for visit in later if visit.actual is not None and not visit.is_beyond())
-    return all(visit.expected.size < _ENOUGH_ELEMENTS for visit in agreeing)
+    return all(visit.expected.size < ENOUGH_ELEMENTS for visit in agreeing)
 
 
 def _explains_what_follows(suspect: Visit, match: Match, walk: Walk) -> bool:
+    # Each question below runs the model again, and a large model has dozens of fused layers.
+    next_ones_agree = all(
+        visit.actual is not None and visit.is_tight for visit in _readers_of(suspect, walk)
+    )
+    resembles = _resembles(match, suspect.expected)
+    if next_ones_agree and not resembles:
+        return False
     _, without, with_it = _effect(suspect, _found_values(walk), walk)
-    if with_it < without / 2 or (with_it <= without and _resembles(match, suspect.expected)):
+    if with_it < without / 2 or (with_it <= without and resembles):
         return True
     # The suspect itself is one more found layer, so it takes two more to confirm it.
-    return walk.again_with(suspect.key, match).found_count > walk.found_count + 1
+    return (
+        not next_ones_agree
+        and walk.again_with(suspect.key, match).found_count > walk.found_count + 1
+    )
+
+
+def _readers_of(visit: Visit, walk: Walk) -> list[Visit]:
+    """The layers that read this one, with no other layer in between."""
+    visits = {each.layer.node: each for each in walk.visits if each.call == visit.call}
+    reached = list(visit.layer.node.users)
+    # The list grows while it is read.
+    for node in reached:
+        if node not in visits:
+            reached += [user for user in node.users if user not in reached]
+    return [visits[node] for node in reached if node in visits]
 
 
 def _skipped_layer_before(fault: Visit, walk: Walk) -> Visit | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _ROUNDING_STEPS = {torch.int16: 4}
 _TABLE_SEGMENT = 128
 # A value that is this close to a whole number of steps is not rounded.
 _ON_THE_GRID = 0.02
+# A layer with fewer elements than this can agree by chance.
+ENOUGH_ELEMENTS = 16
 
 # The number of a call, and a layer.
 Key = tuple[int, Node]
@@ -146,7 +148,8 @@ class Walk:
         is_exact = not rounded.any()
 
         rounding = _ROUNDING_STEPS.get(quantization.dtype, 1)
-        own = rounding + (0 if is_exact else self._table(layer))
+        table = None if is_exact else self._table(layer)
+        own = rounding + (table.widest_step if table else 0)
         leeway = self._leeway.steps_at(layer, computed)
         inherited = torch.zeros(()) if leeway is None else 2 * leeway
         limit, mean_leeway = own + round(float(inherited.max())), float(inherited.mean())
@@ -163,9 +166,12 @@ class Walk:
             near = matches(expected, call.activations, limit)
             computation = number, layer.main_op.target, float(computed.double().sum())
             near = [match for match in near if match.mean_steps <= own + mean_leeway]
-            found = self._claim(near, computation, expected, own)
+            if table:
+                # A coarse table can lie further from its function than another layer's tensor.
+                near.sort(key=lambda match: steps_between(match.values, table.values).mean())
+            found = self._claim(near, computation, own)
         self._taken.update(match.activation for match in found[:1])
-        if found and is_exact and steps_between(found[0].values, expected).max() > own:
+        if found and is_exact and found[0].max_steps > own:
             # The difference comes from the layer before it, whose tensor this may be.
             self._borrowed.add(found[0].activation)
 
@@ -173,7 +179,10 @@ class Walk:
         if actual is not None:
             self._leeway.found(layer, [actual])
         elif found and not only_moves:
-            about_as_near = max(2 * found[0].mean_steps, rounding + mean_leeway)
+            # So many elements do not agree by chance, which ends the doubt of earlier layers.
+            is_certain = expected.size >= ENOUGH_ELEMENTS and found[0].max_steps <= rounding
+            doubt = 0 if is_certain else mean_leeway
+            about_as_near = max(2 * found[0].mean_steps, rounding + doubt)
             candidates = [match.values for match in found if match.mean_steps <= about_as_near]
             if found[0].activation in self._guessed:
                 # The layer may be fused away after all, and then had PyTorch's value.
@@ -185,9 +194,7 @@ class Walk:
             actual = found[0].values
         return Visit(number, layer, expected, actual, None if leeway is None else limit, own)
 
-    def _claim(
-        self, near: list[Match], computation: object, expected: Array, own_limit: int
-    ) -> list[Match]:
+    def _claim(self, near: list[Match], computation: object, own_limit: int) -> list[Match]:
         """The layer's own match and then its rivals, or nothing if it has none of its own.
 
         To lie close to an earlier layer's tensor says nothing, unless that layer computes the
@@ -196,7 +203,7 @@ class Walk:
         """
 
         def is_tight(match: Match) -> bool:
-            return bool(steps_between(match.values, expected).max() <= own_limit)
+            return match.max_steps <= own_limit
 
         free = [
             match
@@ -216,22 +223,33 @@ class Walk:
             self._guessed.add(own.activation)
         return [own, *near]
 
-    def _table(self, layer: Layer) -> int:
-        """How far a 16-bit function of one tensor moves between two entries of its table."""
+    def _table(self, layer: Layer) -> _Table | None:
+        """None unless the layer is a 16-bit function of one tensor."""
         sources = [quantize_behind(node) for node in layer.last_op.all_input_nodes]
         before = self._layers.get(sources[0]) if len(sources) == 1 and sources[0] else None
         if before is None or before.quantization.dtype != torch.int16:
-            return 0
+            return None
         integers = self._integers[before.node].int()
         if integers.shape != self._run.env[layer.node].shape:
-            return 0
-        low, middle, high = (
+            return None
+        beyond = integers % _TABLE_SEGMENT
+        low, middle, high, entry, next_entry = (
             layer.quantization.quantize(
                 layer.apply_last_op(before.quantization.dequantize(integers + offset))
             ).int()
-            for offset in (-_TABLE_SEGMENT, 0, _TABLE_SEGMENT)
+            for offset in (-_TABLE_SEGMENT, 0, _TABLE_SEGMENT, -beyond, _TABLE_SEGMENT - beyond)
         )
-        return int(torch.maximum((low - middle).abs(), (high - middle).abs()).max())
+        widest_step = int(torch.maximum((low - middle).abs(), (high - middle).abs()).max())
+        return _Table(
+            widest_step, (entry + (next_entry - entry) * beyond // _TABLE_SEGMENT).numpy()
+        )
+
+
+class _Table(NamedTuple):
+    # How far the function moves between two entries.
+    widest_step: int
+    # The layer's value, interpolated between the entries.
+    values: Array
 
 
 def _restart(run: Execution, node: Node, values: Array | None) -> None:
@@ -342,6 +360,7 @@ class Match:
     # The activation's elements, in the shape of the expected value.
     values: Array
     mean_steps: float
+    max_steps: int
 
 
 def steps_between(one: Array, other: Array) -> Array:
@@ -363,7 +382,7 @@ def matches(expected: Array, activations: Sequence[Activation], limit: float) ->
         if probed.max() <= limit and (key := (activation, view.tobytes())) not in found:
             steps = steps_between(values := view.reshape(expected.shape), expected)
             if steps.max() <= limit:
-                found[key] = Match(activation, values, float(steps.mean()))
+                found[key] = Match(activation, values, float(steps.mean()), int(steps.max()))
     return sorted(found.values(), key=lambda match: match.mean_steps)
 
 
@@ -372,7 +391,8 @@ def nearest(expected: Array, activations: Sequence[Activation]) -> Match | None:
     if best is None:
         return None
     values = best[1].reshape(expected.shape)
-    return Match(best[0], values, float(steps_between(values, expected).mean()))
+    steps = steps_between(values, expected)
+    return Match(best[0], values, float(steps.mean()), int(steps.max()))
 
 
 def _probed(

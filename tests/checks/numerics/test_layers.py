@@ -87,6 +87,18 @@ def test_sixteen_bit_activations(check):
     assert (found.module, found.layers_before, found.limit_steps) == ("nicked", 1, 4)
 
 
+def test_the_leeway_of_a_coarse_table_ends_at_the_next_layer_that_agrees(check):
+    class BehindNorms(Nicked):
+        def forward(self, x):
+            for _ in range(2):
+                x = nn.functional.layer_norm(x * 0.1, x.shape[-1:])
+            return super().forward(x)
+
+    result = check(BehindNorms(), nicked()[1], quantizer=sixteen_bits, min_sqnr="off")
+    found = result.numerics.first_divergence
+    assert (found.module, found.limit_steps) == ("nicked", 4)
+
+
 def test_a_fault_in_the_second_delegate(check):
     class TwoParts(Nicked):
         def forward(self, x):

@@ -213,9 +213,10 @@ class Walk:
         ]
         duplicates = [m for m in near if m.activation is self._duplicates.get(computation)]
         rivals = [*free[:1], *duplicates[:1]]
-        own = next(filter(is_tight, rivals), next(iter(rivals), None))
-        if own is None:
+        if not rivals:
             return []
+        # A small tensor of a later layer can lie within a step by chance.
+        own = min(filter(is_tight, rivals), key=lambda match: match.mean_steps, default=rivals[0])
         self._duplicates[computation] = own.activation
         if is_tight(own):
             self._guessed.discard(own.activation)

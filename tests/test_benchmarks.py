@@ -34,6 +34,8 @@ SMOKE_TESTS = {
     "stale_files.py OneConvolution": r"passes(.|\n)*calibration data: caught from 50 %",
     "stale_weights.py example/FlattensWithReshape": r"fresh passes +stale fails by its weights",
 }
+# Each takes half a minute, whatever its work.
+SLOW = ("agreement.py --only edits", "memory.py", "shortcuts.py", "speed.py")
 
 
 @pytest.fixture
@@ -54,7 +56,10 @@ def run_script(monkeypatch, tmp_path):
     return run_script
 
 
-@pytest.mark.parametrize("commands", SMOKE_TESTS)
+@pytest.mark.parametrize(
+    "commands",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in SMOKE_TESTS],
+)
 def test_benchmark(run_script, capsys, commands):
     for command in commands.split("; "):
         run_script(*command.split())

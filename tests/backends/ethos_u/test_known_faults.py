@@ -106,15 +106,29 @@ def test_the_manual_lists_them_all():
     assert {name.replace("`", "").lower() for name in listed} == set(map(str.lower, FAULTS))
 
 
+# ExecuTorch 1.1 comes with the older Vela, and writes other graphs.
+ON_ITS_RELEASE = {name: only_on((1, 1) if "its batch" in name else (1, 6)) for name in FAULTS}
+# The faults share their barriers, so the search of a few is enough for CI.
+MENDED_IN_CI = ("its batch", "past the end", "one row")
+
+
+@pytest.mark.parametrize("name", [pytest.param(k, marks=v) for k, v in ON_ITS_RELEASE.items()])
+def test_a_known_fault(check, tmp_path, name):
+    shape, layers, returned, op = FAULTS[name][1:]
+    model = load(SOURCE.format(layers=layers, returned=returned), tmp_path).model
+    assert_found(check(model, torch.randn(shape), **options_for(name)), name, returned, op)
+
+
 @pytest.mark.parametrize(
     "name",
-    # ExecuTorch 1.1 comes with the older Vela, and writes other graphs.
     [
-        pytest.param(name, marks=only_on((1, 1) if "its batch" in name else (1, 6)))
-        for name in FAULTS
+        pytest.param(
+            name, marks=[mark, *[pytest.mark.slow] * all(part not in name for part in MENDED_IN_CI)]
+        )
+        for name, mark in ON_ITS_RELEASE.items()
     ],
 )
-def test_a_known_fault(check, tmp_path, name):
+def test_a_known_fault_is_mended(check, tmp_path, name):
     find_and_mend(check, tmp_path, name, *FAULTS[name][1:], **options_for(name))
 
 
@@ -138,10 +152,7 @@ class Squares(torch.nn.Module):
         return x * x
 
 
-def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options):
-    source, x = SOURCE.format(layers=layers, returned=returned), torch.randn(shape)
-    model = load(source, tmp_path).model
-    result = check(model, x, fixes=True, **options)
+def assert_found(result, name, returned, op):
     assert result.status == ("error" if "RAM" in name else "mismatch")
     fault, text = result.compiler_fault, describe_failure(result)
     assert (fault.known_as, fault.op, fault.source_line) == (name, op, f"return {returned}")
@@ -150,6 +161,14 @@ def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options)
     assert fault.absent_from == (lacking and f"ethos-u-vela=={lacking}")
     assert (f"pip install ethos-u-vela=={lacking}" in text) == bool(lacking)
 
+
+def find_and_mend(check, tmp_path, name, shape, layers, returned, op, **options):
+    source, x = SOURCE.format(layers=layers, returned=returned), torch.randn(shape)
+    model = load(source, tmp_path).model
+    result = check(model, x, fixes=True, **options)
+    assert_found(result, name, returned, op)
+
+    text = describe_failure(result)
     assert "Tried, and it passes" in text or "Tried together, and it passes" in text
     mended = load(pasted(text, source), tmp_path).model
     mended.load_state_dict(model.state_dict())

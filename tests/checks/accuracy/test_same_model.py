@@ -365,7 +365,9 @@ def of_classes(classes):
     return 4 * torch.eye(16)[classes] + 0.3 * torch.randn(len(classes), 16)
 
 
-@pytest.mark.parametrize("rare", [[6, 7] * 5, [7]], ids=["a twentieth", "one"])
+@pytest.mark.parametrize(
+    "rare", [pytest.param([6, 7] * 5, marks=pytest.mark.slow), [7]], ids=["a twentieth", "one"]
+)
 def test_two_rare_classes_that_have_changed_places(check, rare):
     calibration = of_classes([*range(8)] * 4).split(1)
     program = serialized(plain_recipe.lower(Detectors(), X, U55, calibration=calibration))

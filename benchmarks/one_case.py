@@ -9,7 +9,7 @@ from pytest_delegation.build.case import cases_of
 from pytest_delegation.build.files import NO_FILES
 from pytest_delegation.build.session import Session
 from pytest_delegation.core.options import Options
-from pytest_delegation.run import run_trial
+from pytest_delegation.run import Trials
 from pytest_delegation.upstream.global_state import global_state_restored
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,4 +25,4 @@ def check_once(
 ):
     (case,) = cases_of(Options(target=(target,), layouts=(layout,)))
     with prepared([case], session, model, inputs, **arguments) as ready, global_state_restored():
-        return run_trial(ready, case, session, files)
+        return Trials(session)(ready, case, files)

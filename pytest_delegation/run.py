@@ -4,6 +4,7 @@ A producer makes a `Build`, the checks measure it, and the verdict holds the fin
 user's limits. A failure is then diagnosed, and a pass may be bundled.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from .build.case_cache import CaseCache, for_reruns
 from .build.early_news import tell_of_inputs
 from .build.files import NO_FILES, StageFiles
 from .build.finished import name_of
-from .build.producers import Build, FileBuild, SourceBuild, build_of
+from .build.producers import Build, FileBuild, RecipeBuild, RecompiledBuild, SourceBuild, build_of
 from .build.session import Session
 from .checks.accuracy.check import check_accuracy, wants_more_blame
 from .checks.accuracy.metric import check_metric
@@ -70,10 +71,10 @@ def run_case(
             model = replace(model, program=_with_its_digest(model.program))
         build = build_of(model, case, session, files, is_trial=False)
         tell_of_inputs(model, case)
-        result, part, stop = judge_case(_findings(build), model, case), None, None
+        trial = Trials(session)
+        result, part, stop = trial.judged(build, model, case), None, None
         # A finished program is not lowered, so no change of the model could be tried on it.
         if not result.passed and isinstance(build, SourceBuild):
-            trial = partial(run_trial, session=session)
             failed = FailedCase(result, model, case, session, trial, rerun=build.rerun)
             try:
                 result, part, _ = diagnose(failed, partial(_announce, result, case, session))
@@ -90,7 +91,7 @@ def run_case(
             if part:
                 # The folder gets nothing of the rest of the model, so it can go into a bug report.
                 model, case, files = part.model, part.case, StageFiles(are_wanted=True)
-                shown = replace(run_trial(model, case, session, files), shrunk=result.shrunk)
+                shown = replace(trial(model, case, files), shrunk=result.shrunk)
             write_artifacts(folder, files.by_name, model, case, shown)
             result = replace(result, artifacts=folder.name)
         if stop:
@@ -104,9 +105,27 @@ def _announce(failure: Result, case: Case, session: Session) -> None:
         progress.tell_failure(failure, f"{describe_failure(failure)}\n\n{_SEARCHING}")
 
 
-def run_trial(model: Model, case: Case, session: Session, files: StageFiles = NO_FILES) -> Result:
-    """Check a changed model or case for the diagnosis. Its own failure is not diagnosed."""
-    return judge_case(_findings(build_of(model, case, session, files, is_trial=True)), model, case)
+class Trials:
+    """Checks changed models or cases for the diagnosis. A trial's own failure is not diagnosed."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # The last builds whose costs matter. A search for less may only change their compiler.
+        self._lowered: deque[tuple[RecipeBuild, Findings]] = deque(maxlen=2)
+
+    def __call__(self, model: Model, case: Case, files: StageFiles = NO_FILES) -> Result:
+        for earlier, findings in () if files.are_wanted else self._lowered:
+            if RecompiledBuild.can_follow(earlier, model, case):
+                again = _findings_again(RecompiledBuild(earlier, model, case), findings)
+                return judge_case(again, model, case)
+        return self.judged(build_of(model, case, self._session, files, is_trial=True), model, case)
+
+    def judged(self, build: Build, model: Model, case: Case) -> Result:
+        result = judge_case(findings := _findings(build), model, case)
+        has_costs = result.budgets or case.options.minimize
+        if isinstance(build, RecipeBuild) and has_costs and not result.is_broken:
+            self._lowered.append((build, findings))
+        return result
 
 
 def run_program(
@@ -183,6 +202,15 @@ def _findings(build: Build) -> Findings:
                 findings = check_accuracy(build, findings or _measured(build))
         cache.store(findings, build)
     return cache.explained(check_metric(build, findings))
+
+
+@with_room_on_the_stack
+def _findings_again(build: RecompiledBuild, earlier: Findings) -> Findings:
+    """The cache holds only what a whole lowering has given."""
+    from .checks.measure import measure_again
+
+    with fewer_collections(), shortcuts(build.case.target.name):
+        return measure_again(build, earlier)
 
 
 def _measured(build: Build) -> Findings:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 from ..core.errors import DelegationSetupError
 from ..core.findings import CompilerFault, DelegateMemory, LayerCost, ProgramRun
@@ -101,6 +101,8 @@ class Lowered:
     # The tools' inputs and logs, by the names that they get among the artifacts.
     files: Mapping[str, bytes] = field(default_factory=dict)
     error: BaseException | None = None
+    # What a target that `HasSchedules` needs to compile it again.
+    compiled: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,8 @@ class Traits:
     device: str
     # The path in the package of the template for `repro.py`.
     repro_template: str
+    # The same for the export script that mending writes. A target without one gets no script.
+    script_template: str | None = None
     # What a report calls the runner of `numerics="host"`.
     host_runner: str = "runtime"
     default_layouts: tuple[str, ...] = LAYOUT_NAMES
@@ -185,6 +189,10 @@ class Target(ABC):
         """What the firmware team needs to know of the board that these delegates are for."""
         return {"name": self.name}
 
+    def script_variables(self) -> dict[str, Any]:
+        """What `script_template` needs to know of this target."""
+        return {"name": self.name}
+
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         """Write what `repro_template` needs beside it, and return the template's variables."""
         return {}
@@ -224,6 +232,42 @@ class SuggestsSettings(ABC):
     @abstractmethod
     def uint8_io(self) -> tuple[tuple[str, ...], str] | None:
         """Imports, and statements that make `quantizer` take each input as plain uint8."""
+
+
+# What a compiler aims at: the fewest cycles, the least SRAM, or speed within so many bytes of it.
+Schedule = Literal["speed", "size"] | int
+
+
+@dataclass(frozen=True)
+class ChangedTarget:
+    target: Target
+    summary: str
+    # What `target=` takes for it.
+    code: str
+    # Whether a check for the board as it was accepts a program that was compiled like this.
+    suits_the_board: bool
+
+
+class HasSchedules(ABC):
+    """A target whose compiler trades cycles for memory, in a family of devices of several sizes."""
+
+    @abstractmethod
+    def with_schedule(
+        self, schedule: Schedule | None, device: str | None = None
+    ) -> ChangedTarget | None:
+        """None if that changes nothing."""
+
+    @abstractmethod
+    def larger_devices(self) -> list[str]:
+        """The names of those that take the same lowered graph, from the smallest on."""
+
+    @abstractmethod
+    def can_recompile(self, other: Target) -> bool:
+        """Whether the two lower a model alike, up to their compiler."""
+
+    @abstractmethod
+    def recompile(self, lowered: Lowered, workspace: Workspace, *, to_integers: bool) -> Lowered:
+        """What `lower` would give, from what it gave for such another target."""
 
 
 class RoundsWeightsTwoWays(ABC):

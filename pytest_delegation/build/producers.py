@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..backends.target import HasSimulator, Lowered, Memo, Workspace
+from ..backends.target import HasSchedules, HasSimulator, Lowered, Memo, Workspace
 from ..core import progress
 from ..core.errors import StageFailure, ToolError
 from ..core.findings import Cause, Stage
@@ -31,7 +31,7 @@ from .cache.fingerprint import digest
 from .case import Case
 from .early_news import fallbacks_told
 from .export import export_methods
-from .files import StageFiles
+from .files import NO_FILES, StageFiles
 from .finished import open_program
 from .graphs import Exported, Quantized, graphs_of, shared_buffers, updates_buffers
 from .quantize import quantize
@@ -146,6 +146,8 @@ class SourceBuild(Build):
 
     def __init__(self, given: Model, case: Case, session: Session, files: StageFiles) -> None:
         super().__init__(case.laid_out(given), case, session, files, given.recipe.quantized_io)
+        # The model before it was laid out.
+        self.source = given
 
     def reading_the_program(self) -> AbstractContextManager[None]:
         return self.blamed_on("serialize")
@@ -256,6 +258,47 @@ class RecipeBuild(SourceBuild):
         told = fallbacks_told(self.case, self.root)
         with self._lowering(), rejections_noted(), told, flatc_found(), forward_compiled_on_use():
             return self.case.target.lower(programs, spec, self.model.recipe, workspace)
+
+    def _edge_to_serialize(self) -> Any:
+        """A trial may compile the lowered graph again."""
+        return copy_of_edge(self.lowered.edge) if self.lowered.compiled else self.lowered.edge
+
+
+class RecompiledBuild(RecipeBuild):
+    """Our recipe for other settings of the compiler, or integer I/O, from an earlier build on."""
+
+    def __init__(self, earlier: RecipeBuild, given: Model, case: Case) -> None:
+        super().__init__(given, case, earlier.session, NO_FILES)
+        self._earlier = earlier
+        self._to_integers = self.quantized_io and not earlier.quantized_io
+        shared = {"exported", "quantized", "expected"} | (
+            set() if self._to_integers else {"results"}
+        )
+        self.outcomes |= {name: each for name, each in earlier.outcomes.items() if name in shared}
+
+    @staticmethod
+    def can_follow(earlier: RecipeBuild, given: Model, case: Case) -> bool:
+        before, target = earlier.source, case.target
+        has_state = any(method.state for method in given.methods.values())
+        takes_its_io = given.recipe.quantized_io == earlier.quantized_io or (
+            given.recipe.quantized_io and not has_state
+        )
+        return (
+            isinstance(target, HasSchedules)
+            and target.can_recompile(earlier.case.target)
+            and earlier.has_finished("results")
+            and (case.layout, case.options) == (earlier.case.layout, earlier.case.options)
+            and takes_its_io
+            and replace(given.recipe, quantized_io=earlier.quantized_io) == before.recipe
+            and [*map(id, given.methods.values())] == [*map(id, before.methods.values())]
+        )
+
+    @stage
+    def lowered(self) -> Lowered:
+        target, workspace = self.case.target, Workspace(self.child, self.root)
+        assert isinstance(target, HasSchedules)
+        with self._lowering(), flatc_found(), forward_compiled_on_use():
+            return target.recompile(self._earlier.lowered, workspace, to_integers=self._to_integers)
 
 
 class FunctionBuild(SourceBuild):

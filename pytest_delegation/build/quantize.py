@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
@@ -51,7 +51,8 @@ def quantize(
         with method_named(method.label):
             if name in wanted:
                 with blamed("quantize", mute=method.quantizer is None):
-                    quantizers[name] = _checked(quantizer_of(method, target, spec))
+                    samples = method.calibration_arguments()
+                    quantizers[name] = _checked(quantizer_of(method, target, spec, samples))
             with blamed("quantize"):
                 program, quantizer = exported[name].program, quantizers.get(name)
                 modules[name] = _prepared(program, quantizer, method, model.recipe, target)
@@ -95,9 +96,9 @@ def _checked(quantizer: Any) -> Any:
     return quantizer
 
 
-def quantizer_of(method: Method, target: Target, spec: Any) -> Any:
+def quantizer_of(method: Method, target: Target, spec: Any, samples: Iterable[Any]) -> Any:
     make: Callable[..., Any] = method.quantizer or target.default_quantizer
-    data = {"samples": method.calibration_arguments()} if method.quantizer_takes_samples else {}
+    data = {"samples": samples} if method.quantizer_takes_samples else {}
     return call_out(make, spec, **data)
 
 

@@ -1,16 +1,19 @@
 """What a program costs: the memory that the runtime sets aside, and the cycles of each layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from executorch.exir import schema
 
 from ..backends.roles import Delegate, delegate_in
 from ..backends.target import HasCosts, executorch_release
 from ..build.producers import Build, SourceBuild
-from ..core.findings import DelegateMemory, Findings, LayerCost, Memory
+from ..core.findings import DelegateMemory, Findings, GroupCost, LayerCost, Memory
+from ..core.wording import module_name
 from ..execute.pte import instructions, is_float, op_of, shared_arenas, size_of
+
+T = TypeVar("T")
 
 
 def check_memory(build: Build, findings: Findings) -> Findings:
@@ -117,19 +120,52 @@ def memory_of_program(program: Any, size: int, needs: DelegateMemory) -> Memory:
     )
 
 
-# Add up what the device's operations cost, by the module and source line that they came from.
+# Add up what the device's operations cost: by module and source line, by kind of op, or by block.
+
+# A block with more of the cycles than this is taken apart into its submodules.
+_LARGEST_BLOCK = 1 / 3
 
 
 def by_layer(costs: Sequence[LayerCost]) -> tuple[LayerCost, ...]:
-    groups: dict[object, list[LayerCost]] = {}
+    groups = _grouped(costs, lambda cost: cost.layer_key).values()
+    return tuple(replace(max(each, key=lambda cost: cost.cycles), **_sums(each)) for each in groups)
+
+
+def by_kind(costs: Sequence[LayerCost]) -> tuple[GroupCost, ...]:
+    return _slowest_first(_grouped(costs, lambda cost: cost.op.strip("_")))
+
+
+def by_block(costs: Sequence[LayerCost]) -> tuple[GroupCost, ...]:
+    most = _LARGEST_BLOCK * sum(cost.cycles for cost in costs)
+
+    def blocks(inside: Sequence[LayerCost], depth: int) -> Iterator[tuple[str, list[LayerCost]]]:
+        groups = _grouped(inside, lambda cost: ".".join((cost.module or "").split(".")[:depth]))
+        for path, own in groups.items():
+            if sum(c.cycles for c in own) > most and any((c.module or "") != path for c in own):
+                yield from blocks(own, depth + 1)
+            else:
+                yield module_name(path) or "outside any submodule", own
+
+    return _slowest_first(dict(blocks(costs, 1)))
+
+
+def _grouped(costs: Sequence[LayerCost], key: Callable[[LayerCost], T]) -> dict[T, list[LayerCost]]:
+    groups: dict[T, list[LayerCost]] = {}
     for cost in costs:
-        groups.setdefault(cost.layer_key, []).append(cost)
-    return tuple(
-        replace(
-            max(group, key=lambda cost: cost.cycles),
-            cycles=sum(cost.cycles for cost in group),
-            sram_bytes=max(cost.sram_bytes for cost in group),
-            weight_bytes=sum(cost.weight_bytes for cost in group),
-        )
-        for group in groups.values()
-    )
+        groups.setdefault(key(cost), []).append(cost)
+    return groups
+
+
+def _slowest_first(groups: Mapping[str, Sequence[LayerCost]]) -> tuple[GroupCost, ...]:
+    found = (GroupCost(name=name, **_sums(own)) for name, own in groups.items())
+    return tuple(sorted(found, key=lambda group: -group.cycles))
+
+
+def _sums(costs: Sequence[LayerCost]) -> dict[str, Any]:
+    waits = _grouped([cost for cost in costs if cost.cycles], lambda cost: cost.waits_for)
+    return {
+        "cycles": sum(cost.cycles for cost in costs),
+        "sram_bytes": max(cost.sram_bytes for cost in costs),
+        "weight_bytes": sum(cost.weight_bytes for cost in costs),
+        "waits_for": max(waits, key=lambda each: sum(c.cycles for c in waits[each]), default=None),
+    }

@@ -3,7 +3,7 @@
 A check passes over a build that it does not apply to. `verdict.py` turns the findings into faults.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..build.producers import Build
@@ -32,7 +32,15 @@ CHECKS: tuple[Check, ...] = (
 )
 
 
-def measure(build: Build) -> Findings:
+def measure_again(build: Build, earlier: Findings) -> Findings:
+    """For a graph that was only compiled anew. It computes what it did, and is as accurate."""
+    findings = measure(build, [check for check in CHECKS if check is not check_numerics])
+    for method in earlier.methods:
+        findings = findings.with_method(method.name, accuracy=method.accuracy)
+    return replace(findings, measurements=earlier.measurements, accuracy=earlier.accuracy)
+
+
+def measure(build: Build, checks: Sequence[Check] = CHECKS) -> Findings:
     """A stage that fails ends the list. Its error is a finding like those before it.
 
     `check_accuracy` and `check_metric` are not in the list, since they need no lowering: they also
@@ -40,7 +48,7 @@ def measure(build: Build) -> Findings:
     """
     findings = Findings()
     try:
-        for check in CHECKS:
+        for check in checks:
             findings = check(build, findings)
     except StageFailure as failure:
         findings = findings.with_error(failure.error)

@@ -8,6 +8,7 @@ from ..report.files import withdraw_reports
 from .arguments import build_parser, early_report_files
 from .check import run_check
 from .diff import run_diff
+from .mend import run_mend
 
 _PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
 
@@ -21,8 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             withdraw_reports(early_report_files(arguments))
         raise
     try:
-        has_passed = run_diff(parsed) if parsed.command == "diff" else run_check(parsed)
-        return _PASSED if has_passed else _FAILED
+        run = {"check": run_check, "mend": run_mend, "diff": run_diff}[parsed.command]
+        return _PASSED if run(parsed) else _FAILED
     except DelegationSetupError as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return _MISUSE

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..backends import TARGET_NAMES
 from ..core.errors import DelegationSetupError
-from ..core.options import COMMAND, LAYOUT_NAMES, REPORT_FORMATS, Options, add_flags
+from ..core.options import COMMAND, LAYOUT_NAMES, MEND, REPORT_FORMATS, Options, add_flags
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -57,6 +57,21 @@ examples:
 
 exit status: 0 if every case passed, 1 if any failed, 2 for misuse"""
 
+_MEND_DESCRIPTION = """\
+Change a model until it passes: its ops on the CPU, the faults of the tools, its
+accuracy and its budgets. Then write an export script that makes these changes
+and needs only torch and ExecuTorch, and check that script in a fresh process.
+
+A file that mend did not write, or that was edited since, is never replaced."""
+
+_MEND_EPILOG = """\
+examples:
+  pytest-delegation mend models.py:build --target ethos-u55-128 --out ship.py
+  pytest-delegation mend model.pt2 --target ethos-u55-128 --out ship.py \\
+      --calibration frames.npy --minimize ram --max-ms 30 --bundle firmware
+
+exit status: 0 if the model passes with the script, 1 if not, 2 for misuse"""
+
 _DIFF_DESCRIPTION = """\
 Show what has changed from OLD to NEW, as after an upgrade of ExecuTorch. Each is
 a baseline or a JSON report, of this release or an earlier one."""
@@ -93,6 +108,22 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(check.add_argument, COMMAND)
     _add_recipe(check)
     _add_board(check)
+    mend = commands.add_parser(
+        "mend",
+        help="write an export script with which a model passes",
+        usage="%(prog)s MODEL --target T --out FILE.py [options]",
+        description=_MEND_DESCRIPTION,
+        epilog=_MEND_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    mend.add_argument("model", metavar="MODEL", help="as for check, but no .pte")
+    mend.add_argument("--out", type=Path, required=True, metavar="FILE.py", help="the script")
+    mend.set_defaults(program=None)
+    add_flags(mend.add_argument, MEND)
+    add_flags(mend.add_argument, COMMAND)
+    _add_recipe(mend)
+    _add_board(mend)
     diff = commands.add_parser(
         "diff",
         help="show what has changed between two baselines or JSON reports",

@@ -34,6 +34,7 @@ from ..report.files import (
     write_partial_reports,
     write_reports,
 )
+from ..report.paragraphs.script import export_script
 from ..report.progress import Display, StreamScreen
 from ..report.run import Entry, Report
 from .arguments import ModelSource, per_method, read_state, require_readable
@@ -48,20 +49,27 @@ _PTE_WARNING = (
 )
 
 
-class _Watcher(NamedTuple):
+class Watcher(NamedTuple):
     listener: Listener
     # Gets a failure before its search begins.
     keep: Callable[[Result], None]
 
 
-def run_check(arguments: Namespace) -> bool:
+Results = Generator[Result, None, None]
+# Runs the cases of a command.
+Cases = Callable[[Namespace, ModelSource, Options, Watcher], Results]
+
+
+def run_check(arguments: Namespace, results_of: Cases | None = None) -> bool:
     """True if every case passed."""
     source = ModelSource.parse(arguments.model)
     files = {name: Path(path) for name in REPORT_FORMATS if (path := getattr(arguments, name))}
     withdraw_reports(files)
     options = Options().updated(read_flags(vars(arguments), COMMAND))
     if not options.target:
-        raise DelegationSetupError("check needs a target: add --target ethos-u55-128.")
+        raise DelegationSetupError(
+            f"{arguments.command} needs a target: add --target ethos-u55-128."
+        )
     data = (text for role in _DATA for text in getattr(arguments, role) or ())
     inputs = [source.file, arguments.config_ini, arguments.program]
     inputs += [Path(text.partition("=")[2] if arguments.methods else text) for text in data]
@@ -79,14 +87,14 @@ def run_check(arguments: Namespace) -> bool:
         pending = (_entry(arguments.model, each) for each in failures)
         return Report((*entries, *pending), complete=complete, versions=installed_versions())
 
-    watcher = _Watcher(
+    watcher = Watcher(
         display if options.progress else ignore,
         lambda failure: write_partial_reports(so_far(failure), files),
     )
     try:
         options = replace(options, target=_targets(arguments, options))
         source.require_usable()
-        results_of = _of_pte if source.kind == ".pte" else _of_model
+        results_of = results_of or (_of_pte if source.kind == ".pte" else _of_model)
         with closing(results_of(arguments, source, options, watcher)) as results:
             for result in results:
                 entries.append(_entry(arguments.model, result))
@@ -111,6 +119,8 @@ def run_check(arguments: Namespace) -> bool:
     for line in (*slow, *describe_written(files, unwritten)):
         print(line)
     for entry in entries:
+        if entry.script and entry.passed:
+            print(*terminal.paragraphs([export_script(entry)]), sep="\n")
         if options.bundle and entry.bundle:
             print(f"bundle: {options.bundle / entry.bundle}")
     if unwritten:
@@ -135,7 +145,7 @@ def _check_methods_option(arguments: Namespace, model: Any, inputs: Any) -> None
         )
 
 
-def _bundles(arguments: Namespace, source: ModelSource, options: Options) -> Bundles | None:
+def bundles_of(arguments: Namespace, source: ModelSource, options: Options) -> Bundles | None:
     """The bundles of one case."""
     if options.bundle is None:
         return None
@@ -163,8 +173,8 @@ def _case_line(entry: Entry) -> str:
 
 
 def _of_pte(
-    arguments: Namespace, source: ModelSource, options: Options, watcher: _Watcher
-) -> Generator[Result, None, None]:
+    arguments: Namespace, source: ModelSource, options: Options, watcher: Watcher
+) -> Results:
     for name, value in vars(arguments).items():
         if value is not None and name not in _PTE_OPTIONS:
             raise DelegationSetupError(
@@ -176,7 +186,7 @@ def _of_pte(
 
     with closing(Session.standalone(options, watcher.listener)) as session:
         for target in resolve_targets(options.target):
-            bundles = _bundles(arguments, source, options)
+            bundles = bundles_of(arguments, source, options)
             result = run_program(
                 source.file,
                 Case(target=target, layout="given", options=options),
@@ -189,22 +199,35 @@ def _of_pte(
 
 
 def _of_model(
-    arguments: Namespace, source: ModelSource, options: Options, watcher: _Watcher
-) -> Generator[Result, None, None]:
+    arguments: Namespace, source: ModelSource, options: Options, watcher: Watcher
+) -> Results:
     if arguments.program:
         require_readable(arguments.program)
         # A finished program has no layout, so one case for each target is enough.
         options = replace(options, layouts=options.layouts or ("given",))
     cases = [replace(case, check_name=arguments.model) for case in cases_of(options)]
 
-    # The next modules import torch, so they wait until the errors above have had their turn.
-    from ..report.artifacts import folder_name
+    # The next module imports torch, so it waits until the errors above have had their turn.
     from ..run import run_cases
-    from .loading import load_array, load_model
 
-    def folder_of(case: Case) -> Path | None:
-        name = folder_name(f"{case.check_name}[{case.id}]", 0)
-        return options.artifacts / name if options.artifacts else None
+    model, inputs, keywords = loaded_arguments(arguments, source)
+    with closing(Session.standalone(options, watcher.listener)) as session:
+        bundles = partial(bundles_of, arguments, source, options)
+        yield from run_cases(
+            cases, session, model, inputs, folder_of, bundles, watcher.keep, **keywords
+        )
+
+
+def folder_of(case: Case) -> Path | None:
+    from ..report.artifacts import folder_name
+
+    root = case.options.artifacts
+    return root / folder_name(f"{case.check_name}[{case.id}]", 0) if root else None
+
+
+def loaded_arguments(arguments: Namespace, source: ModelSource) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its inputs, and the other arguments of `check`."""
+    from .loading import load_array, load_model
 
     data = {
         role: per_method(
@@ -215,23 +238,15 @@ def _of_model(
     state = per_method("state", arguments.state, arguments.methods, read_state)
     model, inputs = load_model(source)
     _check_methods_option(arguments, model, inputs)
-    with closing(Session.standalone(options, watcher.listener)) as session:
-        yield from run_cases(
-            cases,
-            session,
-            model,
-            None if arguments.methods else inputs,
-            folder_of,
-            partial(_bundles, arguments, source, options),
-            watcher.keep,
-            quantize=not arguments.no_quantize,
-            quantized_io=bool(arguments.quantized_io),
-            strict=not arguments.no_strict,
-            program=arguments.program,
-            state=state,
-            methods=inputs if arguments.methods else None,
-            **data,
-        )
+    keywords = {
+        "quantize": not arguments.no_quantize,
+        "quantized_io": bool(arguments.quantized_io),
+        "strict": not arguments.no_strict,
+        "program": arguments.program,
+        "state": state,
+        "methods": inputs if arguments.methods else None,
+    }
+    return model, None if arguments.methods else inputs, keywords | data
 
 
 def _targets(arguments: Namespace, options: Options) -> tuple[object, ...]:

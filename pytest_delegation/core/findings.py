@@ -13,6 +13,8 @@ Stage = Literal[
 # A tensor that the NPU does not exchange as its call does; a dim order that a kernel cannot take;
 # code that was made for another core or NPU; and any other reason for which a kernel refuses.
 FaultKind = Literal["interface", "layout", "core", "kernel"]
+# What takes longest in an operation of the NPU: to compute, to fetch weights, or to move tensors.
+Bottleneck = Literal["arithmetic", "weights", "activations"]
 
 
 # How the names of the ops begin that convert between floats and integers. Arm's compiler and export
@@ -415,6 +417,20 @@ class LayerCost(Place):
     # The most that is in use while it runs, by tensors of other layers too.
     sram_bytes: int
     weight_bytes: int
+    # What its slowest operation spends its cycles on. Reports of earlier releases do not say.
+    waits_for: Bottleneck | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupCost:
+    """The NPU's operations of one kind of op, or of one block of the model."""
+
+    name: str
+    cycles: int
+    sram_bytes: int
+    weight_bytes: int
+    # What most of its cycles are spent on.
+    waits_for: Bottleneck | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -547,6 +563,9 @@ class Facts:
     accuracy: Accuracy | None = None
     estimates: Estimates | None = None
     layers: tuple[LayerCost, ...] = ()
+    # The same costs, added up. The slowest come first.
+    op_kinds: tuple[GroupCost, ...] = ()
+    blocks: tuple[GroupCost, ...] = ()
     memory: Memory | None = None
     lost_buffer_updates: tuple[str, ...] = ()
     lost_initial_values: tuple[str, ...] = ()

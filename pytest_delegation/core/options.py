@@ -25,6 +25,8 @@ LAYOUT_NAMES = (
 ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop", "min_metric")
 # Each format has a module in report/, with a `render(run)`.
 REPORT_FORMATS = ("json", "markdown", "html")
+# What --minimize takes, with the key of each figure.
+MINIMIZED = {"ram": "ram_bytes", "cycles": "cycles"}
 # In dB. Below the first a model is ruined, and below the second a pass proves little.
 DEFAULT_MIN_SQNR = 3.0
 POOR_SQNR = 10.0
@@ -126,6 +128,10 @@ def _numerics(name: str, value: object) -> str:
     return require_known("numerics", value, ("host", "fvp", "off"))
 
 
+def _figure(name: str, value: object) -> str:
+    return require_known(f"value of {name}", value, list(MINIMIZED))
+
+
 # The next functions read a value that was typed on a command line or in an ini file.
 
 
@@ -170,6 +176,7 @@ TARGETS = Kind(_listed, "A,B", _words, "list")
 LAYOUTS = Kind(_layouts, "A,B", _words, "list")
 OP_COUNTS = Kind(_op_counts, "OP=N,...", _counted_ops, "list")
 NUMERICS = Kind(_numerics, "{host,fvp,off}")
+FIGURE = Kind(_figure, "{ram,cycles}")
 AMOUNT = Kind(_amount, "N", _number, "number")
 WHOLE_AMOUNT = Kind(_whole_amount, "N", _number, "number")
 SHARE = Kind(_share, "SHARE", _number, "number")
@@ -191,9 +198,10 @@ class Where(Flag):
     FLAG = auto()  # pytest --delegation-name
     COMMAND = auto()  # pytest-delegation check --name
     FUNCTION = auto()  # pytest_delegation.check(name=...)
+    MEND = auto()  # pytest-delegation mend --name, which also takes those of check
 
 
-MARKER, INI, FLAG, COMMAND, FUNCTION = Where
+MARKER, INI, FLAG, COMMAND, FUNCTION, MEND = Where
 _ANY_CHECK = MARKER | COMMAND | FUNCTION
 
 
@@ -284,6 +292,12 @@ class Options:
         FLAG | COMMAND | FUNCTION,
         "cut a failing model down to the fewest ops that fail alike",
     )
+    mend: Path | None = _option(
+        None, FOLDER, FLAG, "write an export script for each test that fails, with which it passes"
+    )
+    minimize: str | None = _option(
+        None, FIGURE, MEND, "go on from a pass, to the least of this within all limits"
+    )
 
     # These ask for reports.
     report: bool = _option(False, SWITCH, FLAG, "print a matrix and each failure once")
@@ -372,7 +386,8 @@ def spelled(name: str, where: Where) -> str:
     """An option's name as users write it in that place."""
     name = OPTIONS[name].written_as or name
     dashed = name.replace("_", "-")
-    spellings = {INI: f"delegation_{name}", FLAG: f"--delegation-{dashed}", COMMAND: f"--{dashed}"}
+    spellings = {INI: f"delegation_{name}", FLAG: f"--delegation-{dashed}"}
+    spellings |= dict.fromkeys((COMMAND, MEND), f"--{dashed}")
     return spellings.get(where, name)
 
 

@@ -7,6 +7,8 @@ from .faults import Fault, FaultCode, Status, faults_in
 from .findings import Accuracy, Budget, Cause, Facts, Place, Shortfall
 from .wording import of_method
 
+_WORTH_ITS_CODE_DB = 3.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
@@ -78,6 +80,10 @@ Strategy = Literal[
     "buffers_as_state",
     "uint8_io",
     "inputs",
+    "lookup",
+    "outputs",
+    "constants",
+    "cost",
 ]
 
 
@@ -111,6 +117,8 @@ class Fix(Proposal):
     remaining: tuple[str, ...] = ()
     cycles: int | None = None
     ram_bytes: int | None = None
+    # Each figure that the check has measured, by its key in a baseline.
+    figures: dict[str, int | float] = field(default_factory=dict, hash=False)
     # The figure by which the failure is judged, as it came out with this change: "SQNR 11.2 dB".
     figure: str | None = None
     # Whether the search for accuracy found it, and the accuracy with it, without the layers.
@@ -139,6 +147,32 @@ class Shrunk:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScriptChange:
+    """One round of mending."""
+
+    summary: str
+    # The faults that were there before it.
+    mends: str
+    # The figures with it, against those before.
+    costs: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """The export script that mending wrote for a case."""
+
+    # None if there is no script, for the reason in `problem`.
+    path: str | None = None
+    problem: str | None = None
+    # What the check of the script gave, in a fresh process.
+    status: Status | None = None
+    remaining: tuple[str, ...] = ()
+    changes: tuple[ScriptChange, ...] = ()
+    # How the program's inputs and outputs differ from the model's.
+    interface: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Facts):
     """The findings and the verdict of one check. The attributes are the JSON report's keys."""
 
@@ -164,6 +198,7 @@ class Result(Facts):
     fixes_cut_short: bool = False
     quick_trials: tuple[QuickTrial, ...] = ()
     shrunk: Shrunk | None = None
+    script: Script | None = None
 
     @property
     def passed(self) -> bool:
@@ -191,6 +226,12 @@ class Result(Facts):
         """Whether this part or variant of a model has the fault that decides `other`."""
         return any(first.is_like(own) for first in other.faults[:1] for own in self.faults)
 
+    def is_more_accurate_than(self, failure: "Result") -> bool:
+        """Whether it mends the failure's loss to quantization, or a good part of it."""
+        if failure.status != Status.DEGRADED or not self.shortfalls:
+            return failure.status == Status.DEGRADED and self.accuracy is not None
+        return gains_accuracy(failure.accuracy, self.accuracy)
+
     @property
     def casts_uint8_input(self) -> bool:
         takes_uint8 = any(tensor.dtype == "uint8" for tensor in self.inputs)
@@ -210,6 +251,12 @@ class Result(Facts):
         """The status that it would have without a baseline."""
         is_baselines_verdict = self.status == Status.REGRESSED or self.lacks_entry
         return Status.DELEGATED if is_baselines_verdict else self.status
+
+
+def gains_accuracy(before: Accuracy | None, after: Accuracy | None) -> bool:
+    """Whether a change that does not pass is still worth its code."""
+    old, new = (each.sqnr_db if each else None for each in (before, after))
+    return old is not None and new is not None and new >= old + _WORTH_ITS_CODE_DB
 
 
 def failure_identity(result: Result) -> object:

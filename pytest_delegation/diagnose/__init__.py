@@ -19,23 +19,34 @@ from ..model.model import Model
 from ..upstream.blame import bugs_as_internal_errors
 from ..upstream.opened_files import content_of
 from .accuracy import accuracy_fixes
+from .costs import cost_fixes
 from .failure import FailedCase
-from .search import Search, TrialBudget
+from .interface import interface_fixes
+from .search import Candidate, Progress, Search, TrialBudget
 from .settings import another_device, setting_fixes
 from .shrink import SHRINK_BUDGET, Part, smallest_part
 from .source import rewrite_fixes
-from .source.judging import places_at_fault
+from .source.judging import cost, places_at_fault
 
 MOST_TRIALS = 18
 # In the order in which they are tried.
 STRATEGIES: tuple[Callable[[FailedCase, Search], Iterable[Fix]], ...] = (
     setting_fixes,
     rewrite_fixes,
+    interface_fixes,
     accuracy_fixes,
+    cost_fixes,
     another_device,
 )
 # The fixes that change the least for the user are listed first.
-_LISTED = (accuracy_fixes, rewrite_fixes, another_device, setting_fixes)
+_LISTED = (
+    cost_fixes,
+    accuracy_fixes,
+    rewrite_fixes,
+    interface_fixes,
+    another_device,
+    setting_fixes,
+)
 
 
 @dataclass(frozen=True)
@@ -131,6 +142,32 @@ def find_fixes(failed: FailedCase, budget: TrialBudget) -> FoundFixes:
         return FoundFixes(fixes, quick_trials, search.cut_short, search.lacks_a_verdict)
 
     return failed.remembered(FoundFixes, find)
+
+
+def next_change(failed: FailedCase, last: Candidate | None) -> tuple[Progress | None, tuple[Fix, ...]]:
+    """The best change of the first strategy that has one for a script, and all that was tried.
+
+    `last` is the change that has led to this failure.
+    """
+    # A script is for one device. The rewrites go on by themselves until none is left that helps.
+    has_rewritten = last is not None and last.proposal.kind == "rewrite"
+    left_out = (another_device, rewrite_fixes) if has_rewritten else (another_device,)
+    seconds, fixes = failed.case.options.fix_seconds, list[Fix]()
+    ends_at = time.monotonic() + seconds
+    if (budget := _shrinking_budget(failed)) and (part := smallest_part(failed, budget)):
+        failed = failed.with_result(_with_part(failed.result, part.described))
+    budget = TrialBudget(MOST_TRIALS, ends_at - time.monotonic())
+    search = Search(failed.result, failed.trial, budget)
+    for strategy in STRATEGIES if failed.exported else ():
+        if not search.kept and strategy not in left_out:
+            fixes += strategy(failed, search)
+    return min(search.kept, key=_nearness, default=None), tuple(fixes)
+
+
+def _nearness(progress: Progress) -> tuple[object, ...]:
+    result = progress.result
+    loss = -(result.accuracy.sqnr_db or 0) if result.shortfalls and result.accuracy else 0
+    return result.is_broken, bool(result.shortfalls), loss, cost(result)
 
 
 def _method_to_look_into(failed: FailedCase) -> str | None:

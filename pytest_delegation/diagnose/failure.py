@@ -95,6 +95,17 @@ class FailedCase:
         """A `lower` function for several methods takes nothing but the whole model."""
         return not (self.model.has_named_methods and self.model.recipe.lower)
 
+    @property
+    def can_change_the_graph(self) -> bool:
+        """A fix that changes the graph exports one method, with positional inputs of one size."""
+        has_keywords = bool(self.method.example.arguments()[1])
+        return not (self.model.has_named_methods or has_keywords or size_ranges(self.program))
+
+    @property
+    def export_code(self) -> str:
+        """How such a fix gets the graph."""
+        return f"exported(model, inputs{', strict=False' * (not self.as_exported.recipe.strict)})"
+
     def module(self) -> GraphModule:
         """A new copy of the graph. Its nodes have the same names each time."""
         return as_module(self.program)

@@ -1,7 +1,8 @@
-"""The change that gives a model its token ids and its mask in a form that the NPU takes."""
+"""Changes to the form of the inputs: their layout, and that of token ids and masks."""
 
 from contextlib import suppress
 from dataclasses import replace
+from textwrap import indent
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..execute.compare import Tolerance, agree
 from ..execute.graphs.exported import user_inputs
 from ..model.example import Inputs
 from ..model.model import Method, private_copy
-from .code import run_code
+from .code import ScriptStep, run_code
 from .failure import FailedCase
 from .search import Candidate
 
@@ -51,8 +52,28 @@ def converted_inputs(failed: FailedCase) -> Candidate | None:
     )
     code = "\n".join(lines.values())
     proposal = Proposal(kind="rewrite", strategy="inputs", summary=summary, code=code, goes=_GOES)
-    return Candidate(
-        proposal, failed.model.with_method(_converted(method, names, code)), failed.case
+    leaves, function = ", ".join(names), f"convert_{'_and_'.join(lines)}"
+    body = indent(f"{code}\nreturn [{leaves}]", "    ")
+    step = ScriptStep(
+        changes="inputs",
+        summary=summary,
+        code=f"inputs = on_leaves({function}, inputs)",
+        definitions=(f"def {function}({leaves}):\n{body}",),
+        interface=f"The firmware feeds {summary}: {'; '.join(lines.values())}",
+    )
+    model = failed.model.with_method(_converted(method, names, code))
+    return Candidate(proposal, model, failed.case, steps=(step,))
+
+
+def layout_step(method: Method, layout: str) -> ScriptStep:
+    """`layout` is "contiguous" or "channels_last". A state keeps its own."""
+    kept = [] if method.state_is_inferred else sorted(method.state or ())
+    is_last = layout == "channels_last"
+    arguments = ", channels_last=True" * is_last + f", but={kept}" * bool(kept)
+    return ScriptStep(
+        changes="layout",
+        summary="channels-last inputs" if is_last else "contiguous inputs",
+        code=f"inputs = laid_out(inputs{arguments})",
     )
 
 

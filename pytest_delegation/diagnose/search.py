@@ -5,14 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..build.case import Case
 from ..core import progress
 from ..core.faults import Status, nothing_runs
-from ..core.figures import BUDGET_FIGURES, FIGURES, figures_of, missed_limits, shown
+from ..core.figures import BUDGET_FIGURES, FIGURES, all_figures, figures_of, missed_limits, shown
 from ..core.result import Fix, Proposal, QuickTrial, Result
 from ..core.wording import counted
 from ..model.model import Model
+from .code import ScriptStep
 
 IN_THE_CHECK = "Add this to the arguments of the check, and do the same in your export script"
 IN_THE_MARKER = "Put this in the fully_delegated marker. Without pytest, it is an option of check"
@@ -34,6 +36,16 @@ class Candidate:
     case: Case
     # Whether the change is worth making, by what the whole check gave with it.
     helps: Callable[[Result], bool] = attrgetter("passed")
+    # What an export script does for it, beyond the settings that `model` and `case` show.
+    # None if no script can make the change.
+    steps: tuple[ScriptStep, ...] | None = None
+
+
+class Progress(NamedTuple):
+    """A candidate that helps, and what the whole check gave with it."""
+
+    candidate: Candidate
+    result: Result
 
 
 class Search:
@@ -53,6 +65,8 @@ class Search:
         self.quick_trials: list[QuickTrial] = []
         # Whether the whole model has passed with some change.
         self.has_a_pass = False
+        # The changes from which an export script could go on.
+        self.kept: list[Progress] = []
         self._failure, self._run_trial, self._budget = failure, run_trial, budget
         self._trials = 0
         self._began = time.monotonic()
@@ -73,9 +87,9 @@ class Search:
         self.has_a_pass |= bool(result and result.passed)
         return result
 
-    def trial_of_part(self, part: Model, case: Case) -> Result | None:
-        """A few ops lower so quickly that only their time counts."""
-        result = self._within_limits(part, case, "a small part")
+    def uncounted_trial(self, model: Model, case: Case, purpose: str) -> Result | None:
+        """A few ops, or a graph that is lowered already, are so quick that only time counts."""
+        result = self._within_limits(model, case, purpose)
         self.cut_short |= self._has_stopped
         return result
 
@@ -102,7 +116,14 @@ class Search:
         result = self.trial(candidate.model, candidate.case, candidate.proposal.summary)
         if result is None:
             return None
-        return self.fix_of(candidate.proposal, result, helps=candidate.helps(result))
+        helps = candidate.helps(result)
+        if helps or (not result.is_broken and result.is_more_accurate_than(self._failure)):
+            self.keep(candidate, result)
+        return self.fix_of(candidate.proposal, result, helps=helps)
+
+    def keep(self, candidate: Candidate, result: Result) -> None:
+        if candidate.steps is not None:
+            self.kept.append(Progress(candidate, result))
 
     def fix_of(self, proposal: Proposal, result: Result, *, helps: bool) -> Fix:
         """`result` is what the whole check gave with the proposal."""
@@ -116,6 +137,7 @@ class Search:
             remaining=tuple(dict.fromkeys(fault.summary for fault in result.faults)),
             cycles=result.estimates.cycles if result.estimates else None,
             ram_bytes=result.memory.ram_bytes if result.memory else None,
+            figures=all_figures(result),
             figure=deciding_figure(self._failure, result),
             changes_quantizer=changes_quantizer,
             accuracy=accuracy and replace(accuracy, worst_layers=(), layers=()),

@@ -11,7 +11,6 @@ import torch
 
 from ..backends import resolve_target
 from ..backends.target import SuggestsSettings
-from ..build.case import Case
 from ..core.faults import Status
 from ..core.findings import Cause, FedBack
 from ..core.result import Fix, Proposal, Result
@@ -25,9 +24,9 @@ from ..upstream.blame import call_out
 from ..upstream.export_script import modules_without_guards
 from ..upstream.output import muted
 from .accuracy.plans import Plans, QuantizerStep
-from .code import run_code
+from .code import ScriptStep, run_code
 from .failure import FailedCase
-from .inputs import converted_inputs
+from .inputs import converted_inputs, layout_step
 from .search import IN_THE_CHECK, IN_THE_MARKER, Candidate, Search
 
 
@@ -97,18 +96,10 @@ def _options(failed: FailedCase) -> Iterator[Candidate]:
     def helps(result: Result) -> bool:
         return result.passed or (needs_quantizing(failed) and result.uses_the_device)
 
-    def in_the_check(summary: str, key: str) -> Candidate:
-        proposal = Proposal(
-            strategy="option", summary=summary, code=f"{key}=True", goes=IN_THE_CHECK
-        )
-        return Candidate(proposal, model.with_recipe(**{key: True}), case, helps)
-
-    def in_the_marker(summary: str, code: str, changed: Case) -> Candidate:
-        proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_MARKER)
-        return Candidate(proposal, model, changed, helps)
-
     if _lacks_quantizing(failed):
-        yield in_the_check("a quantized model", "quantize")
+        summary, code = "a quantized model", "quantize=True"
+        proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_CHECK)
+        yield Candidate(proposal, model.with_recipe(quantize=True), case, helps, steps=())
     # Vela loses outputs among the transposes that an input in another order needs.
     is_in_vain = failure.unwanted_ops and failed.is_large
     if (
@@ -117,13 +108,9 @@ def _options(failed: FailedCase) -> Iterator[Candidate]:
         and model.described_in("channels_last") != failure.inputs
     ):
         summary = "inputs that the firmware feeds in channels-last order"
-        yield in_the_marker(
-            summary, 'layouts="channels_last"', replace(case, layout="channels_last")
-        )
-    lacks_ram = any(budget.name == "max_ram" and budget.excess for budget in failure.budgets)
-    has_float_io = failure.memory and failure.memory.float_io_bytes
-    if lacks_ram and has_float_io and not _is_left_float(failed):
-        yield in_the_check("integer inputs and outputs", "quantized_io")
+        code, steps = 'layouts="channels_last"', (layout_step(failed.method, "channels_last"),)
+        proposal = Proposal(strategy="option", summary=summary, code=code, goes=IN_THE_MARKER)
+        yield Candidate(proposal, model, replace(case, layout="channels_last"), helps, steps)
 
 
 # Changes to the export script.
@@ -152,7 +139,10 @@ def _integer_biases(failed: FailedCase) -> Iterator[Candidate]:
         goes="In your script, put this after convert_pt2e",
         definitions=_BIAS_PASS,
     )
-    yield Candidate(proposal, failed.model.with_method(replace(method, module=module)), failed.case)
+    code = _BIAS_CODE.replace("model", "module")
+    step = ScriptStep(changes="module", summary=proposal.summary, code=code, definitions=_BIAS_PASS)
+    model = failed.model.with_method(replace(method, module=module))
+    yield Candidate(proposal, model, failed.case, steps=(step,))
 
 
 def _without_guards(failed: FailedCase) -> Iterator[Candidate]:
@@ -313,4 +303,10 @@ def _uint8_io(failed: FailedCase) -> Iterator[Candidate]:
     is_one = len(method.example.leaves) == 1 and not method.inputs_are_a_tuple
     inputs = "inputs.float()" if is_one else "tuple(x.float() for x in inputs)"
     code = f"{inputs}, {candidate.proposal.code}, quantized_io=True"
-    yield replace(candidate, proposal=replace(candidate.proposal, code=code, goes=_UINT8_GOES))
+    as_floats = ScriptStep(
+        changes="inputs",
+        summary="",
+        code="inputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.float, inputs)",
+    )
+    proposal = replace(candidate.proposal, code=code, goes=_UINT8_GOES)
+    yield replace(candidate, proposal=proposal, steps=(as_floats, *(candidate.steps or ())))

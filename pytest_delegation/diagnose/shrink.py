@@ -99,7 +99,7 @@ T = TypeVar("T")
 def case_for_parts(case: Case) -> Case:
     """Budgets and limits on accuracy are for the whole model, and say nothing about a part."""
     no_limits = dict.fromkeys([*BUDGETS, *ACCURACY_LIMITS])
-    options = case.options.updated({**no_limits, "min_sqnr": -math.inf})
+    options = case.options.updated({**no_limits, "min_sqnr": -math.inf, "minimize": None})
     # The part's inputs have the strides that they had inside the whole.
     return replace(case, layout="given", options=options)
 

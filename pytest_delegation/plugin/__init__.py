@@ -73,6 +73,7 @@ def pytest_configure(config: pytest.Config) -> None:
             require_reports_writable(options.report_files, "--delegation-")
             require_writable_folder(options.artifacts, "--delegation-artifacts")
             require_writable_folder(options.bundle, "--delegation-bundle")
+            require_writable_folder(options.mend, "--delegation-mend")
             collector = Collector(options, baseline, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
             config.stash[PROGRESS] = Receiver(config, collector.keep, is_shown=options.progress)

@@ -18,18 +18,21 @@ from ..build.case import Case
 from ..build.session import Session
 from ..checks.verdict import USE_LOWER
 from ..core.errors import DelegationError, DelegationSetupError, SearchStopped, unchecked_result
+from ..core.faults import Status
 from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
 from ..core.progress import watched
-from ..core.result import Result
+from ..core.result import Result, Script
 from ..report.baseline.file import key_of
 from ..report.bundle.folders import Bundles
 from ..report.failure import describe_failure, require_passed
+from ..report.script_file import script_name
 from .baseline import Baseline
 from .options import MARKER_NAME, RunOptions, case_parameter, marked_keys, read_markers
 from .payload import payload_of
 from .progress import PROGRESS
 
 if TYPE_CHECKING:
+    from ..model.model import Model
     from ..upstream.global_state import RandomState
     from .capture import FixtureWork
 
@@ -168,6 +171,7 @@ class MarkedTest:
                 result = run_case(
                     ready, case, session, folder, self._against_baseline, self._bundles
                 )
+                result = self._with_script(result, ready, case)
         except SearchStopped as stopped:
             # The test fails by its diagnosis, which pytest would drop after Ctrl-C.
             result = stopped.result
@@ -187,6 +191,26 @@ class MarkedTest:
             raise self._undecided
         require_passed(result, strict=self._options.strict)
         return result
+
+    def _with_script(self, failure: Result, model: Model, case: Case) -> Result:
+        """All layouts of a test share one script, which puts the inputs into a layout itself."""
+        folder = case.options.mend
+        is_conclusive = not (failure.error and failure.error.inconclusive)
+        is_wanted = failure.own_status != Status.DELEGATED and not _is_xfail(self._item)
+        if folder is None or not (is_wanted and is_conclusive):
+            return failure
+        from ..mend import mend
+
+        path = folder / script_name(case.check_name, case.target.id, len(self.results))
+        if str(path) not in self._session.answers:
+            try:
+                script = mend(model, case, self._session, path).result.script
+            except DelegationSetupError as error:
+                script = Script(problem=str(error))
+            except KeyboardInterrupt as cause:
+                raise SearchStopped(failure, cause) from None
+            self._session.answers[str(path)] = script
+        return replace(failure, script=self._session.answers[str(path)])
 
     def _keep(self, failure: Result) -> None:
         payload = payload_of(self._item, self.require_case(), [*self.results, failure])

@@ -1,6 +1,6 @@
 """The text of one failure: what, where, why, and what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from textwrap import indent
 
 from ..core.errors import DelegationError
@@ -9,7 +9,7 @@ from ..core.result import Result
 from ..core.wording import Paragraph, Snippet, Verbatim, indented, verbatim, with_margin
 from .baseline.compare import regression
 from .paragraphs.accuracy import degradation, is_ruined
-from .paragraphs.costs import exceeded_budgets
+from .paragraphs.costs import exceeded_budgets, trade_offs
 from .paragraphs.diagnosis import (
     batch_cause,
     layout_cause,
@@ -20,6 +20,7 @@ from .paragraphs.diagnosis import (
 )
 from .paragraphs.numerics import another_model, miscompiled, mismatches
 from .paragraphs.placement import device_faults, fallbacks
+from .paragraphs.script import export_script
 
 
 def require_passed(result: Result, *, strict: bool) -> None:
@@ -38,17 +39,21 @@ def describe_failure(result: Result) -> str:
 def paragraphs_of(result: Result) -> list[Paragraph]:
     """All that stands below the headline."""
     causes = [*_findings(result), shrinking(result), layout_cause(result), batch_cause(result)]
-    fixes = [*rescues(result), *tried_fixes(result)]
-    return [each for each in (*causes, *fixes, untried_advice(result), _warnings(result)) if each]
+    fixes = [*rescues(result), *trade_offs(result), *tried_fixes(result), untried_advice(result)]
+    return [each for each in (*causes, *fixes, export_script(result), _warnings(result)) if each]
 
 
 def failure_body(result: Result) -> list[str]:
-    """The paragraphs as plain lines. An empty one stands before each."""
-    parts = (part for paragraph in paragraphs_of(result) for part in ("", *paragraph))
-    return [with_margin(line, "  ") for part in parts for line in _as_lines(part)]
+    return as_lines(paragraphs_of(result))
 
 
-def _as_lines(part: str | Snippet) -> list[str]:
+def as_lines(paragraphs: Iterable[Paragraph]) -> list[str]:
+    """An empty line stands before each paragraph."""
+    parts = (part for paragraph in paragraphs for part in ("", *paragraph))
+    return [with_margin(line, "  ") for part in parts for line in _lines_of(part)]
+
+
+def _lines_of(part: str | Snippet) -> list[str]:
     if isinstance(part, str):
         return [part]
     marked = {"- ": part.replaces, "+ ": part.code} if part.replaces else {"": part.code}

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..core.figures import FIGURES
-from ..core.wording import Verbatim, at_most, counted
+from ..core.wording import Paragraph, Verbatim, at_most, counted
 from .baseline.file import describe_keys
-from .failure import failure_body
+from .failure import as_lines, failure_body
 from .figures import BY_TEST, FigureTable
 from .run import (
     HOW_TO_PRUNE,
@@ -62,6 +62,10 @@ def failures_and_verdict(run: Report) -> list[str]:
             Verbatim(f"  in {test}"),
         ]
     return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
+
+
+def paragraphs(some: Iterable[Paragraph]) -> list[str]:
+    return _wrapped(type(line)(line[2:]) for line in as_lines(some))
 
 
 def notices(run: Report) -> list[str]:

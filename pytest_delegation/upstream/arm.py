@@ -1,5 +1,6 @@
 """The patches of Arm's backends, which show their work on the way to Vela and run their ops."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -80,6 +81,15 @@ def delegates_reported(
     return patched(
         "executorch.backends.arm.ethosu:EthosUBackend._compile_tosa_flatbuffer", reporting
     )
+
+
+def compile_again(delegate: Any, tosa: bytes, spec: Any) -> None:
+    """Give a `LoweredBackendModule` what the backend makes of its TOSA graph under another spec."""
+    from executorch.backends.arm.ethosu import EthosUBackend, EthosUPartitioner
+
+    delegate._compile_specs = EthosUPartitioner(spec).delegation_spec.compile_specs
+    compiled = call_out(EthosUBackend._compile_tosa_flatbuffer, tosa, copy.copy(spec))
+    delegate._processed_bytes = getattr(compiled, "processed_bytes", compiled)
 
 
 def preprocess_through(around: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -176,12 +176,16 @@ class Serialization(NamedTuple):
 def copy_of_edge(edge: Any) -> Any:
     """Serializing changes an `EdgeProgramManager` in place, into ops that torch cannot run."""
     values: list[Any] = []
+    copies: dict[int, Any] = {}
     for program in map(edge.exported_program, edge.methods):
+        # A delegate holds the graph that it was made from, which nothing changes.
+        modules = program.graph_module.modules()
+        copies |= {id(m): copy.copy(m) for m in modules if hasattr(m, "processed_bytes")}
         values += [*program.state_dict.values(), *program.constants.values()]
         values += tree_leaves([list(node.meta.values()) for node in program.graph.nodes])
     # A buffer that was written to with gradients on can be copied only without its history.
     tracked = (each for each in values if isinstance(each, Tensor) and not each.is_leaf)
-    return copy.deepcopy(edge, {id(each): each.detach().clone() for each in tracked})
+    return copy.deepcopy(edge, copies | {id(each): each.detach().clone() for each in tracked})
 
 
 def serializations_reported(report: Callable[[Serialization], None]) -> AbstractContextManager[Any]:

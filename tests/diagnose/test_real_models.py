@@ -39,14 +39,14 @@ model = nn.Sequential(Block(), Block(), Block(), nn.Conv2d(3, 3, 1), nn.Tanh(), 
 def trials(monkeypatch):
     """Every model counts as large. For each trial, its target and whether it is of a part."""
     monkeypatch.setattr("pytest_delegation.diagnose.failure.MANY_OPS", 0)
-    made, run_trial = [], run_case.run_trial
+    made, run_trial = [], run_case.Trials.__call__
 
-    def noted(model, case, **more):
+    def noted(trials, model, case):
         is_part = "input_0" in getattr(model.module, "code", "")
         made.append((case.target.name, is_part))
-        return run_trial(model, case, **more)
+        return run_trial(trials, model, case)
 
-    monkeypatch.setattr(run_case, "run_trial", noted)
+    monkeypatch.setattr(run_case.Trials, "__call__", noted)
     return made
 
 

@@ -42,6 +42,7 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
         ),
         needs_integer_bias=True,
         repro_template="backends/cortex_m/repro.py.jinja",
+        script_template="backends/cortex_m/script.py.jinja",
         host_runner="reference ops",
         best_layout="channels_last",
         default_layouts=("channels_last",),

@@ -21,12 +21,15 @@ from ...upstream.opened_files import note_read
 from ..cortex_m.roles import role_on_unknown_core
 from ..roles import ChecksSteps, Delegate, Operand, Role, Step
 from ..target import (
+    ChangedTarget,
     ExplainsFallbacks,
     HasCosts,
+    HasSchedules,
     HasSimulator,
     Lowered,
     Programs,
     RoundsWeightsTwoWays,
+    Schedule,
     SuggestsSettings,
     Target,
     Traits,
@@ -37,7 +40,7 @@ from ..target import (
     require_release,
 )
 from . import vela, vela_config
-from .board import ACCELERATORS, EthosU, Flags, flags_of, why_not_for
+from .board import ACCELERATORS, EthosU, Flags, as_code, flags_for, flags_of, why_not_for
 from .vela_config import misleading_name_warning
 
 if TYPE_CHECKING:
@@ -64,6 +67,7 @@ class EthosUTarget(
     Target,
     HasSimulator,
     HasCosts,
+    HasSchedules,
     RoundsWeightsTwoWays,
     SuggestsSettings,
     ChecksSteps,
@@ -87,6 +91,7 @@ class EthosUTarget(
         most_input_elements=30_000_000,
         most_weights=250_000_000,
         repro_template="backends/ethos_u/repro.py.jinja",
+        script_template="backends/ethos_u/script.py.jinja",
     )
     sixteen_bits = (_IMPORT, "arm_quantizer.get_symmetric_a16w8_quantization_config()")
 
@@ -95,6 +100,7 @@ class EthosUTarget(
         super().__init__(require_known("target", board.name, self.names))
         family, macs = map(int, re.findall(r"\d+", board.name))
         self.size = macs, family
+        self._family = board.name.rpartition("-")[0]
         self.id = _board_id(board)
         self.other_family = None if "u85" in board.name else "ethos-u85-256"
         size = board.max_scratch_size
@@ -219,16 +225,57 @@ class EthosUTarget(
     def lower_by(
         self, make_edge: Callable[[], Any], workspace: Workspace, *, quantized_io: bool = False
     ) -> Lowered:
+        return self._with_vela(lambda session: make_edge(), workspace, quantized_io)
+
+    def recompile(self, lowered: Lowered, workspace: Workspace, *, to_integers: bool) -> Lowered:
+        from .lowering import recompiled_edge
+
+        make_edge = partial(recompiled_edge, lowered, self.compile_spec())
+        return self._with_vela(make_edge, workspace, to_integers, earlier=lowered)
+
+    def _with_vela(
+        self,
+        make_edge: Callable[[vela.VelaSession], Any],
+        workspace: Workspace,
+        quantized_io: bool,
+        earlier: Lowered | None = None,
+    ) -> Lowered:
         from .lowering import lower_with_vela
 
+        session = vela.VelaSession(workspace.child, workspace.root, self._locate_ini)
         return lower_with_vela(
-            make_edge,
-            vela.VelaSession(workspace.child, workspace.root, self._locate_ini),
+            partial(make_edge, session),
+            session,
             workspace,
             scratch_budget=self._board.max_scratch_size,
             clock_mhz=self._board.clock_mhz,
             quantized_io=quantized_io,
+            earlier=earlier,
         )
+
+    def can_recompile(self, other: Target) -> bool:
+        return isinstance(other, EthosUTarget) and other._family == self._family
+
+    def larger_devices(self) -> list[str]:
+        family = [name for name in self.names if name.startswith(self._family)]
+        return family[family.index(self.name) + 1 :]
+
+    def with_schedule(
+        self, schedule: Schedule | None, device: str | None = None
+    ) -> ChangedTarget | None:
+        board = replace(self._board, name=device or self.name)
+        summaries = [device] if device else []
+        if schedule and (flags := flags_for(schedule, self._flags)) is not None:
+            board = replace(board, extra_flags=flags)
+            summaries.append(f"Vela's {flags[-1]}")
+        if not summaries:
+            return None
+        target = EthosUTarget(board)
+        target._working_folder = self._working_folder
+        suits = not device and {*" ".join(self._flags).split()} <= {
+            *" ".join(target._flags).split()
+        }
+        return ChangedTarget(target, ", ".join(summaries), as_code(board), suits)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != BACKEND_ID:
@@ -286,6 +333,10 @@ class EthosUTarget(
             "config_ini": ini,
             "vela_flags": [f"{name}={value}".rstrip("=") for name, value in flags.items()],
         }
+
+    def script_variables(self) -> dict[str, Any]:
+        settings = self._settings(vela_config.given_ini(self._board))
+        return {"name": self.name, "settings": {key: v for key, v in settings.items() if v}}
 
     def prepare_repro(self, folder: Path) -> dict[str, Any]:
         ini = vela_config.given_ini(self._board)

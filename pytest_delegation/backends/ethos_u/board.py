@@ -1,5 +1,6 @@
 """`EthosU`, which describes a board, and whether a delegate was compiled for that board."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DelegationSetupError, require_matching, with_constructor_checked
+from ..target import Schedule
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -74,6 +76,29 @@ class EthosU:
                         f"Give {flag} as EthosU's {argument} argument, not in extra_flags."
                     )
         object.__setattr__(self, "extra_flags", tuple(flags))
+
+
+def as_code(board: EthosU) -> str:
+    """What `target=` takes for the board."""
+    given = {key: value for key, value in vars(board).items() if value and key != "name"}
+    settings = [
+        f"{key}={json.dumps(v, default=os.fspath, ensure_ascii=False)}" for key, v in given.items()
+    ]
+    return f'EthosU("{board.name}", {", ".join(settings)})' if settings else f'"{board.name}"'
+
+
+def flags_for(schedule: Schedule, own: Sequence[str]) -> list[str] | None:
+    """The flags for Vela, with that of the schedule last. None if they have it already."""
+    flags = parse_flags(" ".join(own))
+    aim = "Size" if schedule == "size" else "Performance"
+    has_the_aim = flags.get("--optimise", "Performance") == aim
+    if has_the_aim and isinstance(schedule, str):
+        return None
+    name, value = (
+        ("--optimise", aim) if isinstance(schedule, str) else ("--arena-cache-size", schedule)
+    )
+    dropped = {name} if has_the_aim else {name, "--optimise"}
+    return [*(_flag(n, v) for n, v in flags.items() if n not in dropped), f"{name}={value}"]
 
 
 # The board that a delegate was compiled for, as its compile specs record it.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from executorch.exir.backend.backend_details import PreprocessResult
@@ -11,8 +12,15 @@ from torch.export import ExportedProgram
 
 from ...execute.graphs.exported import delegates_by_method
 from ...execute.lowered_graph import LoweredGraphRunner
-from ...upstream.arm import delegates_reported, nodes_reported, preprocess_through, vela_replaced
+from ...upstream.arm import (
+    compile_again,
+    delegates_reported,
+    nodes_reported,
+    preprocess_through,
+    vela_replaced,
+)
 from ...upstream.blame import call_out
+from ...upstream.export_script import copy_of_edge
 from ..edge import strip_lowered
 from ..target import Lowered, Memo, Workspace
 from .commands import check_commands
@@ -29,7 +37,9 @@ def lower_with_vela(
     scratch_budget: int | None,
     clock_mhz: float | None,
     quantized_io: bool,
+    earlier: Lowered | None = None,
 ) -> Lowered:
+    """`earlier` has the same TOSA graphs, so their outputs need not be computed again."""
     try:
         with (
             vela_replaced(session.main),
@@ -67,14 +77,36 @@ def lower_with_vela(
     if failure := printed_failure(compiled):
         return replace(lowered, error=failure)
     graphs = {payload: each.tosa for payload, each in session.by_payload.items()}
-    reference = TosaModel(workspace.child)
+    reference = earlier.compiled.reference if earlier else TosaModel(workspace.child)
     try:
         final = strip_lowered(edge) if quantized_io else edge
         runner = LoweredGraphRunner(final, partial(TosaDevice, graphs, reference))
     except Exception as error:
         return replace(lowered, error=error)
     check = partial(check_commands, by_method, reference, workspace.child)
-    return replace(lowered, edge=final, host_runner=lambda program: runner, check_commands=check)
+    return replace(
+        lowered,
+        edge=final,
+        host_runner=lambda program: runner,
+        check_commands=check,
+        compiled=_Delegates(session.by_payload, reference),
+    )
+
+
+@dataclass(frozen=True)
+class _Delegates:
+    by_payload: dict[bytes, Compiled]
+    reference: TosaModel
+
+
+def recompiled_edge(lowered: Lowered, spec: Any, session: VelaSession) -> Any:
+    """A copy of the lowered program, with each delegate's TOSA graph compiled for this spec."""
+    edge = copy_of_edge(lowered.edge)
+    for delegate in dict.fromkeys(chain(*delegates_by_method(edge).values())):
+        compiled = lowered.compiled.by_payload[delegate.processed_bytes]
+        session.note_origins(compiled.origins)
+        compile_again(delegate, compiled.tosa, spec)
+    return edge
 
 
 @dataclass(frozen=True)

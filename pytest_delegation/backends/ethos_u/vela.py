@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
 from ...core.errors import ToolError
-from ...core.findings import Estimate, Estimates, LayerCost, Place
+from ...core.findings import Bottleneck, Estimate, Estimates, LayerCost, Place
 from ...execute.child import Child
 from ...upstream.blame import call_out
 from ...upstream.opened_files import note_read
@@ -105,6 +105,8 @@ class VelaSession:
         self._last: Compiled | None = None
         # The nodes of the delegate that is being compiled, by name.
         self._nodes: dict[str, Node] = {}
+        # What they came to, if the delegate was compiled before.
+        self._origins: dict[int, NodeOrigin] = {}
 
     def main(self, words: list[str]) -> None:
         try:
@@ -149,7 +151,7 @@ class VelaSession:
         estimate, sram_weights, clock_mhz = _read_summary(summary, read_placement(ini, flags))
         graph, database = tosa.read_bytes(), read_database(output / "out_debug.xml")
         nodes = _nodes_by_position(TosaGraph(graph), self._nodes)
-        origins = {n: NodeOrigin.of(node, self._root) for n, node in nodes.items()}
+        origins = self._origins or {n: NodeOrigin.of(node, self._root) for n, node in nodes.items()}
         return Compiled(
             tosa=graph,
             estimate=estimate,
@@ -200,13 +202,16 @@ class VelaSession:
     def note_node(self, node: Node) -> None:
         self._nodes[node.name] = node
 
+    def note_origins(self, origins: dict[int, NodeOrigin]) -> None:
+        self._origins = origins
+
     def note_delegate(self, payload: bytes) -> None:
         assert self._last is not None
         compiled = self._last
         if name := fitting_name(compiled.flags):
             compiled = self._with_cycles_of_its_own_bus(compiled, name)
         self.by_payload[payload] = compiled
-        self._nodes = {}
+        self._nodes, self._origins = {}, {}
 
 
 def printed_failure(compiled: list[Compiled]) -> ToolError | None:
@@ -288,7 +293,7 @@ def op_costs(database: Database, origins: Mapping[int, NodeOrigin]) -> list[Laye
     costs = []
     for key, row in database.get("perf", {}).items():
         position = _position_of(database, row)
-        weights = database.get("perf_debug", {}).get(key, {}).get("weight_total_bytes")
+        details = database.get("perf_debug", {}).get(key, {})
         origin, name = (
             None if position is None else origins.get(position),
             f"vela.{row['operator']}",
@@ -300,10 +305,26 @@ def op_costs(database: Database, origins: Mapping[int, NodeOrigin]) -> list[Laye
                 **vars(origin.place(name) if origin and is_the_users else Place(op=name)),
                 cycles=int(row["op_cycles"]),
                 sram_bytes=int(row["staging_usage"]),
-                weight_bytes=int(weights or 0),
+                weight_bytes=int(details.get("weight_total_bytes") or 0),
+                waits_for=_bottleneck(row, details),
             )
         )
     return costs
+
+
+def _bottleneck(row: Mapping[str, str], details: Mapping[str, str]) -> Bottleneck | None:
+    """The NPU computes while it uses its memories, so Vela takes the longest of these times."""
+
+    def accessing(*kinds: str) -> int:
+        memories = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
+        return max(sum(int(details.get(f"{m}{k}_ac") or 0) for k in kinds) for m in memories)
+
+    if not int(row["op_cycles"]):
+        return None
+    if int(row["npu_cycles"]) >= int(row["op_cycles"]):
+        return "arithmetic"
+    weights = max(accessing("Weights", "Scales"), int(details.get("weight_transfer_cycles") or 0))
+    return "weights" if weights > accessing("FeatureMap") else "activations"
 
 
 def operators_of_commands(database: Database) -> dict[int, int | None]:

@@ -57,6 +57,7 @@ class VgfTarget(Target, RoundsWeightsTwoWays, ExplainsFallbacks):
         per_channel_code="quantizer.set_global(arm_quantizer.get_symmetric_quantization_config())",
         needs_integer_bias=True,
         repro_template="backends/vgf/repro.py.jinja",
+        script_template="backends/vgf/script.py.jinja",
     )
 
     def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:

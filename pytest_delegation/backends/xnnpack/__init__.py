@@ -30,6 +30,7 @@ class XnnpackTarget(Target):
         ),
         takes_dynamic_shapes=True,
         repro_template="backends/xnnpack/repro.py.jinja",
+        script_template="backends/xnnpack/script.py.jinja",
     )
 
     def default_quantizer(self, compile_spec: Any) -> Any:

@@ -17,7 +17,7 @@ from ...execute.graphs.exported import is_dequantize, programs_of, short_name, u
 from ...execute.graphs.method import own_name
 from ...execute.graphs.runnable import RunnableGraph
 from ...execute.graphs.sources import place_of
-from ..costs import by_layer
+from ..costs import by_block, by_kind, by_layer
 from .dataflow import find_fallbacks
 from .graph import read_graph
 from .instructions import Origins, read_method
@@ -51,6 +51,8 @@ def check_lowered_graph(build: Build, findings: Findings) -> Findings:
             _placed(findings, _with_reasons(placed, build)),
             estimates=lowered.estimates,
             layers=by_layer(lowered.costs),
+            op_kinds=by_kind(lowered.costs),
+            blocks=by_block(lowered.costs),
             compiler_fault=lowered.compiler_fault,
             lost_buffer_updates=tuple(sorted(lost)),
         )

@@ -22,6 +22,7 @@ _EVEN = QuantizerStep("even out channels", "even_out_channels(quantizer, samples
 _INPUTS = QuantizerStep("even out the inputs", "even_out_inputs(quantizer, samples)")
 _BIAS = QuantizerStep("correct biases", "correct_biases(quantizer, samples)")
 _LEVEL = QuantizerStep("level the inputs of layer norms", "level_norm_inputs(quantizer)")
+_CLAMP = QuantizerStep("clamp earlier", "clamp_earlier(quantizer)")
 _MIN_MAX = QuantizerStep("min-max observers", "observe_with(quantizer, MinMaxObserver)")
 _PERCENTILE = QuantizerStep("percentile observers", "observe_with(quantizer, PercentileObserver)")
 _OBSERVERS = [_MIN_MAX, _PERCENTILE]
@@ -44,7 +45,7 @@ def accuracy_fixes(failed: FailedCase, search: Search) -> list[Fix]:
         # PyTorch computes the table's function exactly, so no quick trial would show this fault.
         fix = search.try_candidate(Plans(failed).candidate((_LEVEL,), "accuracy", _is_accurate))
         return [fix] if fix else []
-    if not _has_a_quantizer_to_change(failed):
+    if not _has_a_quantizer_to_change(failed) or (failed.is_large and search.has_a_pass):
         return []
     plans = Plans(failed)
     quick = QuickTrials(failed, plans, search)
@@ -132,7 +133,7 @@ class Planner:
 
     def reaching(self) -> Iterator[MeasuredPlan]:
         """The trials that deserve the whole check, the likely cheapest first."""
-        steps = (*self._per_channel(), _LEVEL, *_FLOORS, _EVEN, _BIAS, *_OBSERVERS)
+        steps = (*self._per_channel(), _CLAMP, _LEVEL, *_FLOORS, _EVEN, _BIAS, *_OBSERVERS)
         free = self._improved(self._start, steps)
         if is_enough := _meets(free, self._aim):
             yield free
@@ -194,6 +195,10 @@ class Planner:
     def _can_help(self, step: QuantizerStep, trial: MeasuredPlan) -> bool:
         if step in _FLOORS:
             return trial.has_scale_at_floor
+        if step == _CLAMP:
+            from .quantizer_passes import source_of_clamp
+
+            return any(map(source_of_clamp, self._failed.program.graph.nodes))
         if step == _LEVEL:
             return _has_layer_norms(self._failed)
         # With one sample, these would only learn that sample by heart.

@@ -2,11 +2,10 @@
 
 import ast
 import inspect
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from ...core.wording import of_method
 from ...model.model import Method, Recipe
 from ...upstream.blame import call_out
 from ...upstream.export_script import copy_of_quantizer, quantizer_changed
-from ..code import definitions_for, names_in, run_code
+from ..code import ScriptStep, imports_first, names_in, run_code, standalone_code
 from ..failure import FailedCase
 from ..search import IN_THE_CHECK, Candidate
 
@@ -61,19 +60,13 @@ def code_of(plan: Plan, method: Method, recipe: Recipe, target: Target) -> PlanC
     own = method.quantizer or recipe.lower
     made = None if own else target.traits.quantizer_code
     steps = [*([QuantizerStep("", made[1], (made[0],))] if made else []), *plan]
-    statements = [line for step in steps for line in step.code.splitlines()]
-    # A later global config replaces an earlier one.
-    setters = [n for n, line in enumerate(statements) if line.startswith("quantizer.set_global(")]
-    kept = [line for n, line in enumerate(statements) if n not in setters[:-1]]
-    body = "\n".join([*kept, "return quantizer"])
+    body = "\n".join([*_statements(steps), "return quantizer"])
     takes_samples = "samples" in names_in(body)
     data = ", samples" if takes_samples else ""
     name = _free_name(own)
     lines = [f"    {line}" for line in body.splitlines()]
     function = "\n".join([f"def {name}({'spec' if made else 'quantizer'}{data}):", *lines])
-    needed = dict.fromkeys(
-        [*definitions_for(body, _passes().get), *(each for step in steps for each in step.imports)]
-    )
+    needed = dict.fromkeys([*_passes_for(body), *(each for step in steps for each in step.imports)])
     setting, goes = f"quantizer={name}", IN_THE_CHECK
     if recipe.lower:
         setting = f"quantizer = {name}(quantizer{data})"
@@ -82,7 +75,7 @@ def code_of(plan: Plan, method: Method, recipe: Recipe, target: Target) -> PlanC
         spec, making = _call_of(method)
         given = ", samples" if takes_samples or method.quantizer_takes_samples else ""
         setting = f"quantizer=lambda {spec}{given}: {name}({making}{data})"
-    ordered = sorted(needed, key=_imports_first)
+    ordered = sorted(needed, key=imports_first)
     return PlanCode(setting, goes, (*ordered, function), name, bool(made), takes_samples)
 
 
@@ -102,14 +95,15 @@ class Plans:
         self.method = model.methods[name]
         self.model = model.with_only(self.method)
 
-    def quantizer(self, plan: Plan, spec: Any) -> Any:
-        code, samples = self._code_of(plan), self.method.calibration_arguments()
+    def quantizer(self, plan: Plan, spec: Any, samples: Iterable[tuple[Any, ...]]) -> Any:
+        """A later step of mending may have other samples than this method has."""
+        code = self._code_of(plan)
         if code.takes_spec:
             return call_out(code.call, spec, samples)
         own = (
             self.watched.quantizer
             if self.watched
-            else quantizer_of(self.method, self._target, spec)
+            else quantizer_of(self.method, self._target, spec, samples)
         )
         # The user's function may return the same quantizer each time.
         return call_out(code.call, copy_of_quantizer(own), samples)
@@ -128,7 +122,8 @@ class Plans:
         if (lower := failed.model.recipe.lower) is None:
             # A partial, since no key of the cache may take it for the user's own function.
             method = replace(failed.method, quantizer=partial(self.quantizer, plan))
-            return Candidate(proposal, failed.model.with_method(method), failed.case, helps)
+            model = failed.model.with_method(method)
+            return Candidate(proposal, model, failed.case, helps, (_as_script_step(plan),))
 
         def lower_mended(*args: Any, **kwargs: Any) -> Any:
             samples, position = (
@@ -142,6 +137,23 @@ class Plans:
 
     def _code_of(self, plan: Plan) -> PlanCode:
         return code_of(plan, self._failed.method, self._failed.model.recipe, self._target)
+
+
+def _passes_for(code: str) -> tuple[str, ...]:
+    return standalone_code(Path(__file__).with_name("quantizer_passes.py"), code)
+
+
+def _as_script_step(plan: Plan) -> ScriptStep:
+    code = "\n".join(_statements(plan))
+    needed = (*_passes_for(code), *(each for step in plan for each in step.imports))
+    return ScriptStep(changes="quantizer", summary=summary_of(plan), code=code, definitions=needed)
+
+
+def _statements(steps: Sequence[QuantizerStep]) -> list[str]:
+    statements = [line for step in steps for line in step.code.splitlines()]
+    # A later global config replaces an earlier one.
+    setters = [n for n, line in enumerate(statements) if line.startswith("quantizer.set_global(")]
+    return [line for n, line in enumerate(statements) if n not in setters[:-1]]
 
 
 def _setting_of(code: PlanCode, failed: FailedCase) -> str:
@@ -158,11 +170,6 @@ def _setting_of(code: PlanCode, failed: FailedCase) -> str:
                 f"lambda {spec}{', samples' * method.quantizer_takes_samples}: {making}"
             )
     return "quantizer={" + ", ".join(f"{name!r}: {text}" for name, text in functions.items()) + "}"
-
-
-def _imports_first(source: str) -> tuple[bool, bool, str]:
-    is_import = source.startswith(("import ", "from "))
-    return not is_import, source.startswith("from "), source if is_import else ""
 
 
 def _free_name(own: Callable[..., Any] | None) -> str:
@@ -189,23 +196,3 @@ def _call_of(method: Method) -> tuple[str, str]:
                 return found[0].args.args[0].arg, ast.unparse(found[0].body)
     data = ", samples=samples" if method.quantizer_takes_samples else ""
     return "spec", f"{name if name.isidentifier() else 'your_quantizer_function'}(spec{data})"
-
-
-@cache
-def _passes() -> dict[str, str]:
-    """The module is read and not imported, since a run from the cache never needs torchao."""
-    text = Path(__file__).with_name("quantizer_passes.py").read_text(encoding="utf-8")
-    sources = {}
-    for node in ast.parse(text).body:
-        source = _without_types(ast.get_source_segment(text, node) or "")
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            sources[node.names[0].name] = source
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            sources[node.name] = source
-    return sources
-
-
-def _without_types(source: str) -> str:
-    """Annotations would only lengthen what the user has to paste."""
-    source = re.sub(r"  # type: .*| -> \w+(?=:$)", "", source, flags=re.M)
-    return re.sub(r"(?<=\w): (Any|float|dict\[.*\])(?=[,)]| =)", "", source).strip()

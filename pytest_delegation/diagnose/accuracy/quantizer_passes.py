@@ -152,6 +152,47 @@ def level_norm_inputs(quantizer: Any) -> None:
     quantizer.__class__ = Levelled
 
 
+def clamp_earlier(quantizer: Any) -> None:
+    """Clamp a tensor where it is computed, so that its range covers only the values that last."""
+
+    class Clamped(type(quantizer)):  # type: ignore[misc]
+        def transform_for_annotation(self, model: Any) -> Any:
+            for clamp in list(model.graph.nodes):
+                if source := source_of_clamp(clamp):
+                    (reader,) = source.users
+                    early = call_before(
+                        reader, torch.ops.aten.hardtanh.default, source, *limits_of(clamp)
+                    )
+                    early.meta = {**source.meta, "val": early.meta["val"]}
+                    reader.replace_input_with(source, early)
+            return super().transform_for_annotation(model)
+
+    quantizer.__class__ = Clamped
+
+
+def limits_of(node: Any) -> Any:
+    """The two numbers between which the node clamps, if it does."""
+    defaults = {"clamp": (None, None), "clip": (None, None), "hardtanh": (-1, 1), "relu6": (0, 6)}
+    limits: Any = (*node.args[1:], *defaults.get(op_of(node), ())[len(node.args) - 1 :])
+    is_clamp = op_of(node) in defaults and all(isinstance(n, int | float) for n in limits)
+    return is_clamp and [float(n) for n in limits]
+
+
+def source_of_clamp(clamp: Any) -> Any:
+    """The op whose values reach a clamp through ops that only move them, or pick the largest."""
+    moves = ["view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze", "slice"]
+    moves += ["contiguous", "upsample_nearest2d", "pixel_shuffle", "max_pool2d", "dropout"]
+    if not limits_of(clamp):
+        return None
+    node = clamp.args[0]
+    while op_of(node) in moves and len(node.users) == 1:
+        node = node.args[0]
+    is_computed = node.op == "call_function" and len(node.users) == 1
+    # Only behind a convolution, a linear layer or a sum does the quantizer fuse a hardtanh.
+    is_late = node is not clamp.args[0] or op_of(clamp) in ("clamp", "clip")
+    return node if is_computed and is_late and not limits_of(node) else None
+
+
 def call_before(node: Any, op: Any, *args: Any) -> Any:
     """A new op, in the module of the node that follows it."""
     with node.graph.inserting_before(node):

@@ -92,7 +92,9 @@ class QuickTrials:
         for own, kept in zip((program.state_dict, program.constants), self._weights, strict=True):
             own.update(copy.deepcopy(kept))
         with errors_blamed_on("quantize", root), shortcuts(target.name):
-            quantizer = self._plans.quantizer(plan, target.compile_spec())
+            quantizer = self._plans.quantizer(
+                plan, target.compile_spec(), method.calibration_arguments()
+            )
             module, before = quantized_module(program, quantizer, method, model.recipe, target)
             rounded = ConvertedGraph(module, self._float)
             own = Quantized(

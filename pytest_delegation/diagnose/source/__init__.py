@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch.fx import GraphModule
-
 from ...core.findings import Cause
-from ...core.result import Fix, Result
-from ...execute.graphs.exported import size_ranges
-from ...model.example import at_extreme_sizes
-from ...upstream.output import muted
+from ...core.result import Fix, Proposal, Result
+from ...model.model import Model
 from ..failure import FailedCase
+from ..graph_passes import fold_constants, pruned
 from ..inputs import converted_inputs
 from ..ops import Op, ops_of
 from ..rewrites.barriers import BARRIERS, COPIES
@@ -18,6 +15,7 @@ from ..rewrites.constants import is_finished_grid
 from ..search import Candidate, Search
 from ..settings import needs_quantizing
 from .edits import Edit, Edits
+from .folding import folded_constants
 from .judging import (
     cost,
     distance,
@@ -32,8 +30,8 @@ from .judging import (
 )
 from .paste import Pastes
 from .screening import Screening
-from .splice import lower_with_edits, spliced
-from .tracing import Tracer, computes_the_same
+from .splice import as_script_step, lower_with_edits, mended
+from .tracing import Tracer
 
 
 def rewrite_fixes(failed: FailedCase, search: Search) -> Iterator[Fix]:
@@ -46,17 +44,25 @@ def rewrite_fixes(failed: FailedCase, search: Search) -> Iterator[Fix]:
         failed = converted
     else:
         inputs = None
-    rewriter, pastes = Rewriter(failed, search), Pastes(failed.session.root)
+    fold = folded_constants(failed)
+    folded = fold and search.trial(fold.model, fold.case, fold.proposal.summary)
+    if folded and is_progress(failed.result, folded):
+        rewriter = Rewriter(failed.with_result(folded), search, fold)
+    else:
+        rewriter, fold = Rewriter(failed, search), None
+    pastes = Pastes(failed.session.root)
     rewriter.mend()
     rewriter.make_cheaper()
+    helps = not rewriter.result.is_broken or is_progress(given, rewriter.result)
     if inputs:
-        helps = not rewriter.result.is_broken or is_progress(given, rewriter.result)
         yield search.fix_of(inputs.proposal, rewriter.result, helps=helps)
-    for proposal in pastes.of(rewriter.kept):
+    for proposal in [*pastes.of(rewriter.kept), *([fold.proposal] if fold else [])]:
         yield search.fix_of(proposal, rewriter.result, helps=True)
-    mended = {op for edit in rewriter.kept for op in edit.ops}
+    if (helps and inputs) or fold or rewriter.kept:
+        search.keep(rewriter.as_candidate(inputs), rewriter.result)
+    mended_ops = {op for edit in rewriter.kept for op in edit.ops}
     for edit, result in rewriter.refused.items():
-        if result and mended.isdisjoint(edit.ops) and not rewriter.result.passed:
+        if result and mended_ops.isdisjoint(edit.ops) and not rewriter.result.passed:
             (proposal,) = pastes.of([edit])
             # The faults of such a result are inside the new code, which has no place in the user's.
             fix = replace(search.fix_of(proposal, result, helps=False), remaining=())
@@ -79,8 +85,13 @@ def _with_inputs_converted(
 class Rewriter:
     """`result` is always what the check gave for exactly the edits in `kept`."""
 
-    def __init__(self, failed: FailedCase, search: Search) -> None:
+    def __init__(self, failed: FailedCase, search: Search, fold: Candidate | None = None) -> None:
+        """With `fold`, the constants are folded after the edits, and `failed` has that result."""
         self.kept: list[Edit] = []
+        self._fold = fold
+        self._finish = fold_constants if fold else pruned
+        # The model of each trial, by its edits.
+        self._models: dict[tuple[Edit, ...], Model] = {(): (fold or failed).model}
         self.result = failed.result
         # The edits that did not help, each with its result, or None if it was never lowered.
         self.refused: dict[Edit, Result | None] = {}
@@ -98,7 +109,7 @@ class Rewriter:
         if failed.is_large:
             whole = next(module for each, module in self._methods if each is failed)
             own = [op for op in self._ops if op.result.graph is whole.graph]
-            self._screening = Screening(failed, search, whole, own)
+            self._screening = Screening(failed, search, whole, own, self._finish)
             self.refused = self._screening.refused
 
     def mend(self) -> None:
@@ -108,6 +119,15 @@ class Rewriter:
             # The model has another error now, for which the rewrites themselves may be to blame.
             self.refused |= dict.fromkeys(self.kept, self.result)
             self.kept, self.result = [], failure
+
+    def as_candidate(self, before: Candidate | None) -> Candidate:
+        """The edits that are kept, after that other change."""
+        failed, (_, graph) = self._failed, self._methods[0]
+        edits = [as_script_step(self.kept, graph.graph, failed.session.root)] if self.kept else []
+        first, last = ((each.steps or ()) if each else () for each in (before, self._fold))
+        steps = (*first, *edits, *last)
+        proposal = Proposal(kind="rewrite", summary="; ".join(s.summary for s in steps), code="")
+        return Candidate(proposal, self._models[tuple(self.kept)], failed.case, steps=steps)
 
     def make_cheaper(self) -> None:
         """Try the other rewrites of each mended op, and keep those that take fewer cycles."""
@@ -195,28 +215,14 @@ class Rewriter:
             (failed, original) for failed, original in self._methods if original.graph in graphs
         ]
         for failed, original in edited:
-            if (module := _mended(failed, original, edits)) is None:
+            if (module := mended(failed, original, edits)) is None:
                 return None
-            model = model.with_method(replace(failed.method, module=module))
+            model = model.with_method(replace(failed.method, module=self._finish(module)))
         if given.recipe.lower and given.has_named_methods:
             originals = [original for _, original in edited]
             model = given.with_recipe(
                 lower=lower_with_edits(given.recipe.lower, edits, originals, given.module)
             )
+        self._models = {e: m for e, m in self._models.items() if e in ((), tuple(self.kept))}
+        self._models[tuple(edits)] = model
         return self._search.trial(model, self._failed.case, "the rewrites", is_optional=is_optional)
-
-
-def _mended(failed: FailedCase, original: GraphModule, edits: list[Edit]) -> GraphModule | None:
-    """One method with the edits in it, or None if they change its floats."""
-    laid_out = failed.method.in_layout(failed.case.layout)
-    # A rewrite may have the example's sizes written into it.
-    ranges = size_ranges(failed.program)
-    resized = at_extreme_sizes(laid_out.example, laid_out.dynamic_dims, ranges)
-    samples = (laid_out.compared_samples() | resized).values()
-    try:
-        with muted():
-            module = spliced(failed.module(), edits, original.graph)
-            return module if computes_the_same(original, module, samples) else None
-    except Exception:
-        # The code does not suit these tensors, as when an index has become a float.
-        return None

@@ -3,7 +3,7 @@
 The best is then taken for every op with the same fault, and the whole model confirms them together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import GraphModule
@@ -13,6 +13,7 @@ from ...execute.graphs.exported import upstream
 from ...execute.graphs.sources import frame_of
 from ...upstream.output import muted
 from ..failure import FailedCase
+from ..graph_passes import pruned
 from ..ops import Op
 from ..rewrites.constants import is_fixed
 from ..rewrites.registry import Rewrite
@@ -36,8 +37,15 @@ class _Part:
 
 class Screening:
     def __init__(
-        self, failed: FailedCase, search: Search, whole: GraphModule, ops: Sequence[Op]
+        self,
+        failed: FailedCase,
+        search: Search,
+        whole: GraphModule,
+        ops: Sequence[Op],
+        finish: Callable[[GraphModule], GraphModule] = pruned,
     ) -> None:
+        """`finish` is what the whole model's graph goes through after its edits."""
+        self._finish = finish
         self._failed, self._search, self._whole, self._ops = failed, search, whole, ops
         self._op_of = {node: op for op in ops for node in op.nodes}
         self._parts: dict[object, tuple[Op, _Part | None]] = {}
@@ -104,6 +112,10 @@ class Screening:
                 return True
         return False
 
+    def around(self, op: Op, edits: Sequence[Edit]) -> Result | None:
+        """What the check gives for the smallest part around the op."""
+        return self._check(self._around(op, _RADII[0]), edits)
+
     def _failing_part(self, op: Op, kept: Sequence[Edit], whole: Result) -> _Part | None:
         root, codes = self._failed.session.root, {fault.code for fault in whole.faults}
         for ops in self._parts_around(op):
@@ -156,8 +168,9 @@ class Screening:
         assert isinstance(module, GraphModule)
         try:
             with muted():
-                spliced(module, inside, self._whole.graph)
+                module = self._finish(spliced(module, inside, self._whole.graph))
         except Exception:
             # The code does not suit these tensors, as when an index has become a float.
             return None
-        return self._search.trial_of_part(part, case_for_parts(failed.case))
+        part = part.with_method(replace(part.methods[failed.method.name], module=module))
+        return self._search.uncounted_trial(part, case_for_parts(failed.case), "a small part")

@@ -1,14 +1,18 @@
 """The paragraphs on exceeded budgets: what a figure is made of, and what would shrink it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
-from ...core.figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, shown
-from ...core.findings import Budget, Memory
-from ...core.result import Result
-from ...core.wording import Verbatim, indented
+from ...core.faults import Status
+from ...core.figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figures, shown
+from ...core.findings import Budget, GroupCost, Memory
+from ...core.result import Fix, Result
+from ...core.wording import Paragraph, Snippet, Verbatim, indented
+from .diagnosis import needed_by
 
 _MOST_LAYERS = 3
+_MOST_GROUPS = 5
+_GROUP_ROW = "{:>11} {:>5} {:>10} {:>10}  {:<11}  {}"
 _LAYER_HEADINGS = {
     "cycles": "The layers that take the most cycles:",
     "sram_bytes": "The layers during which the most SRAM is in use:",
@@ -33,6 +37,89 @@ def exceeded_budgets(result: Result) -> Iterator[list[str]]:
                 *indented([*_breakdown(parts), *_remedies(budget, result)]),
                 *indented(_costliest_layers(budget, result)),
             ]
+    exceeded = (_layer_figure(each, result.memory) for each in result.budgets if each.excess)
+    yield from (cost_by_group(result, figure) for figure in dict.fromkeys(exceeded) if figure)
+
+
+def cost_by_group(result: Result, figure: str) -> list[str]:
+    """The kinds of op and the blocks that have the most of this figure."""
+    total = sum(each.cycles for each in result.op_kinds) or 1
+    lines: list[str] = []
+    for title, groups in (("kind of op", result.op_kinds), ("block", result.blocks)):
+        costliest = sorted(groups, key=attrgetter(figure), reverse=True)[:_MOST_GROUPS]
+        if len(groups) > 1:
+            lines.append(
+                Verbatim(
+                    _GROUP_ROW.format(
+                        "cycles", "", "peak SRAM", "weights", "waits for", f"By {title}:"
+                    )
+                )
+            )
+            lines += [Verbatim(_group_row(each, total)) for each in costliest]
+    return lines
+
+
+def _group_row(group: GroupCost, total: int) -> str:
+    cycles, sram, weights = (f"{n:,}" for n in (group.cycles, group.sram_bytes, group.weight_bytes))
+    share = f"{100 * group.cycles / total:.0f} %"
+    return _GROUP_ROW.format(cycles, share, sram, weights, group.waits_for or "", group.name)
+
+
+def trade_offs(result: Result) -> Iterator[Paragraph]:
+    """The table of the settings that were tried for a figure, and the code of the best."""
+    if not (fixes := [fix for fix in result.fixes if fix.strategy == "cost"]):
+        return
+    best = fixes[0]
+    title = (
+        "Tried, cheapest first:"
+        if best.status == Status.DELEGATED
+        else "Tried, and none is enough. The nearest first:"
+    )
+    yield [title, *trade_off_table(result)]
+    if best.helps:
+        verdict = "passes" if best.status == Status.DELEGATED else "helps, but is not enough"
+        yield [f"The marked one {verdict}. {best.goes}:", Snippet(best.code), *needed_by([best])]
+
+
+def trade_off_table(result: Result) -> list[str]:
+    fixes = [fix for fix in result.fixes if fix.strategy == "cost"]
+    own = all_figures(result)
+    missed = (BUDGET_FIGURES[each.name] for each in result.budgets if each.excess)
+    keys = [key for key in dict.fromkeys([*missed, "ram_bytes", "cycles"]) if key in own]
+    # The time follows from the cycles, and they stand last, beside their change.
+    keys.sort(key=lambda key: key == "cycles")
+
+    def cells(figures: Mapping[str, float]) -> list[str]:
+        more = (
+            round(100 * (figures.get("cycles", 0) / own["cycles"] - 1))
+            if own.get("cycles") and "cycles" in figures
+            else 0
+        )
+        return [
+            *(shown(key, figures[key]) if key in figures else "" for key in keys),
+            f"{more:+} %" if more else "",
+        ]
+
+    rows = [
+        [*(FIGURES[key].label for key in keys), ""],
+        cells(own),
+        *(cells(f.figures) for f in fixes),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    head, as_it_is, *tried = ("  ".join(map(str.rjust, row, widths)) for row in rows)
+    lines = [f"    {head}".rstrip(), f"    {as_it_is}  as it is"]
+    for fix, figures in zip(fixes, tried, strict=True):
+        mark = ">" if fix is fixes[0] and fix.helps else " "
+        lines.append(f"  {mark} {figures}  {fix.summary}{_outcome(fix)}")
+    return [*map(Verbatim, lines)]
+
+
+def _outcome(fix: Fix) -> str:
+    if fix.status == Status.DELEGATED:
+        return ""
+    if fix.status != Status.OVER_BUDGET:
+        return f" (fails: {fix.remaining[0]})"
+    return " (helps, but is not enough)" if fix.helps else " (no help)"
 
 
 def _parts(budget: Budget, memory: Memory) -> dict[str, int | None]:
@@ -72,7 +159,8 @@ def _remedies(budget: Budget, result: Result) -> Iterator[str]:
     if (memory := result.memory) is None:
         return
     is_quantized = result.accuracy or any("quantize" in kernel for kernel in result.kernels)
-    if budget.name == "max_ram" and memory.float_io_bytes and is_quantized:
+    is_tried = any(fix.strategy == "cost" for fix in result.fixes)
+    if budget.name == "max_ram" and memory.float_io_bytes and is_quantized and not is_tried:
         yield (
             f"Float inputs and outputs take {memory.float_io_bytes:,} of the planned bytes. "
             "quantized_io=True makes them integers; in an export script, the passes "
@@ -89,7 +177,8 @@ def _costliest_layers(budget: Budget, result: Result) -> Iterator[str]:
     if costly := [layer for layer in layers if getattr(layer, figure)]:
         yield _LAYER_HEADINGS[figure]
     for layer in costly:
-        yield Verbatim(f"{getattr(layer, figure):>11,}  {layer.title}")
+        waits = f" (waits for {layer.waits_for})" if figure == "cycles" and layer.waits_for else ""
+        yield Verbatim(f"{getattr(layer, figure):>11,}  {layer.title}{waits}")
         if layer.source_line:
             yield Verbatim(f"{'':>11}      {layer.source_line}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ...core.faults import Status
 from ...core.figures import shown
 from ...core.findings import Accuracy, Cause, op_family
-from ...core.result import Fix, Result
+from ...core.result import Fix, Result, gains_accuracy
 from ...core.wording import (
     Paragraph,
     Snippet,
@@ -133,7 +133,7 @@ _MORE_TIME = " A larger fix_seconds gives it more time."
 
 
 def tried_fixes(result: Result) -> Iterator[Paragraph]:
-    fixes = [fix for fix in result.fixes if not fix.changes_quantizer]
+    fixes = [fix for fix in result.fixes if not fix.changes_quantizer and fix.strategy != "cost"]
     helpful = [fix for fix in fixes if fix.helps]
     if rewrites := [fix for fix in helpful if fix.kind == "rewrite"]:
         yield _tried(rewrites, result)
@@ -243,7 +243,8 @@ def _advice(result: Result) -> Iterator[str]:
             "through the quantizer's set_io, and quantized_io=True. That needs a release of "
             "ExecuTorch that has get_uint8_io_quantization_config."
         )
-    if names & {"embedding", "aten.embedding"}:
+    is_looked_up = any(fix.strategy == "lookup" and fix.helps for fix in result.fixes)
+    if names & {"embedding", "aten.embedding"} and not is_looked_up:
         yield (
             "Look the embedding up before the model, or take one-hot rows and use a Linear. "
             "A U85 also takes ids of dtype int32."
@@ -260,8 +261,6 @@ def _advice(result: Result) -> Iterator[str]:
 # The paragraphs of a failure that show what brings the accuracy back, and at what cost.
 
 
-# A plan that does not pass is still worth its code if it gains this much.
-_WORTH_PASTING_DB = 3.0
 _MOST_TRIALS = 5
 
 
@@ -285,8 +284,7 @@ def rescues(result: Result) -> Iterator[Paragraph]:
 def _is_worth_pasting(fix: Fix, result: Result) -> bool:
     if fix.status != Status.DEGRADED:
         return fix.helps
-    before, after = (each.sqnr_db if each else None for each in (result.accuracy, fix.accuracy))
-    return before is not None and after is not None and after >= before + _WORTH_PASTING_DB
+    return gains_accuracy(result.accuracy, fix.accuracy)
 
 
 def _table(fixes: Sequence[Fix], result: Result) -> list[str]:

@@ -39,7 +39,9 @@ def build():
 def prepare(model, folder):
     """A `.npy` holds one input, so a model with two is calibrated on its example."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "model.py").write_text(MODEL_FILE.format(folder=str(Path(__file__).parent), model=model))
+    (folder / "model.py").write_text(
+        MODEL_FILE.format(folder=str(Path(__file__).parent), model=model)
+    )
     if not (folder / "samples.npy").exists() and torch.is_tensor((samples := build(model)[2])[0]):
         np.save(folder / "samples.npy", torch.cat(samples).numpy())
 
@@ -72,7 +74,12 @@ def measured(model, target, folder, minimizes):
     if runs["check"]["status"] != "delegated":
         runs["mend"] = command("mend", model, target, folder)
     plain = runs.get("mend", runs["check"])
-    if minimizes and model not in NO_CNNS and target == TARGETS[0] and plain["status"] == "delegated":
+    if (
+        minimizes
+        and model not in NO_CNNS
+        and target == TARGETS[0]
+        and plain["status"] == "delegated"
+    ):
         limit = f"--max-cycles={int(MOST_CYCLES * plain['estimates']['cycles'])}"
         runs["ram"] = command("ram", model, target, folder, "--minimize=ram", limit)
         runs["cycles"] = command("cycles", model, target, folder, "--minimize=cycles")
@@ -89,13 +96,22 @@ def integer_outputs(run, folder):
             sample = steps.clamp(-128, 127).to(torch.int8)
         found = torch.utils._pytree.tree_leaves(program(sample))
         for x, tensor in zip(found, run["program_outputs"], strict=True):
-            outputs.append(x if tensor["dtype"] != "float32" else (x / tensor["scale"]).round() + tensor["zero_point"])
+            outputs.append(
+                x
+                if tensor["dtype"] != "float32"
+                else (x / tensor["scale"]).round() + tensor["zero_point"]
+            )
     return torch.cat([each.flatten().int() for each in outputs])
 
 
 def mended_row(model, target, check, mend):
     changes = "; ".join(each["summary"] for each in (mend["script"] or {}).get("changes", ()))
-    cells = [f"`{model}`", target.split("-")[1].upper(), f"`{check['status']}`", f"`{mend['status']}`"]
+    cells = [
+        f"`{model}`",
+        target.split("-")[1].upper(),
+        f"`{check['status']}`",
+        f"`{mend['status']}`",
+    ]
     return [*cells, f"{mend['seconds'] / check['seconds']:.1f}", changes]
 
 
@@ -119,7 +135,9 @@ def report(results, folders):
         passing = sum(runs["mend"]["status"] == "delegated" for runs in failed.values())
         times = [runs["mend"]["seconds"] / runs["check"]["seconds"] for runs in failed.values()]
         print(f"{passing} of {len(failed)} pass, in {statistics.geometric_mean(times):.1f} checks")
-    rows = {p[0]: minimized_figures(folders[p], **runs) for p, runs in results.items() if "ram" in runs}
+    rows = {
+        p[0]: minimized_figures(folders[p], **runs) for p, runs in results.items() if "ram" in runs
+    }
     for model, row in rows.items():
         print(f"{model}:", ", ".join(f"{name} {figure:.3g}" for name, figure in row.items()))
     for name in list(next(iter(rows.values()), {}))[:-1]:

@@ -111,7 +111,7 @@ class Trials:
     def __init__(self, session: Session) -> None:
         self._session = session
         # The last builds whose costs matter. A search for less may only change their compiler.
-        self._lowered: deque[tuple[RecipeBuild, Findings]] = deque(maxlen=2)
+        self._lowered: deque[tuple[RecipeBuild, Findings]] = deque(maxlen=3)
 
     def __call__(self, model: Model, case: Case, files: StageFiles = NO_FILES) -> Result:
         for earlier, findings in () if files.are_wanted else self._lowered:

@@ -133,6 +133,8 @@ class Traits:
     quantizer_ignores_gaps: bool = False
     takes_dynamic_shapes: bool = False
     takes_int64: bool = True
+    # Integer I/O then takes a change of the graph before lowering, which a script cannot make.
+    delegates_conversions: bool = False
     # The argument of that name for `convert_pt2e`.
     fold_quantize: bool = True
     # Limits far beyond any real device, which keep a slip from using up the host's memory.

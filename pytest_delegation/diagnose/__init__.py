@@ -144,7 +144,9 @@ def find_fixes(failed: FailedCase, budget: TrialBudget) -> FoundFixes:
     return failed.remembered(FoundFixes, find)
 
 
-def next_change(failed: FailedCase, last: Candidate | None) -> tuple[Progress | None, tuple[Fix, ...]]:
+def next_change(
+    failed: FailedCase, last: Candidate | None
+) -> tuple[Progress | None, tuple[Fix, ...]]:
     """The best change of the first strategy that has one for a script, and all that was tried.
 
     `last` is the change that has led to this failure.

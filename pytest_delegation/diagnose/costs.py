@@ -177,7 +177,7 @@ class CostTrials:
             summaries.append("channels-last inputs")
             marker.append(f'layouts="{settings.layout}"')
             steps.append(layout_step(model.methods[self._failed.method.name], settings.layout))
-        is_scriptable = not settings.device
+        is_scriptable = not (settings.integer_io and case.target.traits.delegates_conversions)
         if settings.schedule or settings.device:
             assert isinstance(case.target, HasSchedules)
             if not (changed := case.target.with_schedule(settings.schedule, settings.device)):
@@ -185,7 +185,7 @@ class CostTrials:
             case = replace(case, target=changed.target)
             summaries.append(changed.summary)
             marker.append(f"target={changed.code}")
-            is_scriptable = changed.suits_the_board
+            is_scriptable &= changed.suits_the_board
         lines = [", ".join(marker), "quantized_io=True" * settings.integer_io]
         goes = _IN_BOTH if all(lines) else IN_THE_MARKER if marker else IN_THE_CHECK
         proposal = Proposal(
@@ -236,7 +236,7 @@ class CostTrials:
             gains = any(self._share(result, each) < 1 - _LEAST_GAIN for each in self._figures)
             is_sound = result.status in (Status.DELEGATED, Status.OVER_BUDGET)
             helps = is_sound and (gains or (result.passed and not self._minimized))
-            if helps and position < ranked.index(Settings()) and settings == self._best():
+            if helps and position < ranked.index(Settings()) and not self._search.kept:
                 self._search.keep(candidate, result)
             fixes.append(self._search.fix_of(candidate.proposal, result, helps=helps))
         return fixes

@@ -12,7 +12,6 @@ from ..core.findings import op_family
 from ..core.result import Fix, Proposal, Result
 from ..core.wording import ranges
 from ..execute.graphs.exported import is_quantized, short_name
-from ..execute.graphs.sources import place_of
 from ..model.example import Inputs
 from ..upstream.blame import call_out
 from . import graph_passes
@@ -115,5 +114,3 @@ def _rows_as_inputs(failed: FailedCase) -> Iterator[Candidate]:
         return is_progress(failed.result, result)
 
     yield Candidate(proposal, failed.model.with_method(method), failed.case, helps, steps)
-
-

@@ -116,6 +116,10 @@ def _require_scriptable(model: Model, case: Case) -> None:
         (model.has_named_methods, "a program with several methods"),
         (case.suited(model).has_dynamic_shapes, "dynamic shapes"),
         (not case.target.traits.script_template, f"the backend {case.target.id}"),
+        (
+            model.recipe.quantized_io and case.target.traits.delegates_conversions,
+            f"integer inputs and outputs on {case.target.id}",
+        ),
         (has_keywords and model.metric, "a metric that calls the model with keywords"),
     ):
         if is_so:
@@ -159,7 +163,7 @@ def _without_keywords(model: Model) -> tuple[Model, tuple[ScriptStep, ...]]:
         return model, ()
     code = f"module = ByPosition(module, {names!r})"
     module = run_code([*graph_passes_for(code), code], module=method.module)["module"]
-    interface = f"The example and each sample are a tuple that ends with {', '.join(names)}."
+    interface = f"The example, like each sample, is a tuple that ends with {', '.join(names)}."
 
     def by_position(inputs: Inputs) -> Inputs:
         args, kwargs = inputs.arguments()

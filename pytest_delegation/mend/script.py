@@ -63,7 +63,7 @@ def _costs(before: Result, after: Result) -> str:
     for key in (key for key in _COSTS if key in new):
         text = f"{FIGURES[key].label} {shown(key, new[key])}"
         # The figures of a model with ops on the CPU leave those out.
-        if key in old and not before.unwanted_ops:
+        if key in old and not (before.unwanted_ops or before.error):
             change = Change(figure=key, before=old[key], after=new[key])
             is_same = shown(key, old[key]) == shown(key, new[key])
             text += f" ({'the same' if is_same else delta(change)})"

@@ -128,6 +128,7 @@ OPS = {
         lambda r: f"nn.BatchNorm{r.d}({r.channels}, {r.real()}, affine={r.flag()})",
     ),
     "normalize_written_out": (ANY, lambda r: f"F.normalize(x, 2, {r.dim()}, {r.one(1e-12, 2)})"),
+    "normalize_in_steps": (ANY, lambda r: f"F.normalize(x, 2, {r.dim()}, {r.one(1e-12, 2)})"),
     "normalize_apart": (ANY, lambda r: f"F.normalize(x, 2, {r.dim()}, {r.one(1e-12, 2)})"),
     "response_norm_with_2d_pool": (
         (4, 5),

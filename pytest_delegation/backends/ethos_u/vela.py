@@ -319,12 +319,13 @@ def _bottleneck(row: Mapping[str, str], details: Mapping[str, str]) -> Bottlenec
         memories = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
         return max(sum(int(details.get(f"{m}{k}_ac") or 0) for k in kinds) for m in memories)
 
-    if not int(row["op_cycles"]):
-        return None
-    if int(row["npu_cycles"]) >= int(row["op_cycles"]):
-        return "arithmetic"
-    weights = max(accessing("Weights", "Scales"), int(details.get("weight_transfer_cycles") or 0))
-    return "weights" if weights > accessing("FeatureMap") else "activations"
+    transfer = int(details.get("weight_transfer_cycles") or 0)
+    times: dict[Bottleneck, int] = {
+        "arithmetic": int(row["npu_cycles"]),
+        "weights": max(accessing("Weights", "Scales"), transfer),
+        "activations": accessing("FeatureMap"),
+    }
+    return max(times, key=times.__getitem__) if details and int(row["op_cycles"]) else None
 
 
 def operators_of_commands(database: Database) -> dict[int, int | None]:

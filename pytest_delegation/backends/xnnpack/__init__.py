@@ -29,6 +29,7 @@ class XnnpackTarget(Target):
             "xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True))"
         ),
         takes_dynamic_shapes=True,
+        delegates_conversions=True,
         repro_template="backends/xnnpack/repro.py.jinja",
         script_template="backends/xnnpack/script.py.jinja",
     )

@@ -141,6 +141,19 @@ def normalize_apart(op: Op) -> str | None:
     return f"normalized_apart(x, {op['dim']}, {op['min'] ** 2:g})"
 
 
+def normalized_in_steps(x: torch.Tensor, dims: list[int], least: float) -> torch.Tensor:
+    squares = stored_first((x * x).sum(dims, keepdim=True))
+    return x * stored_first(squares.clamp(min=least)).rsqrt()
+
+
+@rewrite("written out, with its sum stored first", "normalize")
+def normalize_in_steps(op: Op) -> str | None:
+    """Vela can also lose the slice before the maximum that was to store it."""
+    if op["ord"] != 2:
+        return None
+    return f"normalized_in_steps(x, {op['dim']}, {op['min'] ** 2:g})"
+
+
 def mean_over_channels(x: torch.Tensor, size: int) -> torch.Tensor:
     rows = F.pad(x.flatten(2).unsqueeze(1), (0, 0, size // 2, (size - 1) // 2))
     return F.avg_pool2d(rows, (size, 1), 1).reshape(x.shape)

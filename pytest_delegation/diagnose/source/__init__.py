@@ -190,6 +190,9 @@ class Rewriter:
         suspects = self._ops if is_blind else suspects
         misread = suspects_of(layout_faults(self.result), self._ops, root)
         miscompiled = suspects_of([*filter(None, [result.compiler_fault])], self._ops, root)
+        if result.error and result.shrunk:
+            # An error that no line explains is mostly a crash of the compiler, as it merges ops.
+            miscompiled += suspects
         batch: list[Edit] = []
         # A ReLU has a rewrite whatever its arguments are, so it is the least likely to be at fault.
         for op in sorted(suspects, key=lambda op: (is_relu(op), not is_finished_grid(op.result))):

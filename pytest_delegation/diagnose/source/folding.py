@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...execute.graphs.exported import upstream
+from ...execute.graphs.sources import place_of
 from ..failure import FailedCase
 from ..graph_passes import fixed_nodes
 from ..ops import computes, ops_of
@@ -27,4 +28,8 @@ def folded_constants(failed: FailedCase) -> Candidate | None:
         return None
     summary = "fold what depends on no input into constants"
     candidate = with_graph_pass(failed, "fold_constants({})", "constants", summary)
-    return replace(candidate, proposal=replace(candidate.proposal, kind="rewrite"))
+    # The error of a backend that meets a computed weight names no line.
+    last = max(node for node in fixed if node in nearby or is_blind)
+    place = place_of(last, failed.session.root)
+    proposal = replace(candidate.proposal, kind="rewrite", module=place.module, source=place.source)
+    return replace(candidate, proposal=proposal)

@@ -185,7 +185,7 @@ def needed_by(fixes: Sequence[Fix]) -> Paragraph:
 
 def _joined(definitions: Sequence[str]) -> str:
     blocks = list(dict.fromkeys(definitions))
-    imports = [each for each in blocks if each.startswith(("import ", "from "))]
+    imports = [each for start in ("import ", "from ") for each in blocks if each.startswith(start)]
     rest = [each for each in blocks if each not in imports]
     return "\n\n".join(filter(None, ["\n".join(imports), *rest]))
 

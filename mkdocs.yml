@@ -15,6 +15,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/mending.md
+      - guides/export-script.md
       - guides/large-models.md
       - guides/recipe.md
       - guides/own-script.md

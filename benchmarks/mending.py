@@ -23,6 +23,8 @@ from public_models import HELD_OUT, MODELS, UNTRAINED, build
 from real_models import TARGETS
 
 NO_CNNS = {"edgenext", "deit_tiny", "minilm", "whisper_encoder", "mobilevit"}
+# In real_models.py, the others pass on a U85, and `deit_tiny` passes on both targets.
+FAIL_ON_THE_U85 = {"mobilenetv3_small", "edgenext", "minilm", "mobilevit"}
 MOST_CYCLES = 1.1
 MODEL_FILE = """\
 import sys
@@ -151,7 +153,8 @@ if __name__ == "__main__":
     parser.add_argument("--no-minimize", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="how many models run at once")
     options = parser.parse_args()
-    pairs = [(model, target) for model in options.only or MODELS for target in TARGETS]
+    models = options.only or [model for model in MODELS if model != "deit_tiny"]
+    pairs = [(m, t) for m in models for t in TARGETS if t == TARGETS[0] or m in FAIL_ON_THE_U85]
     folders = {pair: options.folder.resolve() / "-".join(pair) for pair in pairs}
     for pair in pairs:
         prepare(pair[0], folders[pair])

@@ -23,6 +23,7 @@ SMOKE_TESTS = {
     "injected_faults.py": r"[1-3] faults move .* [1-3] caught",
     "loaded.py --trials 2": r"1,000 calls in .*\n\{'(ran|a clear error)'",
     "memory.py": r"its child process: -?\d",
+    "mending.py .": r"one_convolution: times less RAM \d.* steps off 0",
     "program_run.py flips --trials 2": r"weights +\{'mismatch'",
     "program_run.py ops": r"ethos-u85-256 \{'same outputs': 1\}",
     "program_run.py speed": r"later runs \d",
@@ -35,7 +36,7 @@ SMOKE_TESTS = {
     "stale_weights.py example/FlattensWithReshape": r"fresh passes +stale fails by its weights",
 }
 # Each takes half a minute, whatever its work.
-SLOW = ("agreement.py --only edits", "memory.py", "shortcuts.py", "speed.py")
+SLOW = ("agreement.py --only edits", "memory.py", "mending.py .", "shortcuts.py", "speed.py")
 
 
 @pytest.fixture

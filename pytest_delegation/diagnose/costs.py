@@ -70,9 +70,11 @@ class CostTrials:
 
     def explore(self) -> None:
         """From the quickest trials on. The slow ones are left out once a change is cheap enough."""
-        self._tune(Settings())
         if self._can_take_integers():
             self._tune(Settings(integer_io=True))
+        # Floats never take the least RAM, but they may be enough for a budget.
+        if not (self._minimized and self._best().integer_io):
+            self._tune(Settings())
         if (layout := self._other_layout()) and not self._is_done():
             self._tune(replace(self._best(), layout=layout, schedule=None))
         if self._figures & (_OF_MEMORY | _OF_TIME) and not self._is_done():

@@ -57,6 +57,7 @@ def test_settings_are_tried_on_the_lowered_graph_and_hold_for_a_whole_check(chec
     )
 
 
+@pytest.mark.plumbing
 def test_the_commands_of_each_candidate_are_run(check, monkeypatch):
     from pytest_delegation.backends.ethos_u import lowering
 
@@ -76,8 +77,8 @@ def test_the_commands_of_each_candidate_are_run(check, monkeypatch):
 
 
 def test_a_layer_waits_for_its_weights_or_for_arithmetic(check):
-    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(16 * 14 * 14, 32))
-    result = check(model.eval(), torch.rand(1, 16, 16, 16), layout="channels_last")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 14 * 14, 32))
+    result = check(model.eval(), torch.rand(1, 3, 16, 16), layout="channels_last")
     waits = {each.name: each.waits_for for each in result.op_kinds}
     assert (waits["conv2d"], waits["linear"]) == ("arithmetic", "weights")
     for groups in (result.op_kinds, result.blocks):

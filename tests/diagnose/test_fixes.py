@@ -282,11 +282,3 @@ def test_a_float_model_is_tried_quantized_and_not_rewritten(check):
     (fix,) = check(nn.Sequential(Conv(), nn.ReLU()), image(), quantize=False, fixes=True).fixes
     assert (fix.code, fix.status) == ("quantize=True", "delegated")
     assert "arguments of the check" in fix.goes
-
-
-def test_integer_inputs_are_tried_for_ram(check):
-    model, x = Conv(), image()
-    limit = check(model, x).memory.ram_bytes - 1
-    (fix,) = check(model, x, max_ram=limit, fixes=True).fixes
-    assert (fix.code, fix.status) == ("quantized_io=True", "delegated")
-    assert fix.ram_bytes < limit

@@ -133,12 +133,13 @@ def test_int64_inputs_are_named_early_and_tried_as_int32(check, make_session):
 
 @only_on((1, 6))
 def test_a_mask_becomes_additive_for_an_npu_without_booleans(check):
-    inputs, other_npu = check(Encoder().eval(), TOKENS, fixes=True).fixes
+    inputs, rows, other_npu = check(Encoder().eval(), TOKENS, fixes=True).fixes
     assert inputs.summary == "ids as int32 and mask as an additive mask"
     assert (inputs.helps, [line.split()[3] for line in inputs.remaining]) == (
         True,
         ["aten.index_select.default"],
     )
+    assert (rows.strategy, rows.helps) == ("lookup", True)
     assert (other_npu.summary, other_npu.status) == (
         f"another NPU, with {inputs.summary}",
         "delegated",

@@ -201,6 +201,11 @@ GROUPS = {
         (1, 4, 3, 2, 5),
         target="ethos-u85-256",
     ),
+    "sliced_queries": Faults(
+        {"normalize_in_steps": "F.normalize(x.view(1, 8, 3, 4, 2).movedim(1, 4)[:, 1], dim=-1)"},
+        (1, 8, 24),
+        target="ethos-u85-256",
+    ),
     "errors_of_old": Faults(
         {"pool_with_stride": "F.max_pool2d(x, 2)", "negative_pad_as_slice": "F.pad(x, (-1, -1))"},
         releases=(OLDEST,),

@@ -12,6 +12,7 @@ from .diagnosis import needed_by
 
 _MOST_LAYERS = 3
 _MOST_GROUPS = 5
+_MOST_ROWS = 12
 _GROUP_ROW = "{:>11} {:>5} {:>10} {:>10}  {:<11}  {}"
 _LAYER_HEADINGS = {
     "cycles": "The layers that take the most cycles:",
@@ -82,7 +83,7 @@ def trade_offs(result: Result) -> Iterator[Paragraph]:
 
 
 def trade_off_table(result: Result) -> list[str]:
-    fixes = [fix for fix in result.fixes if fix.strategy == "cost"]
+    fixes = [fix for fix in result.fixes if fix.strategy == "cost"][:_MOST_ROWS]
     own = all_figures(result)
     missed = (BUDGET_FIGURES[each.name] for each in result.budgets if each.excess)
     keys = [key for key in dict.fromkeys([*missed, "ram_bytes", "cycles"]) if key in own]
@@ -110,15 +111,18 @@ def trade_off_table(result: Result) -> list[str]:
     lines = [f"    {head}".rstrip(), f"    {as_it_is}  as it is"]
     for fix, figures in zip(fixes, tried, strict=True):
         mark = ">" if fix is fixes[0] and fix.helps else " "
-        lines.append(f"  {mark} {figures}  {fix.summary}{_outcome(fix)}")
+        lines.append(f"  {mark} {figures}  {fix.summary}{_outcome(fix, result)}")
     return [*map(Verbatim, lines)]
 
 
-def _outcome(fix: Fix) -> str:
+def _outcome(fix: Fix, failure: Result) -> str:
     if fix.status == Status.DELEGATED:
         return ""
     if fix.status != Status.OVER_BUDGET:
         return f" (fails: {fix.remaining[0]})"
+    for budget in (each for each in failure.budgets if not each.excess):
+        if fix.figures.get(BUDGET_FIGURES[budget.name], 0) > budget.limit:
+            return f" (over {budget.name})"
     return " (helps, but is not enough)" if fix.helps else " (no help)"
 
 

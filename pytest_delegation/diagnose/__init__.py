@@ -23,7 +23,7 @@ from .costs import cost_fixes
 from .failure import FailedCase
 from .interface import interface_fixes
 from .search import Candidate, Progress, Search, TrialBudget
-from .settings import another_device, setting_fixes
+from .settings import another_device, last_resorts, setting_fixes
 from .shrink import SHRINK_BUDGET, Part, smallest_part
 from .source import rewrite_fixes
 from .source.judging import cost, places_at_fault
@@ -163,6 +163,8 @@ def next_change(
     for strategy in STRATEGIES if failed.exported else ():
         if not search.kept and strategy not in left_out:
             fixes += strategy(failed, search)
+    for candidate in () if search.kept else last_resorts(failed):
+        fixes += filter(None, [search.try_candidate(candidate)])
     return min(search.kept, key=_nearness, default=None), tuple(fixes)
 
 

@@ -4,6 +4,7 @@ It changes settings, alone and combined. Most of its trials compile a lowered gr
 takes a fraction of a whole check, and each of them runs the commands that come of it.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from ..backends.target import HasSchedules, Schedule
@@ -79,48 +80,48 @@ class CostTrials:
             self._tune(replace(self._best(), layout=layout, schedule=None))
         if self._figures & (_OF_MEMORY | _OF_TIME) and not self._is_done():
             self._try_cheaper_ops()
-        target = self._failed.case.target
-        # A simulator and its runner are built for one NPU.
-        can_change = (
-            isinstance(target, HasSchedules) and self._failed.case.options.numerics != "fvp"
-        )
-        if can_change and self._figures & _OF_TIME and not self._has_passed(self._best()):
-            assert isinstance(target, HasSchedules)
-            nearest = self._best()
-            for device in target.larger_devices():
-                if any(self._has_passed(replace(s, device=device)) for s in (Settings(), nearest)):
-                    break
+        if self._figures & _OF_TIME and not self._has_passed(self._best()):
+            self._try_larger_devices()
 
     def _tune(self, base: Settings) -> None:
         """Try these settings with the compiler's schedules, which trade cycles for memory."""
-        as_it_is, target = self._run(base), self._failed.case.target
-        if not (as_it_is and as_it_is.estimates and isinstance(target, HasSchedules)):
+        as_it_is = self._run(base)
+        if as_it_is is None or not isinstance(self._failed.case.target, HasSchedules):
             return
-        if self._figures & _OF_TIME and target.with_schedule("speed"):
-            self._run(replace(base, schedule="speed"))
-        is_for_size = self._figures - _OF_TIME - {"delegates"}
-        if not is_for_size or (as_it_is.passed and not self._minimized):
+        # A schedule that the target has already gives None.
+        is_for_speed = self._figures & _OF_TIME
+        fastest = (self._run(replace(base, schedule="speed")) if is_for_speed else None) or as_it_is
+        is_for_size = self._figures - _OF_TIME - {"delegates"} or _room(fastest) < 0
+        if not is_for_size or (fastest.passed and self._minimized not in _OF_MEMORY):
             return
         smallest = self._run(replace(base, schedule="size")) or as_it_is
-        if not (smallest.estimates and self._figures & _OF_MEMORY):
+        if not (smallest.estimates and fastest.estimates) or _room(smallest) < 0:
             return
-        low, high = smallest.estimates.sram_bytes, as_it_is.estimates.sram_bytes
-        room = min(
-            (b.limit - b.figure for b in smallest.budgets if _is_of_memory(b.name)), default=0
-        )
-        if room < 0 or low >= high:
-            return
-        # Given the same room, the schedule for speed is often quicker than that for size.
-        start = low if self._minimized in _OF_MEMORY else min(high, low + int(room))
-        if self._has_passed(replace(base, schedule=start)) or not self._minimized:
+        low, high = smallest.estimates.sram_bytes, fastest.estimates.sram_bytes
+        if self._minimized in _OF_MEMORY:
+            self._least_arena(base, low, high)
+        elif low + _room(smallest) < high:
+            self._run(replace(base, schedule=int(low + _room(smallest))))
+
+    def _least_arena(self, base: Settings, low: int, high: int) -> None:
+        """Given the same room, the schedule for speed is often quicker than that for size."""
+        if low >= high or self._has_passed(replace(base, schedule=low)):
             return
         for _ in range(_BISECTIONS):
             middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if self._has_passed(replace(base, schedule=middle))
-                else (middle, high)
-            )
+            if self._has_passed(replace(base, schedule=middle)):
+                high = middle
+            else:
+                low = middle
+
+    def _try_larger_devices(self) -> None:
+        case, nearest = self._failed.case, self._best()
+        # A simulator and its runner are built for one NPU.
+        if not isinstance(case.target, HasSchedules) or case.options.numerics == "fvp":
+            return
+        for device in case.target.larger_devices():
+            if any(self._has_passed(replace(s, device=device)) for s in (Settings(), nearest)):
+                return
 
     def _can_take_integers(self) -> bool:
         recipe, memory = self._failed.model.recipe, self._failed.result.memory
@@ -237,12 +238,15 @@ class CostTrials:
                 continue
             gains = any(self._share(result, each) < 1 - _LEAST_GAIN for each in self._figures)
             is_sound = result.status in (Status.DELEGATED, Status.OVER_BUDGET)
-            helps = is_sound and (gains or (result.passed and not self._minimized))
-            if helps and position < ranked.index(Settings()) and not self._search.kept:
+            is_nearer = is_sound and position < ranked.index(Settings())
+            helps = is_nearer and (gains or (result.passed and not self._failed.result.passed))
+            if helps and not self._search.kept:
                 self._search.keep(candidate, result)
             fixes.append(self._search.fix_of(candidate.proposal, result, helps=helps))
         return fixes
 
 
-def _is_of_memory(budget: str) -> bool:
-    return BUDGET_FIGURES[budget] in _OF_MEMORY
+def _room(result: Result) -> float:
+    """How many more bytes of working memory the budgets allow."""
+    own = (each for each in result.budgets if BUDGET_FIGURES[each.name] in _OF_MEMORY)
+    return min((each.limit - each.figure for each in own), default=math.inf)

@@ -113,6 +113,26 @@ def _options(failed: FailedCase) -> Iterator[Candidate]:
         yield Candidate(proposal, model, replace(case, layout="channels_last"), helps, steps)
 
 
+def last_resorts(failed: FailedCase) -> Iterator[Candidate]:
+    """The settings that a failure's own text advises, for a script to make."""
+    failure, model, case = failed.result, failed.model, failed.case
+    best = case.target.traits.best_layout
+    if failure.error and failure.error.stage == "export" and model.recipe.strict:
+        proposal = Proposal(summary="export with strict=False", code="strict=False")
+        changed = model.with_recipe(strict=False)
+        yield Candidate(proposal, changed, case, _is_exported, steps=())
+    if failure.is_broken and failure.inputs != model.described_in(best):
+        step = layout_step(failed.method, best)
+        step = replace(step, interface=f"The firmware feeds {step.summary}, unlike the example.")
+        proposal = Proposal(summary=step.summary, code=f'layouts="{best}"')
+        laid_out = replace(case, layout=best)
+        yield Candidate(proposal, model, laid_out, lambda result: not result.is_broken, (step,))
+
+
+def _is_exported(result: Result) -> bool:
+    return result.error is None or result.error.stage != "export"
+
+
 # Changes to the export script.
 
 

@@ -207,7 +207,7 @@ class MarkedTest:
                 script = mend(model, case, self._session, path).result.script
             except DelegationSetupError as error:
                 script = Script(problem=str(error))
-            except KeyboardInterrupt as cause:
+            except (KeyboardInterrupt, pytest.fail.Exception) as cause:
                 raise SearchStopped(failure, cause) from None
             self._session.answers[str(path)] = script
         return replace(failure, script=self._session.answers[str(path)])

@@ -87,7 +87,9 @@ def compile_again(delegate: Any, tosa: bytes, spec: Any) -> None:
     """Give a `LoweredBackendModule` what the backend makes of its TOSA graph under another spec."""
     from executorch.backends.arm.ethosu import EthosUBackend, EthosUPartitioner
 
-    delegate._compile_specs = EthosUPartitioner(spec).delegation_spec.compile_specs
+    # Quantizing has added the settings of its passes to the delegate's own.
+    new = {each.key: each for each in EthosUPartitioner(spec).delegation_spec.compile_specs}
+    delegate._compile_specs = [new.get(each.key, each) for each in delegate.compile_specs]
     compiled = call_out(EthosUBackend._compile_tosa_flatbuffer, tosa, copy.copy(spec))
     delegate._processed_bytes = getattr(compiled, "processed_bytes", compiled)
 

@@ -58,6 +58,18 @@ def test_settings_are_tried_on_the_lowered_graph_and_hold_for_a_whole_check(chec
 
 
 @pytest.mark.plumbing
+def test_a_schedule_for_size_gets_the_room_that_the_budget_leaves(check):
+    model, x = stem()
+    limits = {"layout": "channels_last", "quantized_io": True}
+    fastest = check(model, x, **limits)
+    board = EthosU("ethos-u55-128", extra_flags=["--optimise=Size"])
+    ram = fastest.memory.ram_bytes - 1_000
+    result = check(model, x, target=board, max_cycles=1, max_ram=ram, fixes=True, **limits)
+    tried = [fix for fix in result.fixes if fix.summary.startswith("Vela's --arena-cache-size")]
+    assert [fix.ram_bytes <= ram for fix in tried] == [True]
+
+
+@pytest.mark.plumbing
 def test_the_commands_of_each_candidate_are_run(check, monkeypatch):
     from pytest_delegation.backends.ethos_u import lowering
 

@@ -202,8 +202,11 @@ GROUPS = {
         target="ethos-u85-256",
     ),
     "sliced_queries": Faults(
-        {"normalize_in_steps": "F.normalize(x.view(1, 8, 3, 4, 2).movedim(1, 4)[:, 1], dim=-1)"},
-        (1, 8, 24),
+        {
+            "normalize_in_steps": "torch.matmul(*[F.normalize(t, dim=-1).transpose(2, 2 + n) "
+            "for n, t in enumerate(x.view(1, 16, 2, 2, 12).permute(2, 0, 3, 4, 1).unbind(0))])"
+        },
+        (1, 16, 48),
         target="ethos-u85-256",
     ),
     "errors_of_old": Faults(

@@ -44,6 +44,16 @@ def sorts():
     class Sorts(nn.Linear):
         def forward(self, x): return super().forward(x).sort().values
     return Sorts(4, 4).eval(), torch.randn(1, 4)
+def flattens():
+    class Flattens(nn.Conv2d):
+        def forward(self, x): return super().forward(x).view(1, -1)
+    return Flattens(3, 4, 3).eval(), torch.randn(1, 8, 8, 3).permute(0, 3, 1, 2)
+def untraceable():
+    class Logs(nn.Linear):
+        def forward(self, x):
+            __import__("os").getpid()
+            return super().forward(x)
+    return Logs(4, 4).eval(), torch.randn(1, 4)
 def normed():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(16, 8))
     layer.parametrizations.weight.original1.data += 0.1
@@ -144,6 +154,18 @@ def test_a_u55_gets_the_rows_of_an_embedding(mend):
 def test_other_backends_get_a_script(mend, model, target):
     done = mend(f"models.py:{model}", "--target", target, "--minimize=ram")
     assert (done.status, done.case["target"]) == (0, target), done.out + done.err
+
+
+@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [("flattens", "contiguous inputs"), ("untraceable", "export with strict=False")],
+)
+def test_a_model_that_does_not_export_gets_other_settings(mend, model, change):
+    done = mend(f"models.py:{model}", *U55)
+    assert done.status == 0, done.out + done.err
+    assert [each["summary"] for each in done.case["script"]["changes"]] == [change]
 
 
 @pytest.mark.real

@@ -8,7 +8,7 @@ from ...core.figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figu
 from ...core.findings import Budget, GroupCost, Memory
 from ...core.result import Fix, Result
 from ...core.wording import Paragraph, Snippet, Verbatim, indented
-from .diagnosis import needed_by
+from .diagnosis import more_cycles, needed_by
 
 _MOST_LAYERS = 3
 _MOST_GROUPS = 5
@@ -91,21 +91,11 @@ def trade_off_table(result: Result) -> list[str]:
     keys.sort(key=lambda key: key == "cycles")
 
     def cells(figures: Mapping[str, float]) -> list[str]:
-        more = (
-            round(100 * (figures.get("cycles", 0) / own["cycles"] - 1))
-            if own.get("cycles") and "cycles" in figures
-            else 0
-        )
-        return [
-            *(shown(key, figures[key]) if key in figures else "" for key in keys),
-            f"{more:+} %" if more else "",
-        ]
+        values = [shown(key, figures[key]) if key in figures else "" for key in keys]
+        return [*values, more_cycles(own.get("cycles"), figures.get("cycles"))]
 
-    rows = [
-        [*(FIGURES[key].label for key in keys), ""],
-        cells(own),
-        *(cells(f.figures) for f in fixes),
-    ]
+    labels = [FIGURES[key].label for key in keys]
+    rows = [[*labels, ""], cells(own), *(cells(fix.figures) for fix in fixes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     head, as_it_is, *tried = ("  ".join(map(str.rjust, row, widths)) for row in rows)
     lines = [f"    {head}".rstrip(), f"    {as_it_is}  as it is"]

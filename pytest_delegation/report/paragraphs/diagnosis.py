@@ -287,13 +287,17 @@ def _is_worth_pasting(fix: Fix, result: Result) -> bool:
     return gains_accuracy(result.accuracy, fix.accuracy)
 
 
+def more_cycles(before: float | None, after: float | None) -> str:
+    more = round(100 * (after / before - 1)) if before and after else 0
+    return f"{more:+} %" if more else ""
+
+
 def _table(fixes: Sequence[Fix], result: Result) -> list[str]:
     cycles = result.estimates.cycles if result.estimates else None
     ram = result.memory.ram_bytes if result.memory else None
     missed = {each.name for each in result.shortfalls}
 
     def cells(accuracy: Accuracy | None, own_cycles: int | None, own_ram: int | None) -> list[str]:
-        more = round(100 * (own_cycles / cycles - 1)) if cycles and own_cycles else 0
         metric = accuracy.metric_quantized if accuracy else None
         agreement = accuracy.agreement if accuracy and "min_agreement" in missed else None
         return [
@@ -301,7 +305,7 @@ def _table(fixes: Sequence[Fix], result: Result) -> list[str]:
             "" if agreement is None else shown("agreement", agreement),
             "" if metric is None else shown("metric", metric),
             f"{own_cycles:,}" if own_cycles else "",
-            f"{more:+} %" if more else "",
+            more_cycles(cycles, own_cycles),
             f"{own_ram:,}" if own_ram else "",
         ]
 

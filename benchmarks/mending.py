@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 import pytest_delegation
 from public_models import HELD_OUT, MODELS, UNTRAINED, build
@@ -39,13 +40,13 @@ def build():
 
 
 def prepare(model, folder):
-    """A `.npy` holds one input, so a model with two is calibrated on its example."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.py").write_text(
         MODEL_FILE.format(folder=str(Path(__file__).parent), model=model)
     )
-    if not (folder / "samples.npy").exists() and torch.is_tensor((samples := build(model)[2])[0]):
-        np.save(folder / "samples.npy", torch.cat(samples).numpy())
+    if not (folder / "samples.npz").exists():
+        columns = zip(*map(tree_leaves, build(model)[2]), strict=True)
+        np.savez(folder / "samples.npz", *(torch.cat(each).numpy() for each in columns))
 
 
 def command(step, model, target, folder, *options):
@@ -55,7 +56,7 @@ def command(step, model, target, folder, *options):
         words = ["check", "--fixes=off"] if step == "check" else ["mend", f"--out={step}.py"]
         words += ["model.py:build", f"--target={target}", "--layouts=given", f"--json={report}"]
         words += [f"--bundle={step}", *options, *["--min-sqnr=off"] * (model in UNTRAINED)]
-        words += ["--calibration=samples.npy"] * (folder / "samples.npy").exists()
+        words += ["--calibration=samples.npz"]
         began = time.perf_counter()
         with (folder / f"{step}.log").open("w") as log:
             subprocess.run(
@@ -88,22 +89,25 @@ def measured(model, target, folder, minimizes):
     return runs
 
 
-def integer_outputs(run, folder):
-    """What the program's NPU returns for each sample."""
+def real_outputs(run, folder):
+    """The program's outputs for all samples, as the numbers that they stand for."""
     program = pytest_delegation.load(folder / run["step"] / run["bundle"] / "model.pte")
-    (takes,), outputs = run["program_inputs"], []
-    for sample in torch.from_numpy(np.load(folder / "samples.npy")).split(1):
-        if takes["dtype"] == "int8":
+    (takes,), rows = run["program_inputs"], []
+    for sample in torch.from_numpy(np.load(folder / "samples.npz")["arr_0"]).split(1):
+        if takes["scale"]:
             steps = (sample * (1 / takes["scale"])).round() + takes["zero_point"]
             sample = steps.clamp(-128, 127).to(torch.int8)
-        found = torch.utils._pytree.tree_leaves(program(sample))
-        for x, tensor in zip(found, run["program_outputs"], strict=True):
-            outputs.append(
-                x
-                if tensor["dtype"] != "float32"
-                else (x / tensor["scale"]).round() + tensor["zero_point"]
-            )
-    return torch.cat([each.flatten().int() for each in outputs])
+        rows.append(tree_leaves(program(sample)))
+    outputs = zip(map(torch.cat, zip(*rows, strict=True)), run["program_outputs"], strict=True)
+    return [(x.float() - t["zero_point"]) * t["scale"] if t["scale"] else x for x, t in outputs]
+
+
+def steps_off(plain, changed, folder):
+    outputs = real_outputs(plain, folder), real_outputs(changed, folder), changed["program_outputs"]
+    # Two programs with float outputs have no step, and are the same only if this gives 0.
+    return max(
+        float((a - b).abs().max() / (t["scale"] or 1)) for a, b, t in zip(*outputs, strict=True)
+    )
 
 
 def mended_row(model, target, check, mend):
@@ -119,13 +123,12 @@ def mended_row(model, target, check, mend):
 
 def minimized_figures(folder, check, ram, cycles, mend=None):
     plain = mend or check
-    steps_off = (integer_outputs(plain, folder) - integer_outputs(ram, folder)).abs().max()
     return {
         "times less RAM": plain["memory"]["ram_bytes"] / ram["memory"]["ram_bytes"],
         "its cycles": ram["estimates"]["cycles"] / plain["estimates"]["cycles"],
         "least cycles": cycles["estimates"]["cycles"] / plain["estimates"]["cycles"],
         "time for RAM": ram["seconds"] / check["seconds"],
-        "steps off": int(steps_off),
+        "steps off": steps_off(plain, ram, folder),
     }
 
 

@@ -158,7 +158,7 @@ def early_report_files(arguments: Sequence[str] | None) -> dict[str, Path]:
 
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("recipe").add_argument
-    calibration = "stacked input samples (default: the example input)"
+    calibration = "stacked input samples, as a .npz for several inputs (default: the example input)"
     add("--calibration", action="append", metavar="FILE.npy", help=calibration)
     evaluation = "stacked samples to judge accuracy on (default: the calibration data)"
     add("--evaluation", action="append", metavar="FILE.npy", help=evaluation)

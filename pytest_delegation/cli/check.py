@@ -227,11 +227,11 @@ def folder_of(case: Case) -> Path | None:
 
 def loaded_arguments(arguments: Namespace, source: ModelSource) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its inputs, and the other arguments of `check`."""
-    from .loading import load_array, load_model
+    from .loading import load_data, load_model
 
     data = {
         role: per_method(
-            role, getattr(arguments, role), arguments.methods, lambda f: load_array(Path(f))
+            role, getattr(arguments, role), arguments.methods, lambda f: load_data(Path(f))
         )
         for role in _DATA
     }

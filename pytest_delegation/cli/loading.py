@@ -49,16 +49,27 @@ def load_target(file: Path, name: str) -> Backend | EthosU:
     return targets[require_known(f"Backend or EthosU in {file}:", name, targets)]
 
 
-def load_array(file: Path) -> Any:
+def load_data(file: Path) -> Any:
+    """The stacked samples of one input, or from a `.npz` those of several."""
     require_readable(file)
     try:
+        if file.suffix == ".npz":
+            return _arguments_in(file)
         # Mapping keeps a large data set out of memory, and reads no pickles.
         return np.lib.format.open_memmap(file, mode="c")  # type: ignore[no-untyped-call]
     except Exception as error:
         raise DelegationSetupError(
-            f"{file} is not a whole .npy file of numbers ({_one_line(error)}). "
-            "Write it with np.save."
+            f"{file} is not a whole .npy or .npz file of numbers ({_one_line(error)}). "
+            "Write it with np.save, or with np.savez for several inputs."
         ) from None
+
+
+def _arguments_in(file: Path) -> tuple[Any, ...] | dict[str, Any]:
+    with np.load(file) as archive:
+        arrays = dict(archive)
+    # These are the names that `np.savez` gives to arrays that have none.
+    are_by_position = list(arrays) == [f"arr_{n}" for n in range(len(arrays))]
+    return tuple(arrays.values()) if are_by_position else arrays
 
 
 def _load_pt2(file: Path) -> torch.export.ExportedProgram:

@@ -163,6 +163,24 @@ def test_options_reach_the_stages(command, checked_cases):
     assert torch.equal(torch.cat([x for (x,) in call.samples]), data)
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_npz_holds_the_samples_of_several_inputs(command, checked_cases, by_name):
+    Path("pair.py").write_text(
+        "import torch\n"
+        "class Conv(torch.nn.Module):\n"
+        "    def forward(self, left, right): return left - right\n"
+        "def build(): return Conv().eval(), (torch.ones(1, 4), torch.ones(1, 4))\n"
+    )
+    left, right = torch.rand(2, 3, 4)
+    if by_name:
+        np.savez("data.npz", right=right.numpy(), left=left.numpy())
+    else:
+        np.savez("data.npz", left.numpy(), right.numpy())
+    assert command("pair.py:build", *ONCE, "--calibration=data.npz").status == 0
+    columns = map(torch.cat, zip(*checked_cases[0].samples, strict=True))
+    assert torch.equal(torch.stack([*columns]), torch.stack([left, right]))
+
+
 def test_methods_with_their_own_state_and_data(command, checked_cases):
     np.save("frames.npy", image(batch=3).numpy())
     options = ("--methods", "--state=decode=1=1", "--calibration", "encode=frames.npy")
@@ -232,6 +250,8 @@ def bad_files(command):
     torch.save(Conv().state_dict(), "checkpoint.pt2")
     np.save("whole.npy", image().numpy())
     np.save("objects.npy", np.array([print]), allow_pickle=True)
+    np.savez("objects.npz", np.array([print]))
+    np.savez("misnamed.npz", frames=image().numpy())
     Path("cut.pt2").write_bytes(Path("checkpoint.pt2").read_bytes()[:-30])
     Path("cut.npy").write_bytes(Path("whole.npy").read_bytes()[:-30])
     Path("syntax.py").write_text("def good(:\n")
@@ -260,6 +280,8 @@ def bad_files(command):
         ("models.py:good --calibration=absent.npy", "Cannot read absent.npy"),
         ("models.py:good --calibration=cut.npy", "not a whole .npy"),
         ("models.py:good --calibration=objects.npy", "not a whole .npy"),
+        ("models.py:good --calibration=objects.npz", "not a whole .npy or .npz"),
+        ("models.py:good --calibration=misnamed.npz", "0 tensors for argument x"),
         ("models.py:good --target=ethos-u85", "Did you mean 'ethos-u85-128'"),
         ("models.py:good --layouts=", "nothing would be checked"),
         ("models.py:good --max-sram=-1", "--max-sram must be a number, 0 or more"),

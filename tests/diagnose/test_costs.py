@@ -202,3 +202,12 @@ def test_a_costly_op_gets_a_cheaper_form(check):
     assert cheaper.cycles < 0.9 * result.estimates.cycles
     module = pasted(cheaper, model=model, inputs=(x,))["module"]
     torch.testing.assert_close(module(x), model(x))
+
+
+@pytest.mark.plumbing
+def test_an_upsampled_output_is_held_once_on_the_npu(check):
+    model = Calls(nn.Conv2d(4, 16, 1), lambda conv, x: F.interpolate(conv(x), 30, mode="bilinear"))
+    result = check(model.eval(), torch.randn(1, 4, 4, 4), fixes=True)
+    (fix,) = [fix for fix in result.fixes if "fixed matrices" in fix.summary]
+    assert fix.status == "delegated"
+    assert fix.figures["sram_bytes"] < 1.5 * 16 * 30 * 30

@@ -1,5 +1,6 @@
 """Pooling and resizing. A U55 pools with strides up to 3, and in only two dimensions."""
 
+import math
 from itertools import zip_longest
 
 import torch
@@ -271,6 +272,9 @@ def resize_by_matrices(op: Op) -> str:
         return f"{definition}\nF.linear(x, {columns})"
     rows, other = _matrix(op, 2)
     definitions = "\n".join(dict.fromkeys([definition, other]))
-    return (
-        f"{definitions}\nF.linear(F.linear(x, {columns}).transpose(2, 3), {rows}).transpose(2, 3)"
-    )
+    # A transpose holds its tensor twice, so the larger of input and result gets none.
+    if math.prod(op.result_shape) > math.prod(op.shape):
+        resized = f"F.linear(F.linear(x.transpose(2, 3), {rows}).transpose(2, 3), {columns})"
+    else:
+        resized = f"F.linear(F.linear(x, {columns}).transpose(2, 3), {rows}).transpose(2, 3)"
+    return f"{definitions}\n{resized}"

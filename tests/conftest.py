@@ -18,7 +18,7 @@ from pytest_delegation.api import check_in_session
 from pytest_delegation.build.cache import trusted as patches
 from pytest_delegation.build.session import Session
 from pytest_delegation.core.options import Options
-from support import HEADER, OTHER_PLUGINS_OFF, ROOT
+from support import HEADER, OTHER_PLUGINS_OFF, ROOT, main
 
 pytest_plugins = ["pytester"]
 
@@ -181,3 +181,22 @@ def run(pytester, monkeypatch, request):
         return Finished(result, json.loads(report.read_text()) if report.exists() else None)
 
     return run
+
+
+@pytest.fixture
+def shell(request, tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder whose `models.py` holds the test file's `MODELS`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "models.py").write_text(request.module.MODELS)
+
+    def shell(*arguments):
+        try:
+            status = main(list(arguments))
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    yield shell
+    sys.modules.pop("models", None)

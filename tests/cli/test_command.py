@@ -4,15 +4,14 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import ready_findings
-from support import main
 from tiny_models import Conv, Sorts, image
 
 pytestmark = pytest.mark.plumbing
@@ -34,20 +33,8 @@ def exits(): raise SystemExit(0)
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("models.py").write_text(MODELS)
-
-    def command(*arguments):
-        try:
-            status = main(["check", *arguments])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    return command
+def command(shell):
+    return partial(shell, "check")
 
 
 def report():

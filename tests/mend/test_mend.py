@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support import main, only_on
+from support import only_on
 
 pytestmark = pytest.mark.plumbing
 
@@ -62,19 +62,11 @@ def normed():
 
 
 @pytest.fixture
-def mend(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("models.py").write_text(MODELS)
-
+def mend(shell):
     def mend(*arguments):
-        try:
-            status = main(["mend", "--out=ship.py", "--json=r.json", *arguments])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
+        done = shell("mend", "--out=ship.py", "--json=r.json", *arguments)
         cases = json.loads(Path("r.json").read_text())["cases"] if Path("r.json").exists() else []
-        return SimpleNamespace(status=status, out=out, err=err, case=next(iter(cases), None))
+        return SimpleNamespace(**vars(done), case=next(iter(cases), None))
 
     return mend
 

@@ -36,7 +36,7 @@ SMOKE_TESTS = {
     "stale_weights.py example/FlattensWithReshape": r"fresh passes +stale fails by its weights",
 }
 # Each takes half a minute, whatever its work.
-SLOW = ("agreement.py --only edits", "memory.py", "mending.py .", "shortcuts.py", "speed.py")
+SLOW = ("agreement.py", "memory.py", "mending.py", "real_models.py", "shortcuts.py", "speed.py")
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def run_script(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "commands",
-    [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in SMOKE_TESTS],
+    [pytest.param(each, marks=[pytest.mark.slow] * each.startswith(SLOW)) for each in SMOKE_TESTS],
 )
 def test_benchmark(run_script, capsys, commands):
     for command in commands.split("; "):

@@ -62,7 +62,7 @@ def test_loud_channels_are_evened_out_for_nothing(check):
     assert (mended.status, mended.accuracy.sqnr_db) == ("delegated", best.accuracy.sqnr_db)
 
 
-@pytest.mark.plumbing
+@pytest.mark.slow
 def test_the_search_is_cached(check, make_session, tmp_path, monkeypatch):
     model, x, data = loud_channel()
     options = {"fixes": True, "target": "xnnpack", **data}

@@ -76,6 +76,7 @@ def helpful(result):
 
 
 @pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases need other fixes")
+@pytest.mark.slow
 def test_a_unet_gets_its_three_fixes_from_one_run(check, tmp_path, no_settings):
     model, x = load(UNET, tmp_path).model, torch.randn(1, 3, 8, 8)
     before = model(x)

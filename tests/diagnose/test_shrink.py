@@ -61,7 +61,7 @@ def test_exactly_the_needed_items_are_kept_in_few_tries(count, data):
 
 
 @pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases refuse the empty slice")
-@pytest.mark.plumbing
+@pytest.mark.slow
 @depths
 def test_a_crash_of_vela_shrinks(check, depth):
     result = check(DeepWithCrash(depth, odd=nn.Tanh()), image(), numerics="off", shrink=True)

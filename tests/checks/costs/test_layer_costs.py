@@ -43,7 +43,8 @@ def test_layers_add_up_and_a_failed_budget_names_the_costliest(check, target):
     (wide,) = [layer for layer in result.layers if layer.module == "wide"]
     assert wide.source.startswith("tests/checks/costs/test_layer_costs.py:")
     assert first_layer_named(text, "max_cycles") == (
-        f"{wide.cycles:,}  conv2d in wide (Conv2d), {wide.source} x = self.wide(x)"
+        f"{wide.cycles:,}  conv2d in wide (Conv2d), {wide.source} (waits for arithmetic) "
+        "x = self.wide(x)"
     )
     assert "in head (Linear)" in first_layer_named(text, "max_flash")
     assert f"{result.memory.scratch_bytes:,}  " in first_layer_named(text, "max_sram")

@@ -10,7 +10,7 @@ from pytest_delegation.backends.ethos_u.board import flags_for
 from pytest_delegation.build.producers import RecipeBuild
 from pytest_delegation.checks.costs import by_block, by_kind
 from pytest_delegation.core.findings import LayerCost
-from support import describe_failure, only_on
+from support import EXECUTORCH, describe_failure, only_on
 
 
 def stem():
@@ -70,6 +70,7 @@ def test_a_schedule_for_size_gets_the_room_that_the_budget_leaves(check):
 
 
 @pytest.mark.plumbing
+@pytest.mark.skipif(EXECUTORCH < (1, 6), reason="older releases take more cycles")
 def test_the_commands_of_each_candidate_are_run(check, monkeypatch):
     from pytest_delegation.backends.ethos_u import lowering
 

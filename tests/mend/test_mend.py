@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -95,7 +96,7 @@ def test_a_cpu_op_lost_accuracy_and_a_budget_are_mended_in_turn(mend, check):
     assert "input 0: int8 (1, 3, 16, 16)" in header
 
     # The model is trained again, and the same script is used in a test.
-    ship, (model, example) = script(), runpy.run_path("models.py")["detector"]()
+    ship, (model, example) = script(), import_module("models").detector()
     model.conv.weight.data += 0.05 * torch.randn_like(model.conv.weight)
     weights = model.conv.weight.clone()
     module, inputs = ship.mend(model, example)
@@ -163,7 +164,7 @@ def test_a_model_that_does_not_export_gets_other_settings(mend, model, change):
 @pytest.mark.real
 @pytest.mark.slow
 def test_a_saved_program_is_mended(mend):
-    model, example = runpy.run_path("models.py")["detector"]()
+    model, example = import_module("models").detector()
     torch.export.save(torch.export.export(model, (example,)), "model.pt2")
     assert mend("model.pt2", *U55).status == 0
 

@@ -105,9 +105,11 @@ def real_outputs(run, folder):
 def steps_off(plain, changed, folder):
     outputs = real_outputs(plain, folder), real_outputs(changed, folder), changed["program_outputs"]
     # Two programs with float outputs have no step, and are the same only if this gives 0.
-    return max(
+    most = max(
         float((a - b).abs().max() / (t["scale"] or 1)) for a, b, t in zip(*outputs, strict=True)
     )
+    # Dequantized values are float32, so equal integers come out a little apart.
+    return round(most, 4)
 
 
 def mended_row(model, target, check, mend):

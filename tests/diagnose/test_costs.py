@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from installed import EXECUTORCH
 from pytest_delegation import EthosU
 from pytest_delegation.backends.ethos_u.board import flags_for
 from pytest_delegation.build.producers import RecipeBuild
 from pytest_delegation.checks.costs import by_block, by_kind
 from pytest_delegation.core.findings import LayerCost
-from support import EXECUTORCH, describe_failure, only_on
+from support import describe_failure, only_on
 
 
 def stem():

@@ -164,7 +164,7 @@ def test_a_model_that_does_not_export_gets_other_settings(mend, model, change):
 @pytest.mark.real
 @pytest.mark.slow
 def test_a_saved_program_is_mended(mend):
-    model, example = import_module("models").detector()
+    model, example = runpy.run_path("models.py")["detector"]()
     torch.export.save(torch.export.export(model, (example,)), "model.pt2")
     assert mend("model.pt2", *U55).status == 0
 

@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 import pytest_delegation
 from public_models import HELD_OUT, MODELS, UNTRAINED, build
+from pytest_delegation.core.findings import ProgramTensor
+from pytest_delegation.execute.graphs.quantization import Quantization
 from real_models import TARGETS
 
 NO_CNNS = {"edgenext", "deit_tiny", "minilm", "whisper_encoder", "mobilevit"}
@@ -89,27 +91,33 @@ def measured(model, target, folder, minimizes):
     return runs
 
 
+def quantizations(tensors):
+    """For the inputs or outputs in a JSON report. A float one has None."""
+    return [Quantization.of_tensor(ProgramTensor(**each)) for each in tensors]
+
+
 def real_outputs(run, folder):
     """The program's outputs for all samples, as the numbers that they stand for."""
     program = pytest_delegation.load(folder / run["step"] / run["bundle"] / "model.pte")
-    (takes,), rows = run["program_inputs"], []
-    for sample in torch.from_numpy(np.load(folder / "samples.npz")["arr_0"]).split(1):
-        if takes["scale"]:
-            steps = (sample * (1 / takes["scale"])).round() + takes["zero_point"]
-            sample = steps.clamp(-128, 127).to(torch.int8)
-        rows.append(tree_leaves(program(sample)))
-    outputs = zip(map(torch.cat, zip(*rows, strict=True)), run["program_outputs"], strict=True)
-    return [(x.float() - t["zero_point"]) * t["scale"] if t["scale"] else x for x, t in outputs]
+    (takes,) = quantizations(run["program_inputs"])
+    samples = torch.from_numpy(np.load(folder / "samples.npz")["arr_0"]).split(1)
+    rows = [tree_leaves(program(takes.quantize(x) if takes else x)) for x in samples]
+    columns = map(torch.cat, zip(*rows, strict=True))
+    outputs = zip(columns, quantizations(run["program_outputs"]), strict=True)
+    return [returns.dequantize(x) if returns else x for x, returns in outputs]
 
 
 def steps_off(plain, changed, folder):
-    outputs = real_outputs(plain, folder), real_outputs(changed, folder), changed["program_outputs"]
-    # Two programs with float outputs have no step, and are the same only if this gives 0.
-    most = max(
-        float((a - b).abs().max() / (t["scale"] or 1)) for a, b, t in zip(*outputs, strict=True)
+    outputs = zip(real_outputs(plain, folder), real_outputs(changed, folder), strict=True)
+    distances = [float((a - b).abs().max()) for a, b in outputs]
+    # Dequantized values are float32, so equal integers come out a little apart. Two programs
+    # with float outputs have no step, and are the same only if this gives 0.
+    return max(
+        round(distance / returns.scale, 4) if returns else distance
+        for distance, returns in zip(
+            distances, quantizations(changed["program_outputs"]), strict=True
+        )
     )
-    # Dequantized values are float32, so equal integers come out a little apart.
-    return round(most, 4)
 
 
 def mended_row(model, target, check, mend):

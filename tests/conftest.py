@@ -184,13 +184,10 @@ def run(pytester, monkeypatch, request):
 
 
 @pytest.fixture
-def shell(request, tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder whose `models.py` holds the test file's `MODELS`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "models.py").write_text(request.module.MODELS)
+def run_command(capsys):
+    """Runs `pytest-delegation` in this process, and gives its exit status and what it printed."""
 
-    def shell(*arguments):
+    def run_command(*arguments):
         try:
             status = main(list(arguments))
         except SystemExit as stop:
@@ -198,5 +195,14 @@ def shell(request, tmp_path, monkeypatch, capsys):
         out, err = capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 
-    yield shell
+    return run_command
+
+
+@pytest.fixture
+def shell(request, tmp_path, monkeypatch, run_command):
+    """Runs the command in a folder whose `models.py` holds the test file's `MODELS`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "models.py").write_text(request.module.MODELS)
+    yield run_command
     sys.modules.pop("models", None)

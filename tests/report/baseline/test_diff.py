@@ -13,13 +13,13 @@ from markdown_it import MarkdownIt
 
 from pytest_delegation.report.json import render
 from records import HOSTILE, Memory, Numerics, against, costing, entry, fallback, run_of
-from support import ROOT, main
+from support import ROOT
 
 ON_1_1, ON_1_6 = (ROOT / f"tests/stored/report-executorch-{v}.json" for v in ("1.1.0", "1.6.0"))
 
 
 @pytest.fixture
-def diff(pytester, capsys):
+def diff(pytester, capsys, run_command):
     """Each side is a file, a run or an entry."""
 
     def as_file(side, name):
@@ -30,12 +30,8 @@ def diff(pytester, capsys):
 
     def diff(old, new, *options):
         capsys.readouterr()
-        try:
-            status = main(["diff", as_file(old, "old.json"), as_file(new, "new.json"), *options])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err, words=" ".join(out.split()))
+        done = run_command("diff", as_file(old, "old.json"), as_file(new, "new.json"), *options)
+        return SimpleNamespace(**vars(done), words=" ".join(done.out.split()))
 
     return diff
 

@@ -50,7 +50,9 @@ def only_real_tests_lower(request, monkeypatch):
         pytest.fail("This test reached export. Use ready findings, or mark it `real`.")
 
     if not request.node.get_closest_marker("real"):
-        monkeypatch.setattr("pytest_delegation.build.export.export_module", refuse)
+        # Every export begins with this call. A patch of `export_module` itself would outlast the
+        # test in each module that first imports that name now.
+        monkeypatch.setattr("pytest_delegation.build.export.for_export", refuse)
 
 
 @pytest.fixture(autouse=True, scope="session")

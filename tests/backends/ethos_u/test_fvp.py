@@ -206,7 +206,7 @@ def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, simulator, progra
 
 
 def test_missing_simulator_or_runner_fails_before_lowering(check, make_session, tools, monkeypatch):
-    monkeypatch.setattr("pytest_delegation.build.export.export_module", pytest.fail)
+    monkeypatch.setattr("pytest_delegation.build.export.for_export", pytest.fail)
     for settings, message in [
         ({"fvp": tools / "absent"}, "simulator .* was not found.*setup.sh"),
         ({"fvp": tools}, "runner ELF .* is not set.*build_executor_runner.sh"),

@@ -88,7 +88,10 @@ def verdict(child, file, flags, folder):
         outcome = run(program, [each.tobytes() for each in inputs])
         if outcome.unknown:
             return f"NOT RUN {outcome.unknown}"
-        if outcome.fault or outcome.outputs != [each.tobytes() for each in expected]:
+        is_exact = outcome.outputs == [each.tobytes() for each in expected]
+        if is_exact and outcome.fault and not outcome.symptom:
+            return f"BREAKS A RULE {outcome.fault}"
+        if outcome.fault or not is_exact:
             database = vela.read_database(folder / f"{file.stem}_debug.xml")
             arguments = (program, b"", flatbuffer, vela.operators_of_commands(database), inputs)
             position = child.call("The NPU's commands", first_wrong_operator, *arguments)

@@ -29,8 +29,15 @@ DROPPED_OUTPUT = "an output that a transpose also reads is dropped"
 TABLE_OUTSIDE_RAM = "a table that follows a transpose is loaded past the end of the NPU's RAM"
 _BATCH_SHAPE = "an activation gives the shape of its batch to the op before it"
 _LOST_RESCALE = "a rescale loses its place in a slice, cat or pad"
+_WIDE_SUM = "a 16-bit sum gets accumulators with which the NPU gives zeros"
+_INDEXED_ROW = "a copy of one row by its index lacks its count of rows"
 # The other faults are in every supported release.
-_ABSENT_FROM = {_BATCH_SHAPE: "5.2.0", _LOST_RESCALE: "5.1.0"}
+_ABSENT_FROM = {
+    _BATCH_SHAPE: "5.2.0",
+    _LOST_RESCALE: "5.1.0",
+    _WIDE_SUM: "5.1.0",
+    _INDEXED_ROW: "5.1.0",
+}
 
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
@@ -134,6 +141,8 @@ def _multiplies_wide_inputs(at: Suspect) -> bool:
 
 # The first that fits is named, so those with a symptom of their own come first.
 _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
+    _WIDE_SUM: lambda at: at.symptom == "wide_reduce_sum",
+    _INDEXED_ROW: lambda at: at.symptom == "indexed_row",
     "a convolution with a stride over 3 loses its sums": _loses_its_sums,
     "a tensor that is reshaped for a reduction gets too little memory": _reshapes_to_reduce,
     "a reduction loses the slice before it": _reduces_a_slice,

@@ -3,7 +3,7 @@
 from typing import Literal
 
 # The faults by which a known fault of Vela can be told.
-Symptom = Literal["lost_accumulators", "write_outside"]
+Symptom = Literal["lost_accumulators", "write_outside", "wide_reduce_sum", "indexed_row"]
 
 
 class ProgramFault(Exception):

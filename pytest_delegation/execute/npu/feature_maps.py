@@ -15,6 +15,8 @@ from .memory import Array, Block, Memory
 from .stream import Operation, signed
 
 Shape = tuple[int, int, int]
+# Some rows, columns and channels of a feature map.
+Box = tuple[range, range, range]
 
 _BRICK = 16
 # No NPU has the memory for more. It keeps a damaged size from using up the host's.
@@ -48,7 +50,8 @@ def read_input(op: Operation, memory: Memory, name: str, shape: Shape) -> Array:
             raise ProgramFault("reads a chaining buffer that does not hold its input")
         values = chained.astype(np.int64)
     else:
-        parts = [(index, memory.read(block)) for index, block in _blocks(op, name, shape)]
+        parts = [(index, memory.read(block)) for index, block in blocks_of(op, name, shape)]
+        memory.footprint.shapes[name] = shape
         values = np.empty(shape, np.int64)
         for index, part in parts:
             values[index] = part.reshape(*part.shape[:2], -1)
@@ -63,7 +66,8 @@ def write_output(op: Operation, memory: Memory, values: Array) -> None:
         memory.chained[op["OFM_REGION"]] = values
     elif storage != "NONE":
         values = _rearranged(op, values) if op.npu.is_u85 else values
-        for index, block in _blocks(op, "OFM", values.shape):
+        memory.footprint.shapes["OFM"] = values.shape
+        for index, block in blocks_of(op, "OFM", values.shape):
             memory.write(block, values[index].reshape(block.shape))
 
 
@@ -75,18 +79,44 @@ def _rearranged(op: Operation, values: Array) -> Array:
     """A U55 does both with its strides."""
     if (reverse := op.choice("OFM_PRECISION", "activation_reverse")) != "NONE":
         values = np.flip(values, "HWC".index(reverse))
-    order = op.choice("OFM_PRECISION", "activation_transpose")
-    return values.transpose(["HWC".index(axis) for axis in order])
+    return values.transpose(output_axes(op))
 
 
-def _blocks(op: Operation, name: str, shape: Shape) -> Iterator[tuple[tuple[slice, ...], Block]]:
+def output_axes(op: Operation) -> tuple[int, ...]:
+    """The axes of the computed output, in the order in which they lie in memory."""
+    order = op.choice("OFM_PRECISION", "activation_transpose") if op.npu.is_u85 else "HWC"
+    return tuple(map("HWC".index, order))
+
+
+def is_bricks(op: Operation, name: str) -> bool:
+    return op.choice(f"{name}_PRECISION", "activation_format") == "NHCWB16"
+
+
+def addresses(op: Operation, name: str, box: Box) -> Array:
+    """The address of each byte of the box."""
+    found = [np.empty(0, np.int64)]
+    for (rows, columns, *channels), block in blocks_of(
+        op, name, (box[0].stop, box[1].stop, box[2].stop)
+    ):
+        part = (rows, columns, channels[0] if channels else slice(0, box[2].stop))
+        y, x, c = (
+            np.arange(max(wanted.start, own.start), own.stop) - own.start
+            for wanted, own in zip(box, part, strict=True)
+        )
+        step_y, step_x, *step_c = block.strides
+        c = c // _BRICK * step_c[0] + c % _BRICK * step_c[1] if channels else c * step_c[0]
+        offsets = np.ix_(y * step_y, x * step_x, c, np.arange(block.dtype.itemsize))
+        found.append(np.ravel(block.address + sum(offsets)))
+    return np.concatenate(found)
+
+
+def blocks_of(op: Operation, name: str, shape: Shape) -> Iterator[tuple[tuple[slice, ...], Block]]:
     """The parts of a feature map that have constant strides, each with its place in the whole."""
     dtype, region, depth = dtype_of(op, name), op[f"{name}_REGION"], shape[2]
     stride_y, stride_x, stride_c = (op.stride(f"{name}_STRIDE_{axis}") for axis in "YXC")
-    is_bricks = op.choice(f"{name}_PRECISION", "activation_format") == "NHCWB16"
     for rows, columns, base in _tiles(op, name, shape):
         area = rows.stop - rows.start, columns.stop - columns.start
-        if not is_bricks:
+        if not is_bricks(op, name):
             strides = (stride_y, stride_x, dtype.itemsize)
             yield (rows, columns), Block(region, base, dtype, (*area, depth), strides)
             continue

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .dma import transfer
 from .elementwise import elementwise
 from .errors import CannotRun, ProgramFault, Symptom
 from .feature_maps import output_shape, read_input, write_output
+from .limits import broken_limits, overflow
 from .memory import (
     FAST_SCRATCH,
     INPUTS,
@@ -25,20 +27,20 @@ from .memory import (
     WEIGHTS,
     Array,
     Block,
+    Footprint,
     Memory,
 )
 from .output import activated, with_output_scale
 from .pooling import pool
+from .races import Pipeline
 from .resize import resize
-from .stream import Operation, Stream, read_stream
+from .stream import KERNELS, Operation, Stream, read_stream
 from .weights import Weights
 
 # Where the stream does not say how much fast scratch memory it has. Untouched, it costs nothing.
 _AMPLE_FAST_SCRATCH = 2**28
 # Regions begin and end at multiples of this.
 _ALIGNMENT = 16
-# They order the NPU's work in time, and change no result.
-_WITHOUT_EFFECT = ("IRQ", "DMA_WAIT", "KERNEL_WAIT", "PMU_MASK")
 # How many more operations than the stream has a loop may run.
 _MOST_REPEATS = 200_000
 
@@ -115,12 +117,31 @@ def run(
 def weights_of(program: NpuProgram, state: bytes) -> list[Array]:
     """The weights of its convolutions, in their order. Only a run shows where they lie."""
     run(program, [bytes(slot.size) for slot in program.inputs], state)
-    return _loaded(program)[1].decoded
+    return _loaded(program).weights.decoded
+
+
+@dataclass
+class _Loaded:
+    stream: Stream
+    weights: Weights
+    # A run has shown that it keeps the hardware's rules, and no other input can change that.
+    keeps_rules: bool = False
 
 
 @lru_cache(maxsize=8)
-def _loaded(program: NpuProgram) -> tuple[Stream, Weights]:
-    return read_stream(program.commands), Weights()
+def _loaded(program: NpuProgram) -> _Loaded:
+    return _Loaded(read_stream(program.commands), Weights())
+
+
+def _with_fault(outcome: Outcome, op: Operation | None, error: ProgramFault) -> Outcome:
+    subject = f"The NPU's {op.name} command at {op.offset:#x}" if op else "The program"
+    at = op.offset if op else None
+    return replace(outcome, fault=f"{subject} {error}.", symptom=error.symptom, fault_at=at)
+
+
+def _depends_on_values(op: Operation) -> bool:
+    """Whether the input decides which operations run, or which memory they touch."""
+    return op.name == "BRANCH" or "DMA0_IDX" in op.registers
 
 
 class _Run:
@@ -143,28 +164,28 @@ class _Run:
         self._accumulators = np.empty(0, np.int64)
         # Whether the last element that was computed is not zero. A branch can depend on it.
         self._result_flag = False
+        # The first rule of the hardware that was broken. The run goes on, as if it were not.
+        self._broken: tuple[Operation, ProgramFault] | None = None
 
     def finish(self) -> Outcome:
         try:
-            stream, weights = _loaded(self._program)
-            memory = self._memory_for(stream)
-            self._follow(stream.operations, memory, weights)
+            loaded = _loaded(self._program)
+            memory = self._memory_for(loaded.stream)
+            self._follow(loaded, memory)
             slots = [*self._program.outputs, Slot(STATE, 0, len(self._state))]
             *outputs, state = (memory.read(Block.of_bytes(*slot)).tobytes() for slot in slots)
         except CannotRun as error:
             return Outcome(unknown=str(error))
         except ProgramFault as error:
-            op = self._current
-            subject = f"The NPU's {op.name} command at {op.offset:#x}" if op else "The program"
-            return Outcome(
-                operations=self._count,
-                fault=f"{subject} {error}.",
-                symptom=error.symptom,
-                fault_at=op.offset if op else None,
-                results=self._results,
+            return _with_fault(
+                Outcome(operations=self._count, results=self._results), self._current, error
             )
         self.has_read_noise = bool(memory.noisy_reads)
-        return Outcome(outputs, state, self._count, results=self._results)
+        outcome = Outcome(outputs, state, self._count, results=self._results)
+        if self._broken:
+            return _with_fault(outcome, *self._broken)
+        loaded.keeps_rules = not any(map(_depends_on_values, loaded.stream.operations))
+        return outcome
 
     def _memory_for(self, stream: Stream) -> Memory:
         program = self._program
@@ -186,8 +207,9 @@ class _Run:
             memory.load(slot.region, slot.address, content)
         return memory
 
-    def _follow(self, operations: list[Operation], memory: Memory, weights: Weights) -> None:
-        position = 0
+    def _follow(self, loaded: _Loaded, memory: Memory) -> None:
+        operations, position = loaded.stream.operations, 0
+        pipeline = Pipeline(loaded.stream.npu, memory)
         for _ in range(len(operations) + _MOST_REPEATS):
             if position == len(operations):
                 self._current = None
@@ -197,15 +219,23 @@ class _Run:
             if op.name == "STOP":
                 self._current = None
                 return
+            memory.footprint = Footprint()
             if op.name == "DMA_START":
                 transfer(op, memory)
             elif op.name == "BRANCH":
                 if op.choice("BRANCH", "branch_cond") == "ALWAYS" or self._result_flag:
                     target = op.number("BRANCH", "branch_target")
                     position = bisect_left(operations, target, key=lambda each: each.offset)
-            elif op.name not in _WITHOUT_EFFECT:
-                self._compute(op, memory, weights)
+            elif op.name in KERNELS:
+                self._compute(op, memory, loaded.weights)
+            if not (loaded.keeps_rules or self._broken):
+                used = memory.footprint
+                self._note(op, next(chain(broken_limits(op, used), pipeline.races(op, used)), None))
         raise CannotRun(f"a loop of more than {_MOST_REPEATS:,} operations")
+
+    def _note(self, op: Operation, broken: ProgramFault | None) -> None:
+        if broken and not self._broken:
+            self._broken = op, broken
 
     def _compute(self, op: Operation, memory: Memory, weights: Weights) -> None:
         self._count += 1
@@ -217,8 +247,9 @@ class _Run:
             sums = pool(op, memory) if op.name == "POOL" else convolve(op, memory, weights)
             if op.npu.is_u85:
                 sums = self._accumulators = self._on_top_of_earlier_ones(op, memory, sums)
-                if op.choice("ACC_FORMAT", "acc_output") == "DISABLE":
-                    return
+            self._note(op, overflow(op, sums))
+            if op.npu.is_u85 and op.choice("ACC_FORMAT", "acc_output") == "DISABLE":
+                return
             values = with_output_scale(op, memory, sums)
         elements = activated(op, memory, values)
         write_output(op, memory, elements)

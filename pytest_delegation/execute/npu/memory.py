@@ -1,6 +1,7 @@
 """The regions that commands read and write, and which of their bytes have been written."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,18 @@ class Block(NamedTuple):
         return cls(region, address, BYTE, (length,), (1,))
 
 
+@dataclass
+class Footprint:
+    """The memory that one operation has touched."""
+
+    reads: list[Block] = field(default_factory=list)
+    writes: list[Block] = field(default_factory=list)
+    # Of IFM, IFM2 and OFM, those that lie in memory, with the shapes that they have there.
+    shapes: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    # The weights, scales and tables among the reads, each with what a message calls it.
+    streams: list[tuple[str, Block]] = field(default_factory=list)
+
+
 class Memory:
     """What nothing has written reads as noise, and with `inverts_noise` as its inverse.
 
@@ -48,6 +61,8 @@ class Memory:
 
     def __init__(self, sizes: Mapping[int, int], *, inverts_noise: bool) -> None:
         self.noisy_reads = 0
+        # The interpreter replaces it before each operation.
+        self.footprint = Footprint()
         # The U85 hands results from one operation to the next in buffers, which have numbers.
         self.chained: dict[int, Array] = {}
         self._data = {region: np.zeros(size, BYTE) for region, size in sizes.items()}
@@ -62,6 +77,7 @@ class Memory:
 
     def read(self, block: Block) -> Array:
         data, written = self._views(block, "reads")
+        self.footprint.reads.append(block)
         if (is_written := written == -1).all():
             return data
         self.noisy_reads += 1
@@ -71,7 +87,10 @@ class Memory:
 
     def read_written(self, region: int, address: int, length: int, what: str) -> bytes:
         """For weights, scales and tables, which are of no use unless they are whole."""
-        data, written = self._views(Block.of_bytes(region, address, length), f"reads its {what}")
+        block = Block.of_bytes(region, address, length)
+        data, written = self._views(block, f"reads its {what}")
+        self.footprint.reads.append(block)
+        self.footprint.streams.append((what, block))
         if not written.all():
             raise ProgramFault(f"reads its {what} from where nothing has put them")
         return data.tobytes()
@@ -84,13 +103,25 @@ class Memory:
         """Bytes that were never written stay so in their new place."""
         data, written = self._writable_views(destination)
         data[...], written[...] = self._views(source, "reads")
+        self.footprint.reads.append(source)
 
     def forget(self, region: int) -> None:
         self._written[region][...] = 0
+        self.footprint.writes.append(Block.of_bytes(region, 0, self.size_of(region)))
+
+    def size_of(self, region: int) -> int:
+        return len(self._data[region])
+
+    def overlap(self, one: Block, other: Block) -> bool:
+        """Whether they have a byte in common. Two that only interleave have none."""
+        if one.region != other.region:
+            return False
+        return bool(np.shares_memory(self._views(one, "")[0], self._views(other, "")[0]))
 
     def _writable_views(self, block: Block) -> tuple[Array, Array]:
         if block.region == WEIGHTS:
             raise ProgramFault("writes into the weights, which are read-only")
+        self.footprint.writes.append(block)
         return self._views(block, "writes", "write_outside")
 
     def _views(

@@ -2,7 +2,7 @@
 
 They are those of `architecture/ethosu65/ethos_u65_interface.hpp`, which serves the U55 too, and of
 `architecture/ethosu85/ethos_u85_interface.hpp`. All commands are listed, but only the fields that
-decide a result.
+decide a result or a limit.
 """
 
 from typing import NamedTuple
@@ -114,6 +114,7 @@ U55 = Interface(
     {
         **_FIELDS,
         "POOL": {"mode": Field(0, 3, _from(0, "MAX AVERAGE REDUCE_SUM"))},
+        "ACC_FORMAT": {"acc_format": Field(0, 2, _from(0, "I32 I40"), {2: "F16"})},
         "ELEMENTWISE": {"mode": Field(0, 6, _ELEMENTWISE)},
         "IFM_PRECISION": {
             **_INPUT_PRECISION,

@@ -11,6 +11,8 @@ from .registers import LONG, U55, U85, Interface
 
 _PRODUCTS = ("u55", "u65", "u85")
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+# The operations that compute something.
+KERNELS = ("CONV", "DEPTHWISE", "POOL", "ELEMENTWISE", "RESIZE")
 # The tags of COP1's entries.
 _CONFIG, _COMMANDS, _PADDING = 1, 2, 5
 
@@ -108,7 +110,7 @@ def unwrapped(data: bytes) -> tuple[Npu, bytes, int | None]:
         config, commands, fast_scratch_size = containers[data[:4]](data)
     except struct.error:
         raise ProgramFault("has commands that end inside their header") from None
-    return _npu_of(config), commands, fast_scratch_size
+    return npu_of(config), commands, fast_scratch_size
 
 
 def _unwrapped_cop1(data: bytes) -> tuple[int, bytes, int | None]:
@@ -132,7 +134,7 @@ def _unwrapped_cop2(data: bytes) -> tuple[int, bytes, int | None]:
     return config, data[28 + metadata_length : 24 + length], fast_scratch_size
 
 
-def _npu_of(config: int) -> Npu:
+def npu_of(config: int) -> Npu:
     """See `ConfigRegister` in `ethos_u55.cpp` and `ethos_u85.cpp`."""
     product, macs = config >> 28, 1 << (config & 0xF)
     if product >= len(_PRODUCTS) or macs not in _MACS[_PRODUCTS[product]]:

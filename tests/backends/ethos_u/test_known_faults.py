@@ -1,6 +1,7 @@
 """Each known fault of Vela is found, named and placed, and the fix that is printed mends it."""
 
 import re
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -93,6 +94,32 @@ FAULTS = {
 }
 
 
+OF_VELA_5_0 = {
+    "a 16-bit sum gets accumulators with which the NPU gives zeros": ("x.sum(-1)", "sum"),
+    "a copy of one row by its index lacks its count of rows": (
+        "x.index_copy(1, row, x[:, :1] * 2)",
+        "index_put",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OF_VELA_5_0)
+@only_on((1, 6))
+def test_a_rule_of_the_hardware_that_vela_5_0_breaks(check, tmp_path, name):
+    """The tox environment vela50 has that release. With any other, the same models pass."""
+    returned, op = OF_VELA_5_0[name]
+    source = SOURCE.format(layers="", returned=returned).replace("(self, x)", "(self, x, row)")
+    inputs = torch.randn(1, 4, 16), torch.tensor([2], dtype=torch.int64)
+    options = {"target": "ethos-u85-256", "quantizer": sixteen_bits if op == "sum" else None}
+    result = check(load(source, tmp_path).model, inputs, **options)
+    if not version("ethos-u-vela").startswith("5.0."):
+        assert result.program_run.matches
+        return
+    fault = result.compiler_fault
+    assert (result.program_run.matches, fault.known_as, op in fault.op) == (False, name, True)
+    assert "pip install ethos-u-vela==5.1.0" in describe_failure(result)
+
+
 def options_for(name):
     # Vela splits the weights only where it has to buffer them.
     memory_mode = "Shared_Sram" if "sums" in name else None
@@ -103,7 +130,8 @@ def options_for(name):
 def test_the_manual_lists_them_all():
     page = (ROOT / "docs/reference/commands.md").read_text().partition("## Known faults of Vela")[2]
     listed = re.findall(r"^\| (An? .*?|Two .*?|`amin.*?) \|", page, re.MULTILINE)
-    assert {name.replace("`", "").lower() for name in listed} == set(map(str.lower, FAULTS))
+    names = [*FAULTS, *OF_VELA_5_0]
+    assert {name.replace("`", "").lower() for name in listed} == set(map(str.lower, names))
 
 
 # ExecuTorch 1.1 comes with the older Vela, and writes other graphs.

@@ -23,6 +23,7 @@ def open_session(*, no_cache=True):
 def check_once(
     session, model, inputs, target="ethos-u55-128", layout="contiguous", files=NO_FILES, **arguments
 ):
-    (case,) = cases_of(Options(target=(target,), layouts=(layout,)))
+    numerics = arguments.pop("numerics", "host")
+    (case,) = cases_of(Options(target=(target,), layouts=(layout,), numerics=numerics))
     with prepared([case], session, model, inputs, **arguments) as ready, global_state_restored():
         return Trials(session)(ready, case, files)

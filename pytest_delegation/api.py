@@ -21,7 +21,15 @@ from .core.errors import (
     unchecked_result,
     with_arguments_checked,
 )
-from .core.options import FUNCTION, MARKER, PROGRAM_BUDGETS, Options, checked_keys, options_in
+from .core.options import (
+    FUNCTION,
+    MARKER,
+    NUMERICS_NAMES,
+    PROGRAM_BUDGETS,
+    Options,
+    checked_keys,
+    options_in,
+)
 from .core.result import Result
 from .report.bundle.folders import Bundles
 from .report.failure import describe_failure, require_passed
@@ -55,6 +63,7 @@ def check(
     program: Any = None,
     state: Mapping[Any, Any] | None = None,
     methods: Mapping[str, Any] | None = None,
+    device: Callable[[Path, list[bytes]], Sequence[bytes]] | None = None,
     **options: Any,
 ) -> list[Result]:
     """Quantize, export, lower and run the model, and return a `Result` per target and layout.
@@ -63,6 +72,7 @@ def check(
     `timeout`, `fvp` and `fvp_runner`. With `program`, that finished program is judged in the place
     of one that the check would lower, and is held against the model. `state={input: output}`
     names the outputs that are fed back, and `methods={name: inputs}` takes the place of `inputs`.
+    `device(program, inputs)` runs the `.pte` on your own board.
 
     A model that fails raises nothing, so look at each result's `status`: "delegated" is a pass.
     Its `fixes` are those that were tried, and with `shrink` its `shrunk` names the ops at fault.
@@ -86,6 +96,7 @@ def check(
         program=program,
         state=state,
         methods=methods,
+        device=device,
         **options,
     )
 
@@ -165,9 +176,9 @@ def assert_fully_delegated(
         own = _program_options(allow, quantized_io, budgets)
         marked = test.options if test.target and test.target.id == board.id else Options()
         options = replace(own, allow=marked.allow) if allow is None else own
-        if numerics is None and test.options.numerics == "off":
-            numerics = "off"
-        numerics = require_known("numerics", numerics or "host", ("host", "off"))
+        if numerics is None:
+            numerics = _inherited_numerics(test.options.numerics, board)
+        numerics = require_known("numerics", numerics, NUMERICS_NAMES)
         case = Case(target=board, layout="given", options=replace(options, numerics=numerics))
         with _own_or_new(test.session, Options()) as session:
             result = run_program(
@@ -208,6 +219,12 @@ def load(program: Any) -> LoadedProgram:
         from .checks.loaded_program import LoadedProgram
 
         return LoadedProgram(program)
+
+
+def _inherited_numerics(of_test: str, target: Target) -> str:
+    """The FVP takes minutes, so it runs a program without its model only if the call asks."""
+    is_inherited = of_test == "off" or (of_test == "qemu" and of_test in target.firmware_runners)
+    return of_test if is_inherited else "host"
 
 
 def _target(given: object, test: RunningTest) -> Target:

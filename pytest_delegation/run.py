@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .build.arguments import prepared
-from .build.case import Case, require_estimates
+from .build.case import Case, require_estimates, require_simulator
 from .build.case_cache import CaseCache, for_reruns
 from .build.early_news import tell_of_inputs
 from .build.files import NO_FILES, StageFiles
@@ -29,6 +29,7 @@ from .core.findings import Findings
 from .core.result import Result, failure_identity
 from .diagnose import diagnose
 from .diagnose.failure import FailedCase
+from .execute.firmware.device import Device
 from .execute.graphs.exported import modules_named_as_in
 from .execute.program import ModelDigest, Program
 from .model.model import Model
@@ -66,13 +67,17 @@ def run_case(
     """
     with bugs_as_internal_errors(), global_state_restored(), modules_named_as_in(model.module):
         had_timeout = session.had_timeout
-        files = StageFiles(are_wanted=folder is not None, wants_program=bundles is not None)
+        wants_program = bundles is not None or model.device is not None
+        files = StageFiles(are_wanted=folder is not None, wants_program=wants_program)
         if model.program:
             model = replace(model, program=_with_its_digest(model.program))
         build = build_of(model, case, session, files, is_trial=False)
         tell_of_inputs(model, case)
         trial = Trials(session)
         result, part, stop = trial.judged(build, model, case), None, None
+        if not result.is_wrong_on_board:
+            # No trial of a fix, and no artifact, is worth a run on the user's board.
+            model = replace(model, device=None)
         # A finished program is not lowered, so no change of the model could be tried on it.
         if not result.passed and isinstance(build, SourceBuild):
             failed = FailedCase(result, model, case, session, trial, rerun=build.rerun)
@@ -122,6 +127,8 @@ class Trials:
 
     def judged(self, build: Build, model: Model, case: Case) -> Result:
         result = judge_case(findings := _findings(build), model, case)
+        if model.device and result.passed:
+            result = judge_case(_on_board(build, findings, model.device), model, case)
         has_costs = result.budgets or case.options.minimize
         if isinstance(build, RecipeBuild) and has_costs and not result.is_broken:
             self._lowered.append((build, findings))
@@ -145,6 +152,8 @@ def run_program(
     """
     target, name = case.target, name_of(program)
     require_estimates(target, case.options.budgets)
+    require_simulator(target, case.options.numerics)
+    case.simulator(session)
     required = {**case.options.budgets, **target.budgets}
     build = FileBuild(program, None, case, session, NO_FILES, quantized_io)
     watching = progress.watched(f"{name}  {target.id}", session.listener)
@@ -218,6 +227,13 @@ def _measured(build: Build) -> Findings:
     with muted():
         from .checks.measure import measure
     return measure(build)
+
+
+def _on_board(build: Build, findings: Findings, device: Device) -> Findings:
+    """No key of the cache can cover a board, so it runs the program every time."""
+    with muted():
+        from .checks.firmware import with_run_in
+    return with_run_in(device, build, findings)
 
 
 def _with_its_digest(program: Program) -> Program:

@@ -1,35 +1,31 @@
-"""A strict stand-in for a Corstone FVP with Arm's semihosting runner. It is not a simulator.
+"""A stand-in for a Corstone FVP: it takes the FVP's arguments, and runs Arm's firmware on QEMU.
 
-It shares no code with the plugin. It refuses arguments that break the documented contract, reads
-the .pte with flatc, and executes its instructions on raw memory, as the runner does. It cannot
-execute a Vela command stream, so it runs the TOSA graph of the same .pte in its place.
+It refuses arguments that break the documented contract. It always runs the prebuilt firmware for
+the Corstone-300, since QEMU has no Corstone-320 and nobody publishes an `arm_executor_runner`. For
+that runner, it moves the files and prints the signs of success itself.
 
-STAND_IN_LIBRARY  a folder of artifact folders, each with a model.pte and its TOSA graphs
-STAND_IN_PRINT    text to print, in the middle of a run that otherwise succeeds
-STAND_IN_FAULT    one of the faults in `main`
+STAND_IN_PRINT   text to print, in a run that otherwise succeeds
+STAND_IN_FAULT   one of the faults that this file names
+STAND_IN_OUTPUT  a file with the one output to give. QEMU is not started then
 """
 
-import json
 import os
+import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from importlib.util import find_spec
+from contextlib import closing
 from pathlib import Path
-
-import numpy as np
-import tosa_reference_model
-from tosa.TosaGraph import TosaGraph
 
 FAMILIES = {
     "FVP_Corstone_SSE-300_Ethos-U55": ("u55", "mps3_board.", ""),
     "FVP_Corstone_SSE-300_Ethos-U65": ("u65", "mps3_board.", ""),
     "FVP_Corstone_SSE-320": ("u85", "mps4_board.", "mps4_board.subsystem."),
 }
-DTYPES = {"FLOAT": "<f4", "CHAR": "i1", "SHORT": "<i2"}
 FAULT = os.environ.get("STAND_IN_FAULT")
+# QEMU's NPU counts nothing.
+CYCLES = 18301
 
 
 def require(condition, message):
@@ -37,14 +33,33 @@ def require(condition, message):
         sys.exit(f"stand-in: {message}")
 
 
-def parse_arguments(family, board, subsystem):
-    flags, values = sys.argv[1::2], sys.argv[2::2]
-    pairs = list(zip(flags, values, strict=True))
-    others = dict(pair for pair in pairs if pair[0] != "-C")
-    require(set(others) == {"-a", "--timelimit"}, f"flags {others}")
-    require(Path(others["-a"]).is_file() and int(others["--timelimit"]) > 0, f"flags {others}")
-    given = dict(value.split("=", 1) for flag, value in pairs if flag == "-C")
-    macs = given.pop(f"{subsystem}ethosu.num_macs")
+def on_qemu(npu, memory):
+    """The firmware's log, and what lies at its outputs' address. `memory` goes by address."""
+    from pytest_delegation.execute.child import Child
+    from pytest_delegation.execute.firmware.qemu import Qemu
+
+    with closing(Child(60)) as child, Qemu(npu, child).booted(b"") as board:
+        for address, content in memory.items():
+            board.write(address, content)
+        log, outputs = board.run_once(), bytearray(board.read(0x93000000, 2**20))
+    if FAULT == "corrupt":
+        # The highest byte of the second float.
+        outputs[7] ^= 0x40
+    return log.replace("NPU TOTAL: 0", f"NPU TOTAL: {CYCLES}"), outputs
+
+
+def prebuilt(npu, subsystem, given, arguments):
+    corstone = "320" if "u85" in npu else "300"
+    require(f"sse-{corstone}-26.03.0-executorch" in dict(arguments)["-a"], "firmware")
+    require(not given, f"parameters {given}")
+    data = (value.rpartition("@") for flag, value in arguments if flag == "--data")
+    log, outputs = on_qemu(npu, {int(at, 16): Path(file).read_bytes() for file, _, at in data})
+    dump = re.fullmatch(rf"{subsystem}cpu0=(.+)@Memory:0x93000000,(\d+)", dict(arguments)["--dump"])
+    Path(dump[1]).write_bytes(outputs[: int(dump[2])])
+    print(log)
+
+
+def executor_runner(npu, subsystem, given):
     folder = Path(given.pop(f"{subsystem}cpu0.semihosting-cwd"))
     command = given.pop(f"{subsystem}cpu0.semihosting-cmd_line")
     fixed = {
@@ -52,57 +67,33 @@ def parse_arguments(family, board, subsystem):
         f"{subsystem}cpu0.semihosting-enable": "1",
         f"{subsystem}cpu0.semihosting-stack_base": "0",
         f"{subsystem}cpu0.semihosting-heap_limit": "0",
-        f"{board}visualisation.disable-visualisation": "1",
-        f"{board}telnetterminal0.start_telnet": "0",
-        f"{board}uart0.out_file": "-",
-        f"{board}uart0.shutdown_on_eot": "1",
     }
-    if family == "u85":
-        fixed |= {"vis_hdlcd.disable_visualisation": "1", f"{board}uart0.unbuffered_output": "1"}
     require(given == fixed, f"parameters {set(given.items()) ^ set(fixed.items())}")
     words = command.split(" ")
     require(len(command) <= 254 and len(words) >= 7, f"command line {command}")
     require(words[1::2] == ["-m", "-o", *["-i"] * (len(words) // 2 - 2)], f"command {command}")
-    return macs, folder / words[2], folder / words[4], [folder / name for name in words[6::2]]
+    inputs = b"".join((folder / name).read_bytes() for name in words[6::2])
+    for position, data in enumerate(outputs_of(npu, (folder / words[2]).read_bytes(), inputs)):
+        if FAULT != "no-output":
+            file = folder / f"{words[4]}-{position}.bin"
+            file.write_bytes(data[4:] if FAULT == "short-output" else data)
+    for fault, sign in (("no-run", "Model run: 1"), ("no-end", "Program complete, exiting.")):
+        if fault != FAULT:
+            print(f"I [executorch:arm_executor_runner.cpp:1 main()] {sign}", file=sys.stderr)
 
 
-def read_plan(pte):
-    package = Path(find_spec("executorch").submodule_search_locations[0])
-    with tempfile.TemporaryDirectory() as folder:
-        schema = package / "exir/_serialize/program.fbs"
-        options = ["--json", "--strict-json", "--defaults-json", "--no-warnings", "-o", folder]
-        subprocess.run([package / "data/bin/flatc", *options, schema, "--", pte], check=True)
-        return json.loads(next(Path(folder).iterdir()).read_text())["execution_plan"][0]
+def outputs_of(npu, pte, inputs):
+    if "STAND_IN_OUTPUT" in os.environ:
+        yield Path(os.environ["STAND_IN_OUTPUT"]).read_bytes()
+        return
+    from pytest_delegation.execute.firmware.prebuilt import output_sizes
+    from pytest_delegation.execute.program import Program
 
-
-def run_delegate(pte, index, arrays):
-    programs = Path(os.environ["STAND_IN_LIBRARY"]).glob("*/model.pte")
-    known = next(file.parent for file in programs if file.read_bytes() == pte.read_bytes())
-    tosa = (known / f"delegate_{index}.tosa").read_bytes()
-    block = TosaGraph.GetRootAs(tosa).Regions(0).Blocks(0)
-    shapes = {t.Name(): t.ShapeAsNumpy() for t in map(block.Tensors, range(block.TensorsLength()))}
-    shaped = [array.reshape(shapes[block.Inputs(n)]) for n, array in enumerate(arrays)]
-    return [output.ravel() for output in tosa_reference_model.run(tosa, shaped)[0]]
-
-
-def execute(plan, pte, memory):
-    values = [value["val"] for value in plan["values"]]
-    for instruction in plan["chains"][0]["instructions"]:
-        call = instruction["instr_args"]
-        if instruction["instr_args_type"] == "DelegateCall":
-            inputs = [memory[index] for index in call["args"] if index in memory]
-            outputs = run_delegate(pte, call["delegate_index"], inputs)
-            memory.update(zip(call["args"][len(inputs) :], outputs, strict=True))
-            continue
-        source, *numbers, out = [*call["args"][:5], call["args"][-1]]
-        scale, zero, low, high = (next(iter(values[index].values())) for index in numbers)
-        kernel = plan["operators"][call["op_index"]]["name"]
-        if kernel == "quantized_decomposed::quantize_per_tensor":
-            result = np.clip(np.rint(memory[source] / np.float32(scale)) + zero, low, high)
-        else:
-            require(kernel == "quantized_decomposed::dequantize_per_tensor", f"kernel {kernel}")
-            result = (memory[source].astype("f4") - zero) * scale
-        memory[out] = result.astype(DTYPES[values[out]["scalar_type"]])
+    log, memory = on_qemu(npu, {0x90000000: pte, 0x92000000: inputs})
+    require("output tensor/s worth" in log, log)
+    for size in output_sizes(Program("", pte)):
+        yield memory[:size]
+        del memory[:size]
 
 
 def hang():
@@ -115,34 +106,31 @@ def hang():
 
 def main():
     family, board, subsystem = FAMILIES[Path(sys.argv[0]).name]
-    macs, pte, out, input_files = parse_arguments(family, board, subsystem)
+    pairs = list(zip(sys.argv[1::2], sys.argv[2::2], strict=True))
+    arguments = [pair for pair in pairs if pair[0] != "-C"]
+    others = dict(arguments)
+    require(others.keys() <= {"-a", "--timelimit", "--data", "--dump"}, f"flags {others}")
+    require(Path(others["-a"]).is_file() and int(others["--timelimit"]) > 0, f"flags {others}")
+    given = dict(value.split("=", 1) for flag, value in pairs if flag == "-C")
+    npu = f"ethos-{family}-{given.pop(f'{subsystem}ethosu.num_macs')}"
+    fixed = {
+        f"{board}visualisation.disable-visualisation": "1",
+        f"{board}telnetterminal0.start_telnet": "0",
+        f"{board}uart0.out_file": "-",
+        f"{board}uart0.shutdown_on_eot": "1",
+    }
+    if family == "u85":
+        fixed |= {"vis_hdlcd.disable_visualisation": "1", f"{board}uart0.unbuffered_output": "1"}
+    require({name: given.pop(name, None) for name in fixed} == fixed, "the board's parameters")
     if FAULT == "hang":
         hang()
-    plan = read_plan(pte)
-    specs = b" ".join(bytes(spec["value"]) for spec in plan["delegates"][0]["compile_specs"])
-    require(f"--accelerator-config=ethos-{family}-{macs} ".encode() in specs, "NPU or MAC count")
-    require(len(input_files) == len(plan["inputs"]), "input count")
-    memory = {}
-    for index, file in zip(plan["inputs"], input_files, strict=True):
-        tensor, data = plan["values"][index]["val"], file.read_bytes()
-        if "sizes" in tensor:
-            memory[index] = np.frombuffer(data, DTYPES[tensor["scalar_type"]])
-            require(memory[index].size == np.prod(tensor["sizes"]), "input size")
-    execute(plan, pte, memory)
-
     sys.stdout.buffer.write(b"telnetterminal0: Listening on port 5000\r\nEthos-U rev 1 \xff\r\n")
-    print("E: Failed to initialize timing-adapter #0", end="\r\n")
     print(os.environ.get("STAND_IN_PRINT", ""), end="\r\n", file=sys.stderr)
-    for position, index in enumerate(plan["outputs"]):
-        output = memory[index].copy()
-        if FAULT == "corrupt":
-            output[5] += 3
-        if FAULT != "no-output":
-            data = output[1:] if FAULT == "short-output" else output
-            Path(f"{out}-{position}.bin").write_bytes(data.tobytes())
-    for fault, sign in (("no-run", "Model run: 1"), ("no-end", "Program complete, exiting.")):
-        if fault != FAULT:
-            print(f"I [executorch:arm_executor_runner.cpp:1 main()] {sign}", file=sys.stderr)
+    if "--dump" in others:
+        prebuilt(npu, subsystem, given, arguments)
+    else:
+        print("E: Failed to initialize timing-adapter #0", end="\r\n")
+        executor_runner(npu, subsystem, given)
     print("Info: /OSCI/SystemC: Simulation stopped by user.")
     sys.exit(3 if FAULT == "status" else 0)
 

@@ -19,6 +19,8 @@ SMOKE_TESTS = {
     "checks_cost.py": r"running the .pte itself adds \d",
     "cpu_kernels.py --only nn.Softsign": r"1 works, 1 found",
     "false_alarms.py example/FlattensWithReshape": r"1 models, 0 alarms, 0 failed stages",
+    "firmware.py ops --only nn.Softsign": r"2 both pass",
+    "firmware.py speed --rounds 1": r"qemu \d",
     "fixes.py --target ethos-u55-128 --only nn.Softshrink": r"A rewrite passes for 1,",
     "injected_faults.py": r"[1-3] faults move .* [1-3] caught",
     "loaded.py --trials 2": r"1,000 calls in .*\n\{'(ran|a clear error)'",
@@ -27,14 +29,19 @@ SMOKE_TESTS = {
     "program_run.py flips --trials 2": r"weights +\{'mismatch'",
     "program_run.py ops": r"ethos-u85-256 \{'same outputs': 1\}",
     "program_run.py speed": r"later runs \d",
-    "random_graphs.py . --family u55 --models 1; commands.py . --product u55": r"u55: 1 models",
+    "random_graphs.py . --family u55 --models 1; commands.py . --product u55; broken_rules.py .": (
+        r"u55: 1 models(.|\n)*block size +\d"
+    ),
     "real_models.py .": r"`one_convolution` \| U55 \| `delegated`(.|\n)* 0 reruns export",
     "shortcuts.py": r"Source moved(.|\n)*after quantizing +-?\d",
     "speed.py": r"Nothing changed \(times faster\) +\d(.|\n)*Ten times as deep",
     "sqnr_drift.py": r"of 2 pairs regress",
     "stale_files.py OneConvolution": r"passes(.|\n)*calibration data: caught from 50 %",
     "stale_weights.py example/FlattensWithReshape": r"fresh passes +stale fails by its weights",
+    "tflite_kernels.py --models 1": r"U85-256: 1 exact",
 }
+# These need what the environment `system` has.
+SYSTEM = ("firmware.py", "tflite_kernels.py")
 # Each takes half a minute, whatever its work.
 SLOW = ("agreement.py", "memory.py", "mending.py", "real_models.py", "shortcuts.py", "speed.py")
 
@@ -57,10 +64,12 @@ def run_script(monkeypatch, tmp_path):
     return run_script
 
 
-@pytest.mark.parametrize(
-    "commands",
-    [pytest.param(each, marks=[pytest.mark.slow] * each.startswith(SLOW)) for each in SMOKE_TESTS],
-)
+def marks_of(commands):
+    tiers = {"slow": SLOW, "system": SYSTEM}
+    return [getattr(pytest.mark, tier) for tier in tiers if commands.startswith(tiers[tier])]
+
+
+@pytest.mark.parametrize("commands", [pytest.param(c, marks=marks_of(c)) for c in SMOKE_TESTS])
 def test_benchmark(run_script, capsys, commands):
     for command in commands.split("; "):
         run_script(*command.split())

@@ -78,7 +78,7 @@ def integer_weights(program: Program, child: Child) -> Iterator[Array]:
                 payload = file.program.backend_delegate_data[delegate.processed.index].data
                 loaded = read_program(payload, file.named_data)
                 yield from child.call("The NPU's commands", weights_of, *loaded)
-        for call in (c for c in pte.instructions(plan) if isinstance(c, schema.KernelCall)):
+        for call in pte.kernel_calls(plan):
             if order := order_of_weights(pte.op_of(plan, call)):
                 value = plan.values[call.args[1]].val
                 if not value.allocation_info and (stored := file.stored_bytes(value)):

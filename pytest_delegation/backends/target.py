@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 from ..core.errors import DelegationSetupError
 from ..core.findings import CompilerFault, DelegateMemory, LayerCost, ProgramRun
-from ..core.options import LAYOUT_NAMES, Options
+from ..core.options import LAYOUT_NAMES
 from .roles import Delegate
 
 if TYPE_CHECKING:
@@ -160,6 +160,8 @@ class Target(ABC):
         self.budgets: dict[str, int] = {}
         # Targets that have one can be ranked by it, from the smallest to the largest.
         self.size: tuple[int, ...] | None = None
+        # Where firmware can run its programs: on "qemu", on the "fvp", or on the user's "device".
+        self.firmware_runners: tuple[str, ...] = ()
 
     @abstractmethod
     def default_quantizer(self, compile_spec: Any) -> Any: ...
@@ -201,12 +203,6 @@ class Target(ABC):
 
 
 # A target has a capability if it inherits from its class. `ChecksSteps` in placement/ is one more.
-
-
-class HasSimulator(ABC):
-    @abstractmethod
-    def find_simulator(self, options: Options) -> Callable[[Program], Runner]:
-        """What runs a program for `numerics="fvp"`. A missing part is a setup error."""
 
 
 class HasCosts(ABC):

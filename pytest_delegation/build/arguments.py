@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from ..backends.target import HasSimulator, Target
+from ..backends.target import Target
 from ..core.errors import DelegationSetupError, require_bool, require_known
-from ..core.options import PROGRAM_BUDGETS
+from ..core.options import PROGRAM_BUDGETS, SIMULATORS
 from ..core.wording import in_method
+from ..execute.firmware.device import Device
 from ..execute.graphs.exported import as_module, root_class, size_ranges
 from ..execute.graphs.method import MethodOf, method_of
 from ..execute.program import Program
@@ -42,6 +43,7 @@ def prepared(
     methods: Any = None,
     metric: Any = None,
     program: Any = None,
+    device: Any = None,
     **arguments: Any,
 ) -> Iterator[Model]:
     """Refuse misuse before anything slow starts, and read the data once.
@@ -54,6 +56,8 @@ def prepared(
         with bugs_as_internal_errors(), global_state_restored():
             _require_valid(recipe)
             _require_metric(metric, cases)
+            if device is not None:
+                _require_device(device, methods, cases)
             read = partial(_read_method, cases, session, open_files, recipe)
             if methods is None:
                 method = read(None, model, inputs, **per_method)
@@ -68,6 +72,7 @@ def prepared(
                 methods=found,
                 recipe=recipe,
                 metric=metric,
+                device=None if device is None else Device(device),
                 program=None if program is None else _opened(program, recipe, cases),
             )
             ready = with_state(ready)
@@ -220,7 +225,7 @@ def _require_methods(model: object, methods: Any, inputs: object, cases: Sequenc
         raise DelegationSetupError(
             f"inputs cannot go with methods. Give each method its own: {_METHODS_FORM}."
         )
-    if any(case.options.numerics == "fvp" for case in cases):
+    if any(case.options.numerics in SIMULATORS for case in cases):
         raise DelegationSetupError(
             'Arm\'s runner calls only one method, so methods needs numerics="host".'
         )
@@ -268,11 +273,30 @@ def _require_metric(metric: object, cases: Sequence[Case]) -> None:
             raise DelegationSetupError(f"{name} needs a metric in the check, {example}.")
 
 
+def _require_device(device: Any, methods: object, cases: Sequence[Case]) -> None:
+    try:
+        # Not every callable has a signature.
+        with suppress(ValueError):
+            inspect.signature(device).bind("program", "inputs")
+    except TypeError as error:
+        raise DelegationSetupError(
+            "device is a function that runs a .pte on your board, and is called as "
+            f"device(program, inputs). Yours does not fit: {error}."
+        ) from None
+    if methods is not None:
+        raise DelegationSetupError("device runs only forward, so it cannot go with methods.")
+    for case in cases:
+        if "device" not in case.target.firmware_runners:
+            raise DelegationSetupError(
+                f"device is for an Ethos-U or a Cortex-M, and not for {case.target.id}. "
+                "Pass device=None for that target."
+            )
+
+
 def _require_tools(cases: Sequence[Case], session: Session) -> None:
-    for target, options in {case.target: case.options for case in cases}.items():
-        target.require_ready(session.child, runs_on_host=options.numerics == "host")
-        if options.numerics == "fvp" and isinstance(target, HasSimulator):
-            target.find_simulator(session.options)
+    for target, case in {case.target: case for case in cases}.items():
+        target.require_ready(session.child, runs_on_host=case.options.numerics == "host")
+        case.simulator(session)
 
 
 def _require_callable_lower(lower: object, model: object, inputs: object, kwargs: object) -> None:

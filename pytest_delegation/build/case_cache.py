@@ -94,6 +94,7 @@ class CaseCache(ExitStack):
         # A finished program is at hand without any stage.
         self._files = NO_FILES if model.program else files
         self._root, self._run_id = session.root, session.run_id
+        self._simulator = case.simulator(session)
         # The `.pte` of the findings that were found, if a bundle needs it.
         self._program: Program | None = None
         # The key before export, as long as it holds.
@@ -379,12 +380,11 @@ class CaseCache(ExitStack):
             raise Uncacheable("Artifacts need the graphs and logs, which the cache does not hold")
         if recipe.transform_passes:
             raise Uncacheable("No key covers the code of transform_passes")
-        if numerics == "fvp":
-            raise Uncacheable("No key covers the FVP and its runner")
         if (board := target.fingerprint()) is None:
             raise Uncacheable("No key covers the functions of a Backend")
         require_unpatched()
         return digest(
+            self._simulator and (self._simulator.fingerprint(), self._case.options.tolerance),
             tool_versions(target.tools) or self._run_id,
             board,
             (recipe.quantize, recipe.quantized_io, recipe.strict, recipe.gradients),

@@ -14,10 +14,11 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..backends.target import HasSchedules, HasSimulator, Lowered, Memo, Workspace
+from ..backends.target import HasSchedules, Lowered, Memo, Workspace
 from ..core import progress
 from ..core.errors import StageFailure, ToolError
 from ..core.findings import Cause, Stage
+from ..execute.firmware.base import Firmware, FirmwareRunner
 from ..execute.float_io import Boundary, Conversions, FloatIO
 from ..execute.layouts import is_float_tensor
 from ..execute.program import Program, damage_refused
@@ -138,6 +139,14 @@ class Build(ABC):
 
         return host_runner(self.program, self.child)
 
+    @stage
+    def simulator(self) -> Firmware | None:
+        return self.case.simulator(self.session)
+
+    def keep_log(self, firmware: Firmware | None) -> None:
+        if firmware and firmware.log:
+            self.files.keep({f"{firmware.name}.log": firmware.log.encode()})
+
 
 class SourceBuild(Build):
     """A build that lowers the model in this check, and so has all its graphs."""
@@ -204,16 +213,15 @@ class SourceBuild(Build):
                     inputs = boundaries[call.method].to_program(call.inputs)
                     results.append((runner.run(call.method, inputs), runner.trace))
             finally:
-                self.files.keep({f"{runner.name}.log": runner.log.encode()} if runner.log else {})
+                self.keep_log(self.simulator)
         return results
 
     def _runner(self) -> Runner:
-        target, make_runner = self.case.target, self.lowered.host_runner
-        if self.case.options.numerics == "fvp" and isinstance(target, HasSimulator):
-            make_runner = target.find_simulator(self.session.options)
-        assert make_runner is not None
+        if self.case.options.numerics == "fvp" and self.simulator:
+            return FirmwareRunner(self.simulator, self.program)
+        assert self.lowered.host_runner is not None
         try:
-            return make_runner(self.program)
+            return self.lowered.host_runner(self.program)
         except NotRunnable as error:
             raise StageFailure(not_run(f"it has {error.need}")) from None
 

@@ -11,7 +11,7 @@ from ..backends.target import HasCosts, executorch_release
 from ..build.producers import Build, SourceBuild
 from ..core.findings import DelegateMemory, Findings, GroupCost, LayerCost, Memory
 from ..core.wording import module_name
-from ..execute.pte import instructions, is_float, op_of, shared_arenas, size_of
+from ..execute.pte import is_float, kernel_calls, op_of, shared_arenas, size_of
 
 T = TypeVar("T")
 
@@ -88,9 +88,7 @@ def kernel_temp_bytes(program: Any, has_scratch: bool) -> int:
     """Of the kernels that ExecuTorch comes with, only `topk` allocates while it runs."""
     running, loading = 0, 0
     for plan in program.execution_plan:
-        for call in instructions(plan):
-            if not isinstance(call, schema.KernelCall):
-                continue
+        for call in kernel_calls(plan):
             values = [plan.values[index].val for index in call.args]
             if op_of(plan, call) == "aten.topk.values":
                 scores, _, dim, *_ = values

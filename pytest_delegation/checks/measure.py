@@ -10,6 +10,7 @@ from ..build.producers import Build
 from ..core.errors import StageFailure
 from ..core.findings import Findings
 from .costs import check_memory
+from .firmware import check_firmware
 from .interface import check_interface
 from .numerics.outputs import check_numerics
 from .numerics.program_run import check_program_run, check_runs_alone
@@ -29,6 +30,7 @@ CHECKS: tuple[Check, ...] = (
     check_program_run,
     check_numerics,
     check_same_model,
+    check_firmware,
 )
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..backends import TARGET_NAMES, EthosU, installed_versions, resolve_targets
 from ..build.case import Case, cases_of
 from ..build.session import Session
-from ..core.errors import DelegationSetupError, SearchStopped, require_known
+from ..core.errors import DelegationSetupError, SearchStopped
 from ..core.faults import Status
 from ..core.options import COMMAND, PROGRAM_BUDGETS, REPORT_FORMATS, Options, read_flags
 from ..core.progress import Listener, ignore
@@ -181,7 +181,6 @@ def _of_pte(
                 f"--{name.replace('_', '-')} does not apply to a .pte, which is lowered already. "
                 "Drop it, or check the model as a .pt2 or a file.py:function."
             )
-    require_known("numerics for a .pte", options.numerics, ("host", "off"))
     from ..run import run_program
 
     with closing(Session.standalone(options, watcher.listener)) as session:

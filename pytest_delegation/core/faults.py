@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
 from typing import Literal, Self
 
@@ -75,6 +75,7 @@ class FaultCode(StrEnum):
     WRONG_FILE = "wrong_file", Status.MISMATCH, "executorch", _COMPILED_WRONGLY
     FAILED_RUN = "failed_run", Status.MISMATCH, "file", _WOULD_NOT_WORK
     WRONG_VECTORS = "wrong_vectors", Status.MISMATCH, "file", "fails its own test vectors on"
+    WRONG_IN_FIRMWARE = "wrong_in_firmware", Status.MISMATCH, None, "goes wrong {subject} for"
     OTHER_MODEL = "other_model", Status.MISMATCH, "file", "does not match {subject} on"
     ACCURACY = "accuracy", Status.DEGRADED, "model"
     BUDGET = "budget", Status.OVER_BUDGET, "model"
@@ -184,6 +185,8 @@ def _state_faults(facts: Facts) -> Iterator[Fault]:
         yield Fault(FaultCode.LOST_INITIAL_VALUE, summary, subject=buffer)
 
 
+# By `FirmwareRun.runner`.
+FIRMWARE_PLACES = {"qemu": "in Arm's firmware", "fvp": "on the FVP", "device": "on the board"}
 # By `ProgramRun.at_fault`.
 _RUN_CODES = {
     "commands": FaultCode.WRONG_COMMANDS,
@@ -201,6 +204,10 @@ def _numerics_faults(facts: Facts) -> Iterator[Fault]:
     if run := facts.wrong_run:
         code = _RUN_CODES[run.at_fault or "commands"]
         yield _wrong(code, "compiled wrongly", facts.compiler_fault, run.method)
+    if firmware := facts.wrong_firmware:
+        where = FIRMWARE_PLACES[firmware.runner]
+        fault = _wrong(FaultCode.WRONG_IN_FIRMWARE, f"wrong {where}", firmware.first_wrong, None)
+        yield replace(fault, subject=where)
     if (against := facts.against_model) and not against.matches:
         summary = f"{against.program} is of another model"
         yield Fault(FaultCode.OTHER_MODEL, summary, method=against.method, subject=against.program)
@@ -210,5 +217,5 @@ def _wrong(code: FaultCode, what: str, first: Place | None, method: str | None) 
     if first is None:
         return Fault(code, what, method=method)
     # A layer's figures differ between layouts.
-    place = Place(**{each.name: getattr(first, each.name) for each in fields(Place)})
+    place = first.bare()
     return Fault(code, f"{what}, first at {place.title}", place=place, method=method)

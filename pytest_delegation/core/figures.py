@@ -147,6 +147,18 @@ FIGURES["milliseconds"] = Figure(
     made_of=("cycles",),
     by_target=True,
 )
+# Nor these, which only a run in firmware has. They are fields of `FirmwareRun`.
+FIRMWARE_FIGURES = {
+    "npu_cycles": Figure("FVP cycles", "cycles", by_test=True, by_target=True),
+    "cpu_instructions": Figure("CPU instructions", "count", by_test=True, by_target=True),
+    "method_pool_bytes": Figure("Method pool", "bytes"),
+    "temp_pool_bytes": Figure("Temp pool", "bytes"),
+}
+# The tables show them right after the NPU's estimated cycles.
+FIGURES = (
+    {key: FIGURES[key] for key in ("delegates", "cpu_ops", "cycles")} | FIRMWARE_FIGURES | FIGURES
+)
+NOT_IN_A_BASELINE = ("milliseconds", *FIRMWARE_FIGURES)
 MILLISECONDS_NOTE = "The time is Vela's estimate for the NPU alone, without the CPU's share."
 # By a budget's name, the key of the figure that it limits.
 BUDGET_FIGURES = {figure.budget: key for key, figure in FIGURES.items() if figure.budget}
@@ -198,7 +210,8 @@ def all_figures(result: Result) -> dict[str, int | float]:
     figures = figures_of(result).measured
     if result.estimates and result.estimates.milliseconds is not None:
         figures["milliseconds"] = result.estimates.milliseconds
-    return figures
+    measured = {key: getattr(result.firmware, key, None) for key in FIRMWARE_FIGURES}
+    return figures | {key: value for key, value in measured.items() if value is not None}
 
 
 def missed_limits(result: Result) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the stages found out about a program. These records hold no graphs or tensors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal, Self
 
@@ -76,6 +76,10 @@ class Place:
     @property
     def title(self) -> str:
         return f"{self.op} {self.where}".rstrip()
+
+    def bare(self) -> "Place":
+        """The place alone, without the fields that a subclass adds."""
+        return Place(**{each.name: getattr(self, each.name) for each in fields(Place)})
 
     @property
     def layer_key(self) -> object:
@@ -213,6 +217,27 @@ class ProgramRun:
     vectors: int = 0
     # In a program with several methods, the one whose commands are wrong.
     method: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirmwareRun:
+    """The run of the `.pte` in firmware, against the host's run of the same file."""
+
+    # "qemu", "fvp" or "device".
+    runner: str
+    # None if the host could not run the file.
+    matches: bool | None = None
+    samples: int = 0
+    problem: str | None = None
+    # How far the outputs differ. None where no steps can be counted, as after an error.
+    max_steps: int | None = None
+    first_wrong: Place | None = None
+    # The peaks of the runtime's two allocators.
+    method_pool_bytes: int | None = None
+    temp_pool_bytes: int | None = None
+    # These are of one inference. Only QEMU counts instructions, and only the FVP counts cycles.
+    cpu_instructions: int | None = None
+    npu_cycles: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -558,6 +583,7 @@ class Facts:
     error: StageError | None = None
     numerics: Numerics | None = None
     program_run: ProgramRun | None = None
+    firmware: FirmwareRun | None = None
     against_model: AgainstModel | None = None
     compiler_fault: CompilerFault | None = None
     accuracy: Accuracy | None = None
@@ -640,6 +666,12 @@ class Facts:
         """The run of the `.pte`, if it shows a fault. A simulator that disagrees knows better."""
         run = self.program_run
         return run if run and run.matches is False and run.simulator_agrees is not False else None
+
+    @property
+    def wrong_firmware(self) -> FirmwareRun | None:
+        """The firmware's run, if it shows a fault. Where `numerics` ran on it, that decides."""
+        run, judged_on = self.firmware, self.numerics and self.numerics.runner
+        return run if run and run.matches is False and run.runner != judged_on else None
 
     @property
     def is_of_another_model(self) -> bool:

@@ -22,6 +22,9 @@ LAYOUT_NAMES = (
     *("given", "contiguous", "permute", "repacked", "channels_last", "transpose"),
     *("batch_slice", "crop_slice", "step_slice"),
 )
+NUMERICS_NAMES = ("host", "qemu", "fvp", "off")
+# The values of `numerics` that run the program in firmware, with what a message calls each.
+SIMULATORS = {"qemu": "QEMU board", "fvp": "FVP"}
 ACCURACY_LIMITS = ("min_sqnr", "min_agreement", "max_metric_drop", "min_metric")
 # Each format has a module in report/, with a `render(run)`.
 REPORT_FORMATS = ("json", "markdown", "html")
@@ -125,7 +128,7 @@ def _runners(name: str, lines: list[str]) -> dict[str, Path]:
 
 
 def _numerics(name: str, value: object) -> str:
-    return require_known("numerics", value, ("host", "fvp", "off"))
+    return require_known("numerics", value, NUMERICS_NAMES)
 
 
 def _figure(name: str, value: object) -> str:
@@ -175,7 +178,7 @@ class Kind:
 TARGETS = Kind(_listed, "A,B", _words, "list")
 LAYOUTS = Kind(_layouts, "A,B", _words, "list")
 OP_COUNTS = Kind(_op_counts, "OP=N,...", _counted_ops, "list")
-NUMERICS = Kind(_numerics, "{host,fvp,off}")
+NUMERICS = Kind(_numerics, "{host,qemu,fvp,off}")
 FIGURE = Kind(_figure, "{ram,cycles}")
 AMOUNT = Kind(_amount, "N", _number, "number")
 WHOLE_AMOUNT = Kind(_whole_amount, "N", _number, "number")
@@ -332,7 +335,10 @@ class Options:
         "the Corstone FVP, or its folder (default: its name on PATH)",
     )
     fvp_runner: Path | None = _option(
-        None, PATH, FLAG | COMMAND | FUNCTION, "the semihosting runner ELF"
+        None,
+        PATH,
+        FLAG | COMMAND | FUNCTION,
+        "your own arm_executor_runner for the FVP (default: Arm's prebuilt firmware)",
     )
     fvp_runners: Mapping[str, Path] | None = _option(
         None, RUNNERS, INI, "runner ELFs, as lines of target=path", written_as="fvp_runner"

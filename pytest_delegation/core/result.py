@@ -242,6 +242,11 @@ class Result(Facts):
         return self.status.is_broken
 
     @property
+    def is_wrong_on_board(self) -> bool:
+        """Whether the host has passed the program, and the user's `device` disagrees."""
+        return self.wrong_firmware is not None and self.wrong_firmware.runner == "device"
+
+    @property
     def lacks_entry(self) -> bool:
         """Whether the case fails for no other reason than that the baseline does not know it."""
         return self.status == Status.ERROR and bool(self.baseline and not self.baseline.has_entry)

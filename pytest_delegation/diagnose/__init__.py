@@ -19,6 +19,7 @@ from ..model.model import Model
 from ..upstream.blame import bugs_as_internal_errors
 from ..upstream.opened_files import content_of
 from .accuracy import accuracy_fixes
+from .board import first_wrong_layer
 from .costs import cost_fixes
 from .failure import FailedCase
 from .interface import interface_fixes
@@ -68,6 +69,10 @@ class Diagnosis(NamedTuple):
 def diagnose(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
     """`announce` is called before any trial. An unchanged case needs none, and no export."""
     store, rerun, options = failed.session.store, failed.rerun, failed.case.options
+    if failed.result.is_wrong_on_board and (run := failed.result.firmware):
+        announce()
+        run = replace(run, first_wrong=first_wrong_layer(failed))
+        return Diagnosis(replace(failed.result, firmware=run))
     if store is None or rerun is None:
         return _diagnosed(failed, announce)
     limits = options.allow, options.budgets, options.accuracy_limits, options.tolerance

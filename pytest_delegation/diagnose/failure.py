@@ -125,6 +125,9 @@ class FailedCase:
 
     def trial(self, model: Model, case: Case) -> Result | None:
         """None if the variant cannot be checked."""
+        if case.options.numerics == "qemu" and not self.result.wrong_firmware:
+            # Firmware that is too old for a variant would end the search without any fix.
+            case = replace(case, options=replace(case.options, numerics="host"))
         try:
             return self.run_trial(model, replace(case, reader="search"))
         except InternalError:

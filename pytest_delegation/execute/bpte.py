@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.errors import DamagedProgram
 from ..upstream.blame import call_out
 from ..upstream.export_script import flatc_found
-from .layouts import dim_order_of, from_memory, to_memory
+from .layouts import dim_order_of, from_memory, to_bytes
 from .pte import damaged_if_refused, plan_named, tensor_of
 
 
@@ -83,6 +83,6 @@ def _stored(value: Any, declared: Any) -> Any:
         return schema.Value(kinds[type(value)](value))
     spec = tensor_of(declared)
     order = spec.dim_order if spec else dim_order_of(value.stride())
-    content = to_memory(value, order).view(torch.uint8).numpy().tobytes()
+    content = to_bytes(value, order)
     tensor = schema.Tensor(scalar_type_enum(value.dtype), list(value.shape), content, list(order))
     return schema.Value(tensor)

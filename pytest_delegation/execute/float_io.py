@@ -42,6 +42,11 @@ class Boundary:
             inputs, [*map(_left_out, takes, inputs)], [*map(_left_out, returns, own_outputs)]
         )
 
+    @classmethod
+    def of_inputs(cls, inputs: Tensors) -> Boundary:
+        """For inputs that state their own scales. It converts no outputs."""
+        return cls(inputs, [*map(Quantization.of_tensor, inputs)])
+
     def to_program(self, leaves: Sequence[Any]) -> list[Any]:
         return [_converted(*each) for each in zip(leaves, self.inputs, self.takes, strict=True)]
 

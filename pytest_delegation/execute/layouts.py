@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..core.findings import ProgramTensor
+
 
 def apply_layout(name: str, tensor: Tensor) -> Tensor:
     """Return a copy in the layout, or a contiguous copy if the layout does not fit its rank."""
@@ -99,6 +101,22 @@ def to_memory(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
 def from_memory(elements: Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> Tensor:
     stored = elements.reshape([shape[dim] for dim in dim_order])
     return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def to_bytes(tensor: Tensor, dim_order: Sequence[int]) -> bytes:
+    return to_memory(tensor.detach(), dim_order).view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: bytes, spec: ProgramTensor) -> Tensor:
+    dtype = getattr(torch, spec.dtype)
+    elements = (
+        torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    )
+    return from_memory(elements, spec.shape, spec.dim_order)
+
+
+def size_in_bytes(spec: ProgramTensor) -> int:
+    return int(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize)
 
 
 def in_dim_order(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:

@@ -53,6 +53,11 @@ class Program:
             ptds = tuple(file.read_bytes() for file in sorted(Path(folder).iterdir()))
         return cls(name, manager.buffer, ptds, programs_of(manager))
 
+    def as_files(self) -> dict[str, bytes]:
+        """By name, as a bundle and the user's board get them."""
+        weights = {f"weights_{n}.ptd": content for n, content in enumerate(self.ptds)}
+        return {"model.pte": self.pte, **weights}
+
     @cached_property
     def file(self) -> File:
         """Parsed on first use, since a run that finds the program in the cache needs no parsing."""

@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from executorch.exir import schema
 from executorch.exir._serialize._cord import Cord
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import (
+    deserialize_pte_binary,
+    serialize_pte_binary,
+)
 from executorch.exir.tensor import get_scalar_type
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
 from ..core.errors import DamagedProgram, MissingData
 from ..core.findings import DEQUANTIZE_OPS, QUANTIZE_OPS, ProgramTensor
 from ..core.wording import counted
-from ..upstream.blame import is_from_outside
+from ..upstream.blame import call_out, is_from_outside
 from ..upstream.export_script import flatc_found
 from .graphs.quantization import Quantization
 from .layouts import dtype_name
@@ -68,6 +71,33 @@ def open_file(data: bytes, ptds: Sequence[bytes] = ()) -> File:
     for plan in file.program.execution_plan:
         _require_whole(file.program, plan)
     return File(file.program, [each.storage for each in file.mutable_data or ()], named_data)
+
+
+def cut_after(pte: bytes, method: str, last: int) -> bytes:
+    """A `.pte` whose method ends with this instruction. It returns all results still in memory."""
+    with flatc_found():
+        file = call_out(deserialize_pte_binary, pte)
+        plan = plan_named(file.program, method)
+        (chain,) = plan.chains
+        del chain.instructions[last + 1 :]
+        results: dict[int, Any] = {}
+        # A tensor that no earlier instruction has used is a result, or a view of one.
+        seen = set(plan.inputs)
+        for call in instructions(plan):
+            for index in expanded(plan, call.args):
+                tensor = plan.values[index].val
+                if index not in seen and getattr(tensor, "allocation_info", None):
+                    results = {n: t for n, t in results.items() if not _overlap(t, tensor)}
+                    results[index] = tensor
+                seen.add(index)
+        plan.outputs = list(results)
+        return bytes(call_out(serialize_pte_binary, file, extract_delegate_segments=True))
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    here, there = one.allocation_info, other.allocation_info
+    distance = there.memory_offset - here.memory_offset
+    return bool(here.memory_id == there.memory_id and -size_of(other) < distance < size_of(one))
 
 
 def named_data_in(ptds: Sequence[bytes]) -> dict[str, bytes]:
@@ -193,6 +223,10 @@ def instructions(plan: Any) -> list[Any]:
     return [each.instr_args for chain in plan.chains for each in chain.instructions]
 
 
+def kernel_calls(plan: Any) -> list[Any]:
+    return [each for each in instructions(plan) if isinstance(each, schema.KernelCall)]
+
+
 def values_used_by(call: Any) -> list[int]:
     """The values that an instruction reads or writes. A kernel's last one is its result."""
     if isinstance(call, schema.KernelCall | schema.DelegateCall):
@@ -222,13 +256,12 @@ def names_at_the_boundary(plan: Any) -> dict[int, str]:
     inputs = {index: f"input {n}" for n, index in enumerate(plan.inputs)}
     outputs = {index: f"output {n}" for n, index in enumerate(plan.outputs)}
     names = outputs | inputs
-    for call in instructions(plan):
-        if isinstance(call, schema.KernelCall):
-            source, result = call.args[0], call.args[-1]
-            if op_of(plan, call).startswith(QUANTIZE_OPS) and source in inputs:
-                names[result] = inputs[source]
-            elif op_of(plan, call).startswith(DEQUANTIZE_OPS) and result in outputs:
-                names[source] = outputs[result]
+    for call in kernel_calls(plan):
+        source, result = call.args[0], call.args[-1]
+        if op_of(plan, call).startswith(QUANTIZE_OPS) and source in inputs:
+            names[result] = inputs[source]
+        elif op_of(plan, call).startswith(DEQUANTIZE_OPS) and result in outputs:
+            names[source] = outputs[result]
     return names
 
 

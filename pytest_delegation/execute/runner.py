@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core.errors import ToolError
+from ..core.findings import FirmwareRun
 
 Array = np.ndarray[Any, Any]
 Buffers = Mapping[str, Tensor]
@@ -28,6 +29,7 @@ class Trace:
     buffers_before: Buffers | None = None
     buffers_after: Buffers | None = None
     npu_operations: int = 0
+    firmware: FirmwareRun | None = None
 
 
 class Runner(ABC):
@@ -37,8 +39,6 @@ class Runner(ABC):
     name = ""
     # The trace of the last call.
     trace = Trace()
-    # What a simulator has printed in all calls.
-    log = ""
 
     @abstractmethod
     def reset(self) -> None:

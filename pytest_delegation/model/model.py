@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..core.errors import DelegationSetupError
 from ..core.result import ExampleTensor
 from ..core.wording import of_method
+from ..execute.firmware.device import Device
 from ..execute.program import Program
 from .data import spread
 from .example import DynamicDims, Inputs
@@ -183,6 +184,8 @@ class Model:
     methods: Mapping[str, Method]
     recipe: Recipe = field(default_factory=Recipe)
     metric: Callable[[nn.Module], Any] | None = None
+    # The user's own board.
+    device: Device | None = None
     # A finished program that is judged in the place of one that the check would lower.
     program: Program | None = None
 

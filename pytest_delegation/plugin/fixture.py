@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from ..core.errors import DelegationSetupError, nearest_of, require_fitting_call
@@ -90,13 +91,14 @@ class Delegation:
         program: Any = None,
         state: Mapping[Any, Any] | None = None,
         methods: Mapping[str, Any] | None = None,
+        device: Callable[[Path, list[bytes]], Sequence[bytes]] | None = None,
     ) -> Result:
         """Quantize, export, lower and run the model. Raises `DelegationError` unless it passes.
 
         With `lower`, your own `lower(model, inputs)` does the quantizing and lowering. With
         `program`, that finished program is judged instead, and held against the model.
         `state={input: output}` names the outputs that are fed back, and `methods={name: inputs}`
-        takes the place of `inputs`.
+        takes the place of `inputs`. `device(program, inputs)` runs the `.pte` on your own board.
         """
         __tracebackhide__ = True
         return self._marked_test.run(
@@ -116,4 +118,5 @@ class Delegation:
             program=program,
             state=state,
             methods=methods,
+            device=device,
         )

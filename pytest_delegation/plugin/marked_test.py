@@ -197,14 +197,15 @@ class MarkedTest:
         folder = case.options.mend
         is_conclusive = not (failure.error and failure.error.inconclusive)
         is_wanted = failure.own_status != Status.DELEGATED and not _is_xfail(self._item)
-        if folder is None or not (is_wanted and is_conclusive):
+        # A script is checked on the host, which has passed the program that a board gets wrong.
+        if folder is None or not (is_wanted and is_conclusive) or failure.is_wrong_on_board:
             return failure
         from ..mend import mend
 
         path = folder / script_name(case.check_name, case.target.id, len(self.results))
         if str(path) not in self._session.answers:
             try:
-                script = mend(model, case, self._session, path).result.script
+                script = mend(replace(model, device=None), case, self._session, path).result.script
             except DelegationSetupError as error:
                 script = Script(problem=str(error))
             except (KeyboardInterrupt, pytest.fail.Exception) as cause:

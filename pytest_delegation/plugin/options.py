@@ -176,7 +176,7 @@ def read_markers(marks: Sequence[pytest.Mark], run: RunOptions) -> list[Case]:
         )
     # The flag and the ini key speak for the whole run, so they must suit every target.
     is_run_wide = "numerics" in run.flags or "numerics" not in keys
-    cases = cases_of(options, fvp_where_possible=is_run_wide)
+    cases = cases_of(options, host_if_need_be=is_run_wide)
     return _narrowed(cases, options.only_layouts) if options.only_layouts else cases
 
 

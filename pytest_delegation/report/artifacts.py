@@ -26,7 +26,7 @@ _MAX_NAME_BYTES = 150
 # Every file that a check can leave in its folder. Any other there is the user's.
 _OUR_FILES = re.compile(
     r"model\.pte|graph_(exported|quantized|lowered|serialized)\.txt|failure\.txt"
-    r"|(delegate_\d+|last_given_to_vela)\.tosa|vela\.(log|ini)|fvp\.log|expected_layer\.npy"
+    r"|(delegate_\d+|last_given_to_vela)\.tosa|vela\.(log|ini)|(fvp|qemu)\.log|expected_layer\.npy"
     r"|wrong_call\.(json|npz)|npu\.zip|commands\.txt"
     r"|repro\.py|program\.pt2|inputs\.pt|(partitioner_\d+|quantizer)\.pickle"
 )

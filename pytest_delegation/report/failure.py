@@ -18,7 +18,7 @@ from .paragraphs.diagnosis import (
     tried_fixes,
     untried_advice,
 )
-from .paragraphs.numerics import another_model, miscompiled, mismatches
+from .paragraphs.numerics import another_model, in_firmware, miscompiled, mismatches
 from .paragraphs.placement import device_faults, fallbacks
 from .paragraphs.script import export_script
 
@@ -107,6 +107,7 @@ def _findings(result: Result) -> Iterator[Paragraph]:
     yield from device_faults(result)
     yield from mismatches(result)
     yield from miscompiled(result)
+    yield from in_firmware(result)
     yield from another_model(result)
     yield from degradation(result)
     yield from exceeded_budgets(result)

@@ -8,6 +8,7 @@ from ..core.figures import (
     BUDGET_FIGURES,
     FIGURES,
     MILLISECONDS_NOTE,
+    NOT_IN_A_BASELINE,
     all_figures,
     delta,
     missed_limits,
@@ -45,7 +46,11 @@ def cell_of(
         note=f"without {counted(left_out, 'CPU op')}" if is_partial else "",
     )
     figure, against = of_method(figure, method), result.baseline
-    if against is None or not against.has_entry or figure in (*against.uncompared, "milliseconds"):
+    if (
+        against is None
+        or not against.has_entry
+        or figure in (*against.uncompared, *NOT_IN_A_BASELINE)
+    ):
         return cell
     change = next((delta(each) for each in result.changes if each.key == figure), "same")
     is_worse, is_better = figure in against.worse, figure in against.better

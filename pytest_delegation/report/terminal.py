@@ -124,9 +124,10 @@ def _figures(run: Report) -> Iterator[str]:
     columns = [name for name in table.columns if name in BY_TEST]
 
     def line(label: str, cells: Iterable[str]) -> str:
-        widths = (_WIDTH_BY_UNIT.get(FIGURES[name].unit, 8) for name in columns)
+        figures = map(FIGURES.__getitem__, columns)
+        widths = (max(_WIDTH_BY_UNIT.get(each.unit, 8), len(each.label) + 1) for each in figures)
         texts = (f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
-        return (label.ljust(_LABEL + 2) + "".join(texts)).rstrip()
+        return Verbatim((label.ljust(_LABEL + 2) + "".join(texts)).rstrip())
 
     if not table.rows:
         return

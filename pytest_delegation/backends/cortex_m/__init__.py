@@ -51,6 +51,11 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
         most_weights=250_000_000,
     )
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # A program is made for one core, and QEMU's board has a Cortex-M55.
+        self.firmware_runners = ("qemu", "device") if name == "cortex-m55" else ("device",)
+
     def require_ready(self, child: Child, *, runs_on_host: bool = False) -> None:
         require_release(self.name, (1, 6))
 

@@ -1,4 +1,4 @@
-"""Arm Ethos-U55, U65 and U85: boards, Vela, the TOSA reference model and the FVP."""
+"""Arm Ethos-U55, U65 and U85: boards, Vela and the TOSA reference model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...core.errors import DelegationSetupError, ToolError, require_known
 from ...core.findings import CpuOp, DelegateMemory, DeviceFault, Estimates
-from ...core.options import Options
 from ...execute.child import Child
 from ...upstream.blame import call_out
 from ...upstream.opened_files import note_read
@@ -25,7 +24,6 @@ from ..target import (
     ExplainsFallbacks,
     HasCosts,
     HasSchedules,
-    HasSimulator,
     Lowered,
     Programs,
     RoundsWeightsTwoWays,
@@ -46,8 +44,6 @@ from .vela_config import misleading_name_warning
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ...execute.program import Program
-    from ...execute.runner import Runner
     from ...model.model import Recipe
 
 BACKEND_ID = "EthosUBackend"
@@ -65,7 +61,6 @@ quantizer.set_io(dataclasses.replace(io, output_activation=as_is))"""
 
 class EthosUTarget(
     Target,
-    HasSimulator,
     HasCosts,
     HasSchedules,
     RoundsWeightsTwoWays,
@@ -100,6 +95,7 @@ class EthosUTarget(
         super().__init__(require_known("target", board.name, self.names))
         family, macs = map(int, re.findall(r"\d+", board.name))
         self.size = macs, family
+        self.firmware_runners = ("qemu", "fvp", "device")
         self._family = board.name.rpartition("-")[0]
         self.id = _board_id(board)
         self.other_family = None if "u85" in board.name else "ethos-u85-256"
@@ -152,11 +148,6 @@ class EthosUTarget(
             raise DelegationSetupError(
                 f"Vela refuses extra_flags={self._flags}: {reason}"
             ) from None
-
-    def find_simulator(self, options: Options) -> Callable[[Program], Runner]:
-        from .fvp import Fvp, FvpRunner
-
-        return partial(FvpRunner, Fvp.locate(self, options))
 
     def fingerprint(self) -> str:
         board = self._board

@@ -39,8 +39,13 @@ def first_wrong_operator(
         found = bisect_left(ends, offset)
         return operator_up_to[ends[found]] if found < len(ends) else None
 
-    if outcome.fault_at is not None:
-        return operator_at(outcome.fault_at)
+    if outcome.symptom == "indexed_row":
+        # The database has no copies by DMA. The second input of these operators is their indices.
+        indexed = (op for op in graph.operators if op.name in ("GATHER", "SCATTER"))
+        return next((op.position for op in indexed if graph.shape_of(op.inputs[1])[-1] == 1), None)
+    at_fault = None if outcome.fault_at is None else operator_at(outcome.fault_at)
+    if outcome.fault_at is not None and not outcome.outputs:
+        return at_fault
     written: dict[int | None, list[Array]] = {}
     for offset, result in outcome.results:
         written.setdefault(operator_at(offset), []).append(result)
@@ -50,7 +55,9 @@ def first_wrong_operator(
     for op in graph.operators:
         if op.position in written and _is_wrong(op, written[op.position], graph, values):
             return op.position
-    return _mover_of_wrong_output(outcome, graph, values)
+    mover = _mover_of_wrong_output(outcome, graph, values)
+    # A rule of the hardware goes last, since it is often broken only by a wrong operator before it.
+    return at_fault if mover is None else mover
 
 
 def _is_wrong(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from ...core.errors import ToolError
 from ...execute.child import Child
 from ...execute.graphs.exported import CALL_DELEGATE, called_op, is_quantize
 from ...execute.layouts import dim_order_of, from_memory, to_memory
@@ -62,6 +63,13 @@ class TosaDevice(Device):
         graph = self._graphs[self.env[call.args[0]].processed_bytes]  # type: ignore[index]
         results, inner = self._model.run(graph, memories)
         self.activations += inner
+        for result, traced in zip(results, call.meta["val"], strict=True):
+            if result.size != traced.numel():
+                raise ToolError(
+                    f"ExecuTorch has lowered a result of shape {tuple(traced.shape)} to one of "
+                    f"shape {result.shape}.",
+                    transient=False,
+                )
         return [
             from_memory(
                 torch.from_numpy(result).to(traced.dtype),

@@ -6,7 +6,7 @@ import csv
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
@@ -65,8 +65,7 @@ class NodeOrigin(Place):
 
     def place(self, velas_name: str) -> Place:
         """A report prefers the name of the function that the user called to Vela's."""
-        place = {each.name: getattr(self, each.name) for each in fields(Place)}
-        return Place(**place | {"op": self.op or velas_name})
+        return replace(self.bare(), op=self.op or velas_name)
 
 
 @dataclass(frozen=True)

@@ -247,6 +247,11 @@ def seeded_inputs(program: Any, plan: Any) -> list[list[Any]]:
     return calls
 
 
+def varies(inputs: Sequence[Any]) -> bool:
+    """An example of zeros proves little."""
+    return any(isinstance(x, Tensor) and x.numel() and bool(x.min() < x.max()) for x in inputs)
+
+
 def _spread(
     spec: ProgramTensor, conversion: Quantization | None, generator: torch.Generator
 ) -> Tensor:

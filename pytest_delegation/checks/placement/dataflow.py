@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ...backends.roles import Role
@@ -16,7 +16,6 @@ from ...core.findings import (
     Findings,
     GraphNode,
     MethodFindings,
-    Place,
     StageError,
 )
 from ...execute.graphs.method import only_fills_or_copies
@@ -60,7 +59,7 @@ def op_node(op: CpuOp, inputs: list[FlowNode], role: Role) -> FlowNode:
 
 
 def fault_of(op: CpuOp, kind: FaultKind, problem: str) -> DeviceFault:
-    place = {each.name: getattr(op, each.name) for each in fields(Place)}
+    place = vars(op.bare())
     return DeviceFault(
         **place, kind=kind, problem=problem, decomposed_from=op.decomposed_from, method=op.method
     )

@@ -19,12 +19,14 @@ from torch import Tensor
 
 from ...backends.on_host import NOT_IN_THE_WHEEL
 from ...backends.roles import described_orders
+from ...backends.target import executorch_release
 from ...core.errors import ToolError
 from ...core.findings import DeviceFault, FaultKind
 from ...execute import pte
 from ...execute.child import Child
 from ...execute.compare import Tolerance, agree
-from ...execute.layouts import from_memory, to_memory
+from ...execute.layouts import from_bytes, to_bytes
+from ...execute.old_kernels import fault_in_release
 from ...execute.pte import tensor_of
 from ...execute.runtime import kernels_of_runtime, try_on_runtime
 from ...upstream.blame import call_out
@@ -56,6 +58,9 @@ def faults_on_real_kernels(
     # An unrolled loop makes the same call many times.
     known: dict[str, tuple[FaultKind, str] | None] = {}
     for op, name, plan, instruction in (call for call in calls if call.kernel in in_child):
+        if old := fault_in_release(executorch_release(), program, plan, instruction):
+            faults.append(fault_of(replace(op, method=plan.name), "kernel", old))
+            continue
         trial = KernelTrial(program, plan, instruction)
         if (key := trial.signature()) not in known:
             known[key] = _problem(trial, name, child)
@@ -173,8 +178,8 @@ class KernelTrial:
                 value = replace(value, allocation_info=place, data_buffer_idx=0)
                 planned += pte.size_of(value) + _ALIGNMENT - pte.size_of(value) % _ALIGNMENT
             elif index in tensors:
-                content = to_memory(self._content(index, with_zeros), value.dim_order)
-                constants.append(schema.Buffer(content.view(torch.uint8).numpy().tobytes()))
+                content = to_bytes(self._content(index, with_zeros), value.dim_order)
+                constants.append(schema.Buffer(content))
                 value = replace(value, allocation_info=None, data_buffer_idx=len(constants) - 1)
             values.append(replace(value, extra_tensor_info=None) if index in tensors else value)
         plan = schema.ExecutionPlan(
@@ -195,8 +200,9 @@ class KernelTrial:
 
     def _content(self, index: int, with_zeros: bool) -> Tensor:
         tensor = self._tensors[index]
-        if (data := pte.constant_bytes(self._program, tensor)) is not None:
-            return _decoded(data, tensor)
+        data, spec = pte.constant_bytes(self._program, tensor), tensor_of(tensor)
+        if data is not None and spec:
+            return from_bytes(data, spec)
         dtype, shape = get_scalar_type(tensor.scalar_type), tuple(tensor.sizes)
         generator = torch.Generator().manual_seed(index)
         if dtype.is_floating_point or dtype.is_complex:
@@ -236,18 +242,10 @@ def _with_scalar_sources(plan: Any, call: Any) -> list[Any]:
     """A size that is computed when the program runs is stored as 0, so its ops have to run too."""
     calls = [call]
     wanted = set(_reached(plan, call.args[:-1]))
-    for earlier in reversed(pte.instructions(plan)):
-        if isinstance(earlier, schema.KernelCall) and earlier is not call:
+    for earlier in reversed(pte.kernel_calls(plan)):
+        if earlier is not call:
             result = earlier.args[-1]
             if result in wanted and isinstance(plan.values[result].val, _SCALARS):
                 calls.insert(0, earlier)
                 wanted.update(_reached(plan, earlier.args))
     return calls
-
-
-def _decoded(data: bytes, tensor: Any) -> Tensor:
-    dtype = get_scalar_type(tensor.scalar_type)
-    elements = (
-        torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
-    )
-    return from_memory(elements, tensor.sizes, tensor.dim_order)

@@ -11,7 +11,7 @@ from ...backends import installed_versions
 from ...backends.on_host import host_runner, rounding_limits
 from ...backends.target import Call, Target
 from ...checks.costs import delegates_of
-from ...checks.numerics.program_run import seeded_inputs
+from ...checks.numerics.program_run import seeded_inputs, varies
 from ...core.errors import DelegationSetupError, ToolError
 from ...core.figures import all_figures
 from ...core.result import Result
@@ -20,12 +20,12 @@ from ...execute.arms_runner import method_run_by_arms_runner, why_not_on_arms_ru
 from ...execute.bpte import Vector, write_bpte
 from ...execute.child import Child
 from ...execute.float_io import Boundary
-from ...execute.graphs.quantization import Quantization
+from ...execute.layouts import to_bytes
 from ...execute.program import ModelDigest, Program
 from ...execute.pte import conversions_of
 from ...execute.runner import KernelFailed, NotRunnable, RunFailed, Runner
 from .folders import Bundles
-from .header import header, main_method_of
+from .header import header, main_method_of, vectors_header
 
 _NO_VECTORS = "The bundle has no model.bpte, since {}."
 
@@ -43,26 +43,50 @@ def with_bundle(
     inputs = {}
     for method, leaves in example.items():
         specs = result.interface_of(method).program_inputs
-        inputs[method] = Boundary(specs, [*map(Quantization.of_tensor, specs)]).to_program(leaves)
-    files = {"model.pte": program.pte}
-    files |= {f"weights_{n}.ptd": content for n, content in enumerate(program.ptds)}
-    test, why_none = None, why_no_board_test(program)
+        inputs[method] = Boundary.of_inputs(specs).to_program(leaves)
+    files = program.as_files()
+    test, why_none, vectors = None, why_no_board_test(program), []
     try:
+        vectors = _golden_vectors(program, host_runner(program, child), inputs)
         if why_none is None:
-            test = board_test(program, child, inputs)
-            files["model.bpte"] = write_bpte(program.pte, program.file.program, test.vectors)
+            test = board_test(program, child, vectors)
+            files["model.bpte"] = write_bpte(program.pte, program.file.program, vectors)
     except NotRunnable as error:
-        why_none = f"the program does not run on the host: it has {error.need}"
-        result = result.with_warnings(_NO_VECTORS.format(why_none))
+        if why_none is None:
+            why_none = f"the program does not run on the host: it has {error.need}"
+            result = result.with_warnings(_NO_VECTORS.format(why_none))
     except ToolError as error:
         raise DelegationSetupError(f"The bundle's test vectors cannot be made. {error}") from None
+    listed, raw = _as_files(program, vectors)
+    files |= {**raw, "vectors.h": vectors_header(listed, raw).encode()} if raw else {}
     files["model.h"] = header(program, result, bundles.next_name(result), inputs).encode()
     manifest = _manifest(program, target, result, made_from) | {
-        "test_vectors": len(test.vectors) if test else 0,
+        "test_vectors": len(vectors) if test else 0,
+        "vectors": listed,
         "board_test": test and {"method": test.method, "atol": test.atol, "rtol": test.rtol},
         "no_board_test": why_none,
     }
     return bundles.add(result, files, manifest)
+
+
+def _as_files(
+    program: Program, vectors: Sequence[Vector]
+) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
+    """For teams with their own runner: each vector's file names, and the files' bytes."""
+    listed, files = [], {}
+    for number, vector in enumerate(vectors):
+        entry: dict[str, Any] = {"method": vector.method, "inputs": [], "outputs": []}
+        for side, values, specs in (
+            ("input", vector.inputs, program.file.inputs_of(vector.method)),
+            ("output", vector.outputs, program.file.outputs_of(vector.method)),
+        ):
+            for position, (value, spec) in enumerate(zip(values, specs, strict=True)):
+                name = f"vector{number}_{side}{position}.bin"
+                if spec and value.numel():
+                    files[name] = to_bytes(value, spec.dim_order)
+                entry[f"{side}s"].append(name if name in files else None)
+        listed.append(entry)
+    return listed, files
 
 
 def _manifest(
@@ -89,7 +113,7 @@ def _manifest(
             key: found[key]
             for key in (
                 *("kernels", "missing_kernels", "memory"),
-                *("program_run", "against_model", "state", "warnings"),
+                *("program_run", "firmware", "against_model", "state", "warnings"),
             )
         },
     }
@@ -111,7 +135,6 @@ class BoardTest:
     method: str
     atol: float
     rtol: float
-    vectors: list[Vector]
 
 
 def why_no_board_test(program: Program) -> str | None:
@@ -126,10 +149,8 @@ def why_no_board_test(program: Program) -> str | None:
     return why_not_on_arms_runner(program)
 
 
-def board_test(program: Program, child: Child, example: Mapping[str, list[Any]]) -> BoardTest:
-    """`example` has the inputs of some methods. Raises `NotRunnable` if the host cannot run it."""
-    host, plan = host_runner(program, child), method_run_by_arms_runner(program)
-    vectors = _golden_vectors(program, host, example)
+def board_test(program: Program, child: Child, vectors: Sequence[Vector]) -> BoardTest:
+    plan = method_run_by_arms_runner(program)
     tested = next(each for each in vectors if each.method == plan.name)
     conversions = conversions_of(program.file.program, plan, "output")
     (rounding,) = rounding_limits(
@@ -143,7 +164,7 @@ def board_test(program: Program, child: Child, example: Mapping[str, list[Any]])
             finest.append(conversion.scale / 2 if conversion else _FLOAT_SHARE * largest)
             needed.append(limit if conversion else max(limit, finest[-1]))
     atol = max(min(finest, default=0.0), *needed) or _RTOL
-    return BoardTest(plan.name, float(f"{atol:.3g}"), _RTOL, vectors)
+    return BoardTest(plan.name, float(f"{atol:.3g}"), _RTOL)
 
 
 def _golden_vectors(
@@ -155,8 +176,7 @@ def _golden_vectors(
         calls: Sequence[list[Any]] = seeded_inputs(parsed, plan)
         # A board runs the first vector only, and an example of zeros would prove little.
         if (own := example.get(plan.name)) is not None:
-            varies = any(isinstance(x, Tensor) and bool(x.min() < x.max()) for x in own)
-            calls = [own, calls[0]] if varies else [calls[0], own]
+            calls = [own, calls[0]] if varies(own) else [calls[0], own]
         found: list[Vector] = []
         for inputs in calls:
             host.reset()

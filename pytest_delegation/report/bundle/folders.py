@@ -22,7 +22,9 @@ from ..baseline.file import NO_LAYOUT, CaseKey, key_of
 MANIFEST = "manifest.json"
 _GENERATOR = "pytest-delegation"
 _FORMAT = 1
-_OUR_FILES = re.compile(r"model\.(pte|bpte|h)|weights_\d+\.ptd")
+_OUR_FILES = re.compile(
+    r"model\.(pte|bpte|h)|weights_\d+\.ptd|vectors\.h|vector\d+_(input|output)\d+\.bin"
+)
 _MAX_NAME_BYTES = 180
 # A manifest does not say which of its test's checks it is of, so this many are tried.
 _MOST_CHECKS = 1000
@@ -257,8 +259,8 @@ def _changed_files(folder: Path, found: Manifest) -> list[str]:
     for name in filter(_OUR_FILES.fullmatch, found["files"]):
         with _errors_explained(folder), suppress(FileNotFoundError):
             content = (folder / name).read_bytes()
-            # Git may have given the header other line ends.
-            content = content.replace(b"\r\n", b"\n") if name == "model.h" else content
+            # Git may have given a header other line ends.
+            content = content.replace(b"\r\n", b"\n") if name.endswith(".h") else content
             changed += [name] if _sha256(content) != found["files"][name] else []
     return changed
 

@@ -1,4 +1,4 @@
-"""`model.h`: the program as a C array, and all that firmware must know to feed it."""
+"""A bundle's C headers: the program, all that firmware must know to feed it, and its vectors."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ import torch
 from ...core.findings import ProgramTensor
 from ...core.result import Result
 from ...execute import pte
-from ...execute.layouts import to_memory
+from ...execute.layouts import to_bytes
 from ...execute.program import Program
 from ..templating import template
 
@@ -66,6 +66,18 @@ def header(program: Program, result: Result, name: str, example: Mapping[str, li
         planned=sizes,
         shared=[number - 1 for number in pte.shared_arenas(parsed)],
         memory=result.memory,
+        firmware=result.firmware,
+    )
+
+
+def vectors_header(vectors: Sequence[Mapping[str, Any]], files: Mapping[str, bytes]) -> str:
+    """`vectors` are those of the manifest, which name their `files`."""
+    arrays = {
+        name: {"name": f"model_{name.removesuffix('.bin')}", "size": len(data), "rows": _rows(data)}
+        for name, data in files.items()
+    }
+    return template("report/bundle/vectors.h.jinja").render(
+        vectors=[{**each, "method": _c_string(each["method"])} for each in vectors], arrays=arrays
     )
 
 
@@ -73,8 +85,7 @@ def _states(result: Result, method: str, inputs: Sequence[Any]) -> list[dict[str
     found = []
     for each in result.state:
         if (each.method or "forward") == method and each.takes:
-            initial = to_memory(inputs[each.input], each.takes.dim_order).view(torch.uint8)
-            rows = _rows(initial.numpy().tobytes())
+            rows = _rows(to_bytes(inputs[each.input], each.takes.dim_order))
             found.append({"input": each.input, "output": each.program_output, "rows": rows})
     return found
 

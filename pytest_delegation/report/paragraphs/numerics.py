@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...core.faults import FIRMWARE_PLACES
 from ...core.findings import LATE_STEPS, Comparison, Divergence, Numerics
 from ...core.result import Result
 from ...core.wording import (
@@ -36,6 +37,16 @@ _LOWERED_WRONGLY = (
     "The file is up to date: your lower function gives the very same bytes. So the model is "
     "lowered wrongly. Check it without program, which finds the op."
 )
+_ON_THE_BOARD = (
+    "The usual causes: firmware for another memory mode, a data cache that is not cleaned or "
+    "invalidated around the NPU, and input bytes in another dim order. "
+    'numerics="qemu" shows whether Arm\'s own firmware agrees with the host.'
+)
+_ON_QEMU = (
+    "That firmware was built from ExecuTorch 1.1, so a later release may have mended this kernel. "
+    "Otherwise, keep the op off the CPU, or write it in another way."
+)
+_ADVICE = {"device": _ON_THE_BOARD, "qemu": _ON_QEMU}
 _SHARING = """ExecutorchBackendConfig(
     memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True),
     emit_mutable_buffer_names=True,
@@ -156,6 +167,17 @@ def miscompiled(result: Result) -> Iterator[list[str]]:
         pin = fault.absent_from and f"Another release lacks it: pip install {fault.absent_from}"
         verb = "It first goes wrong" if run else "Vela goes wrong"
         yield [f"{verb} at {fault.title}", *indented([verbatim(fault.source_line), known, pin])]
+
+
+def in_firmware(result: Result) -> Iterator[list[str]]:
+    if (run := result.wrong_firmware) is None:
+        return
+    lead = f"The .pte runs otherwise {FIRMWARE_PLACES[run.runner]} than on the host:"
+    yield [lead, *indented((run.problem or "").splitlines())]
+    if place := run.first_wrong:
+        yield [f"It first goes wrong at {place.title}", *indented([verbatim(place.source_line)])]
+    if run.runner in _ADVICE and not result.device_faults:
+        yield [_ADVICE[run.runner]]
 
 
 def another_model(result: Result) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_delegation.core.figures import FIGURES, figures_of
+from pytest_delegation.core.figures import FIGURES, NOT_IN_A_BASELINE, figures_of
 from records import (
     Change,
     CpuOp,
@@ -36,7 +36,8 @@ def with_figure(name, value, samples=100):
     return replace(case, **{part: replace(getattr(case, part), **{field: value})})
 
 
-AMOUNTS = [name for name, figure in FIGURES.items() if figure.unit in ("cycles", "bytes")]
+RECORDED = {name: figure for name, figure in FIGURES.items() if name not in NOT_IN_A_BASELINE}
+AMOUNTS = [name for name, figure in RECORDED.items() if figure.unit in ("cycles", "bytes")]
 
 
 @pytest.mark.parametrize(

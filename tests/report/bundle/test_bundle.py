@@ -32,7 +32,8 @@ from support import ROOT, flatc_found, main, only_on
 from tiny_models import Conv, image
 
 U55 = "ethos-u55-128"
-FILES = ["manifest.json", "model.bpte", "model.h", "model.pte"]
+VECTORS = [f"vector{n}_{side}put{k}.bin" for n in (0, 1) for side in ("in", "out") for k in (0, 1)]
+FILES = ["manifest.json", "model.bpte", "model.h", "model.pte", *VECTORS, "vectors.h"]
 MODEL = """
 from tiny_models import *
 ModelUnderTest = TwoInTwoOut()
@@ -94,10 +95,26 @@ def test_executorch_reads_the_vectors_in_the_order_of_the_devices_memory(folder)
     assert (run.vectors, run.max_steps) == (2, 0)
 
 
+@pytest.mark.real
+def test_the_raw_vectors_are_what_the_program_takes_and_gives(folder):
+    def read(name):
+        stored = np.frombuffer(bytearray((folder / name).read_bytes()), np.int8)
+        shape = shapes["input" in name][int(name[-5])]["shape"]
+        return torch.from_numpy(stored.reshape(1, *shape[2:], shape[1])).permute(0, 3, 1, 2)
+
+    manifest, program = manifest_of(folder), load(folder / "model.pte")
+    shapes = manifest["program_outputs"], manifest["program_inputs"]
+    assert [vector["method"] for vector in manifest["vectors"]] == ["forward"] * 2
+    for vector in manifest["vectors"]:
+        outputs = program(*map(read, vector["inputs"]))
+        assert [*map(torch.equal, outputs, map(read, vector["outputs"]))] == [True, True]
+
+
 FIRMWARE = r"""
 #include <stdio.h>
 #include "model.h"
 #include "model.h"
+#include "vectors.h"
 
 int main(void) {
     static MODEL_INPUT1_TYPE input[MODEL_INPUT1_COUNT];
@@ -105,6 +122,7 @@ int main(void) {
     fprintf(stderr, "%d %d %d %d %d %d %d %.9g", (int)((uintptr_t)model_pte % 16),
             (int)sizeof input, shape[1], order[1], MODEL_NPU_SCRATCH_BYTES, MODEL_PLANNED_BYTES,
             -MODEL_OUTPUT1_ZERO_POINT, MODEL_OUTPUT1_SCALE);
+    fwrite(model_vector1_output1, 1, sizeof model_vector1_output1, stdout);
     return fwrite(model_pte, 1, sizeof model_pte, stdout) != MODEL_PTE_BYTES;
 }
 """
@@ -117,7 +135,8 @@ def test_the_header_compiles(folder, compiler, tmp_path):
     flags = ["-Wall", "-Wextra", "-Werror", "-pedantic", f"-I{folder}", "-o", tmp_path / "firmware"]
     subprocess.run([*compiler.split(), *flags, "-"], input=FIRMWARE.encode(), check=True)
     done = subprocess.run([tmp_path / "firmware"], capture_output=True, check=True)
-    assert done.stdout == (folder / "model.pte").read_bytes()
+    files = (folder / "vector1_output1.bin", folder / "model.pte")
+    assert done.stdout == b"".join(file.read_bytes() for file in files)
     manifest = manifest_of(folder)
     memory, output = manifest["memory"], manifest["program_outputs"][1]
     arenas = [memory["scratch_bytes"], memory["planned_bytes"]]

@@ -1,9 +1,8 @@
-"""The FVP driver against `fvp_stand_in.py`. Only the last test can meet a real simulator."""
+"""The FVP driver against `fvp_stand_in.py`. Only `test_real_fvp` can meet a real simulator."""
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,12 +10,11 @@ import torch
 
 import fvp_stand_in
 import methods_recipe
-from installed import EXECUTORCH
-from pytest_delegation import DelegationSetupError
-from pytest_delegation.backends import resolve_target
-from pytest_delegation.backends.ethos_u import fvp
+from pytest_delegation import DelegationSetupError, load
 from pytest_delegation.core.errors import ToolError
 from pytest_delegation.core.options import Options
+from pytest_delegation.execute.firmware import fvp
+from pytest_delegation.execute.firmware.base import FirmwareRunner
 from pytest_delegation.execute.program import Program
 from support import is_gone, only_on, wait_until
 from tiny_models import Conv, TwoInTwoOut, image
@@ -29,7 +27,7 @@ LOG = "[executorch:method.cpp:1 load()]"
 @pytest.fixture(scope="module")
 def tools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fvp") / "my tööls"
-    (folder / "library").mkdir(parents=True)
+    folder.mkdir()
     (folder / "runner.elf").touch()
     for name in fvp_stand_in.FAMILIES:
         (folder / name).write_text(f"#!{sys.executable}\n{Path(fvp_stand_in.__file__).read_text()}")
@@ -37,17 +35,10 @@ def tools(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(autouse=True)
-def library(tools, monkeypatch):
-    monkeypatch.setenv("STAND_IN_LIBRARY", str(tools / "library"))
-
-
 @pytest.fixture
-def on_fvp(check, tools, make_session, request):
-    session = make_session(fvp=tools, fvp_runner=tools / "runner.elf")
-
-    def on_fvp(model, inputs, **options):
-        check(model, inputs, artifacts=tools / "library" / request.node.name, **options)
+def on_fvp(check, tools, make_session):
+    def on_fvp(model, inputs, runner=None, **options):
+        session = make_session(fvp=tools, fvp_runner=runner and tools / runner)
         return check(model, inputs, numerics="fvp", session=session, **options)
 
     return on_fvp
@@ -55,79 +46,100 @@ def on_fvp(check, tools, make_session, request):
 
 @pytest.fixture(scope="module")
 def program(check, tools):
-    folder = tools / "library" / "conv"
-    check(Conv(), image(), artifacts=folder)
-    program = Program("model.pte", (folder / "model.pte").read_bytes())
+    check(Conv(), image(), artifacts=tools / "conv")
+    program = Program("model.pte", (tools / "conv" / "model.pte").read_bytes())
     # It is parsed here, since some tests run it from several threads.
     assert program.outline
     return program
 
 
-@pytest.fixture
-def simulator(tools):
-    target = resolve_target("ethos-u55-128")
-    settings = Options(fvp=tools, fvp_runners={target.name: tools / "runner.elf"})
-    return fvp.Fvp.locate(target, settings)
+def simulator(tools, npu="ethos-u55-128", **options):
+    options = Options(fvp=tools, fvp_runners={npu: tools / "runner.elf"}, **options)
+    return fvp.find_fvp(npu, npu, options)
 
 
 @pytest.fixture
-def runner(simulator, program):
-    return fvp.FvpRunner(simulator, program)
+def gives(monkeypatch, tmp_path):
+    """Have the stand-in give this output, without QEMU."""
+
+    def gives(output):
+        (tmp_path / "output").write_bytes(output.numpy().tobytes())
+        monkeypatch.setenv("STAND_IN_OUTPUT", str(tmp_path / "output"))
+
+    return gives
 
 
-def test_a_finished_program_is_confirmed_on_the_example(check, tools, make_session):
-    model, x, folder = Conv(), image(), tools / "library" / "finished"
-    check(model, x, artifacts=folder)
-    session = make_session(fvp=tools, fvp_runner=tools / "runner.elf")
-    result = check(model, x, numerics="fvp", session=session, program=folder / "model.pte")
-    assert (result.status, result.program_run.simulator_agrees) == ("delegated", True)
+@pytest.fixture
+def runner(tools, program, gives):
+    gives(torch.zeros(1, 4, 6, 8))
+    return FirmwareRunner(simulator(tools), program)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
-    ("target", "options"),
+    ("target", "runner", "options"),
     [
-        ("ethos-u55-64", {"layout": "channels_last"}),
-        ("ethos-u65-512", {"quantized_io": True}),
-        ("ethos-u85-1024", {"quantized_io": True, "layout": "channels_last"}),
+        ("ethos-u55-64", None, {"layout": "channels_last"}),
+        ("ethos-u65-512", "runner.elf", {"quantized_io": True, "layout": "channels_last"}),
+        ("ethos-u85-1024", None, {"quantized_io": True}),
     ],
 )
-def test_each_family(on_fvp, target, options):
-    if "u65" in target and EXECUTORCH < (1, 3):
-        pytest.skip("this release has no default settings for a U65")
-    result = on_fvp(TwoInTwoOut(), (image(), image(channels=4)), target=target, **options)
+def test_each_family(on_fvp, target, runner, options):
+    result = on_fvp(TwoInTwoOut(), (image(), image(channels=4)), runner, target=target, **options)
     assert (result.status, result.numerics.runner, result.reused) == ("delegated", "fvp", False)
     assert (result.program_run.simulator_agrees, result.warnings) == (True, ())
+    firmware = result.firmware
+    assert (firmware.runner, firmware.matches, firmware.cpu_instructions) == ("fvp", True, None)
+    # A runner of the user's runs with --fast, which counts no cycles.
+    assert firmware.npu_cycles == (None if runner else fvp_stand_in.CYCLES)
+    assert bool(firmware.method_pool_bytes) == (runner is None)
+
+
+@pytest.mark.system
+def test_a_finished_program_is_confirmed_on_the_example(on_fvp, check, tmp_path, monkeypatch):
+    model, x = Conv(), image()
+    check(model, x, artifacts=tmp_path)
+    result = on_fvp(model, x, program=tmp_path / "model.pte")
+    assert (result.status, result.program_run.simulator_agrees) == ("delegated", True)
+    monkeypatch.setenv("STAND_IN_FAULT", "corrupt")
+    result = on_fvp(model, x, program=tmp_path / "model.pte")
+    assert (result.status, result.firmware.matches) == ("mismatch", False)
+
+
+@pytest.mark.system
+def test_the_firmwares_own_error_is_read(tools, program):
+    other_size = fvp.find_fvp("ethos-u55-64", "ethos-u55-64", Options(fvp=tools))
+    with pytest.raises(ToolError, match="Ethos-U invocation failed"):
+        FirmwareRunner(other_size, program).run("forward", [image()])
 
 
 @pytest.mark.essential
-def test_corrupted_output_is_caught_and_never_cached(on_fvp, monkeypatch):
+def test_a_wrong_output_is_caught_and_never_cached(check, tools, make_session, gives, program):
     model, x = Conv(), image()
-    assert on_fvp(model, x).status == "delegated"
-    monkeypatch.setenv("STAND_IN_FAULT", "corrupt")
-    result = on_fvp(model, x)
+    session = make_session(fvp=tools, fvp_runner=tools / "runner.elf")
+    gives(output := model(x).detach())
+    assert check(model, x, numerics="fvp", session=session).status == "delegated"
+    output[0, 0, 0, 5] += 3
+    gives(output)
+    result = check(model, x, numerics="fvp", session=session)
     (comparison,) = result.numerics.comparisons
-    assert (comparison.matches, comparison.worst_index) == (False, (0, 0, 0, 5))
+    assert (result.status, comparison.worst_index) == ("mismatch", (0, 0, 0, 5))
     assert (result.program_run.matches, result.program_run.simulator_agrees) == (True, False)
-    assert "commands disagree: output 0 differs in 1 of 192 values" in result.warnings[0]
+    assert "commands disagree: output 0 differs in" in result.warnings[0]
 
 
 @only_on((1, 6))
-def test_the_simulator_overrules_the_hosts_run_of_the_commands(on_fvp):
-    """The stand-in runs the graph, so it plays a simulator on which these commands are right."""
+def test_the_simulator_overrules_the_hosts_run_of_the_commands(on_fvp, gives):
+    """The stand-in plays a simulator on which these commands are right."""
 
     class Least(torch.nn.Module):
         def forward(self, x):
             return x.amin(1)
 
-    result = on_fvp(Least().eval(), torch.randn(4, 5))
+    gives((x := torch.randn(4, 5)).amin(1))
+    result = on_fvp(Least().eval(), x, "runner.elf")
     assert (result.program_run.matches, result.program_run.simulator_agrees) == (False, False)
     assert (result.status, result.compiler_fault, len(result.warnings)) == ("delegated", None, 1)
-
-
-def test_nchw_bytes_for_a_channels_last_program_are_caught(on_fvp, monkeypatch):
-    monkeypatch.setattr(fvp, "_encode", lambda value, spec: value.numpy().tobytes())
-    x = image().to(memory_format=torch.channels_last)
-    assert on_fvp(Conv(), x).status == "mismatch"
 
 
 @pytest.mark.parametrize(
@@ -181,49 +193,49 @@ def test_success_needs_every_sign(runner, monkeypatch, fault, message):
         runner.run("forward", [image()])
 
 
-def test_time_limit_leaves_no_process(simulator, program, monkeypatch, tmp_path):
+def test_time_limit_leaves_no_process(tools, program, monkeypatch, tmp_path):
     monkeypatch.setenv("STAND_IN_FAULT", "hang")
     monkeypatch.setenv("STAND_IN_PIDS", str(tmp_path / "pids"))
     with pytest.raises(ToolError, match="timed out after 4 s"):
-        fvp.FvpRunner(replace(simulator, timeout=4), program).run("forward", [image()])
+        FirmwareRunner(simulator(tools, timeout=4), program).run("forward", [image()])
     for pid in (tmp_path / "pids").read_text().split():
         wait_until(lambda pid=pid: is_gone(int(pid)), 5)
 
 
-def test_parallel_runs_do_not_collide(runner):
-    inputs = [image() for _ in range(3)]
-    with ThreadPoolExecutor(3) as pool:
+@pytest.mark.system
+def test_parallel_runs_do_not_collide(tools, program):
+    prebuilt = fvp.find_fvp("ethos-u55-128", "ethos-u55-128", Options(fvp=tools))
+    runner, inputs = FirmwareRunner(prebuilt, program), [image(), image()]
+    with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda x: runner.run("forward", [x])[0], inputs))
-    assert all(map(torch.equal, together, (runner.run("forward", [x])[0] for x in inputs)))
+    assert all(map(torch.equal, together, map(load(tools / "conv" / "model.pte"), inputs)))
 
 
-def test_too_many_inputs_and_the_wrong_npu_are_refused(runner, simulator, program):
+def test_too_many_inputs_are_refused(tools, program):
     with pytest.raises(ToolError, match="no room for 21 inputs"):
-        runner.run("forward", [image()] * 21)
-    other = replace(simulator, corstone=replace(simulator.corstone, macs=64))
-    with pytest.raises(ToolError, match="stand-in: NPU or MAC count"):
-        fvp.FvpRunner(other, program).run("forward", [image()])
+        next(simulator(tools).infer(program, [[b""] * 21]))
 
 
 def test_missing_simulator_or_runner_fails_before_lowering(check, make_session, tools, monkeypatch):
     monkeypatch.setattr("pytest_delegation.build.export.for_export", pytest.fail)
     for settings, message in [
         ({"fvp": tools / "absent"}, "simulator .* was not found.*setup.sh"),
-        ({"fvp": tools}, "runner ELF .* is not set.*build_executor_runner.sh"),
         ({"fvp": tools, "fvp_runner": tools / "absent"}, "absent does not exist"),
     ]:
         with pytest.raises(DelegationSetupError, match=message):
             check(Conv(), image(), numerics="fvp", session=make_session(**settings))
+    with pytest.raises(DelegationSetupError, match=r"none for a U65.*build_executor_runner.sh"):
+        fvp.find_fvp("ethos-u65-256", "ethos-u65-256", Options(fvp=tools))
 
 
 @pytest.mark.real
+@pytest.mark.system
 def test_flag_with_ini_runner_and_simulator_on_path(run, pytester, tools, monkeypatch):
     code = """
         @marked(["ethos-u55-128", "xnnpack"], layouts="given")
         def test_a(delegation): delegation.check(Conv(), image())
     """
-    run(code, "-k", "u55", "--delegation-artifacts=library")
-    monkeypatch.setenv("STAND_IN_LIBRARY", str(pytester.path / "library"))
+    run(code, "--collect-only")
     monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
     (pytester.mkdir("my elfs") / "u55.elf").touch()
     pytester.makeini("[pytest]\ndelegation_fvp_runner =\n  ethos-u55-128 = my elfs/u55.elf")
@@ -245,7 +257,7 @@ def test_relative_paths_are_found_from_the_working_folder(tools, monkeypatch):
     """The simulator runs in a folder of its own."""
     monkeypatch.chdir(tools)
     options = Options(fvp=Path("FVP_Corstone_SSE-300_Ethos-U55"), fvp_runner=Path("runner.elf"))
-    runner = fvp.Fvp.locate(resolve_target("ethos-u55-128"), options)
+    runner = fvp.find_fvp("ethos-u55-128", "ethos-u55-128", options)
     assert (runner.executable.parent, runner.elf) == (tools, tools / "runner.elf")
 
 

@@ -29,7 +29,7 @@ nav:
       - guides/reports.md
       - guides/ci.md
       - guides/without-pytest.md
-      - guides/fvp.md
+      - guides/firmware.md
   - Reference:
       - reference/marker.md
       - reference/verdicts.md

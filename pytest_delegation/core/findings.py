@@ -232,6 +232,9 @@ class FirmwareRun:
     # How far the outputs differ. None where no steps can be counted, as after an error.
     max_steps: int | None = None
     first_wrong: Place | None = None
+    # If the search on a board could not single out one op: those that it has left, and why.
+    suspects: tuple[Place, ...] = ()
+    search_problem: str | None = None
     # The peaks of the runtime's two allocators.
     method_pool_bytes: int | None = None
     temp_pool_bytes: int | None = None

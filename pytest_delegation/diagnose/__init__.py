@@ -19,7 +19,7 @@ from ..model.model import Model
 from ..upstream.blame import bugs_as_internal_errors
 from ..upstream.opened_files import content_of
 from .accuracy import accuracy_fixes
-from .board import first_wrong_layer
+from .board import with_first_wrong_layer
 from .costs import cost_fixes
 from .failure import FailedCase
 from .interface import interface_fixes
@@ -71,8 +71,7 @@ def diagnose(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
     store, rerun, options = failed.session.store, failed.rerun, failed.case.options
     if failed.result.is_wrong_on_board and (run := failed.result.firmware):
         announce()
-        run = replace(run, first_wrong=first_wrong_layer(failed))
-        return Diagnosis(replace(failed.result, firmware=run))
+        return Diagnosis(replace(failed.result, firmware=with_first_wrong_layer(run, failed)))
     if store is None or rerun is None:
         return _diagnosed(failed, announce)
     limits = options.allow, options.budgets, options.accuracy_limits, options.tolerance
@@ -144,7 +143,7 @@ def find_fixes(failed: FailedCase, budget: TrialBudget) -> FoundFixes:
                 found[strategy] = list(strategy(failed, search))
         fixes = tuple(fix for strategy in _LISTED for fix in found.get(strategy, ()))
         quick_trials = tuple(search.quick_trials)
-        return FoundFixes(fixes, quick_trials, search.cut_short, search.lacks_a_verdict)
+        return FoundFixes(fixes, quick_trials, search.cut_short, search.inconclusive is not None)
 
     return failed.remembered(FoundFixes, find)
 

@@ -1,9 +1,14 @@
 """Find the first layer that the user's board gets wrong, by running parts of the model there."""
 
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 
-from ..core.findings import Place
+from ..core.errors import DelegationSetupError, ToolError
+from ..core.findings import FirmwareRun
+from ..execute.firmware.base import Inference
+from ..execute.firmware.device import Device
 from ..execute.graphs.sources import place_of
+from ..execute.program import Program
 from .failure import FailedCase
 from .ops import aten_ops_of
 from .search import Search, TrialBudget
@@ -12,15 +17,27 @@ from .shrink import case_for_parts, part_of
 _MOST_TRIALS = 24
 
 
-def first_wrong_layer(failed: FailedCase) -> Place | None:
+class _DeviceForParts(Device):
+    """A function that gives only the whole model's outputs ends the search, and says why."""
+
+    def infer(
+        self, program: Program, calls: Sequence[Sequence[bytes]]
+    ) -> Generator[Inference, None, None]:
+        try:
+            yield from super().infer(program, calls)
+        except DelegationSetupError as error:
+            raise ToolError(str(error), inconclusive=True) from error
+
+
+def with_first_wrong_layer(run: FirmwareRun, failed: FailedCase) -> FirmwareRun:
     """Bisect over the model's ops. Each part begins at the input, and is lowered on its own."""
-    run, device = failed.result.firmware, failed.model.device
-    if run is None or device is None or not failed.exported:
-        return None
+    device = failed.model.device
+    if device is None or not failed.exported:
+        return run
     whole = failed.module()
     ops = tuple(aten_ops_of(whole.graph))
     # The samples after the first that differed would only cost runs.
-    model = replace(failed.model, device=replace(device, most_calls=run.samples))
+    model = replace(failed.model, device=_DeviceForParts(device.function, run.samples))
     model, case = model.in_layout(failed.case.layout), case_for_parts(failed.case)
     case = replace(case, options=replace(case.options, numerics="off"))
     search = Search(
@@ -35,11 +52,22 @@ def first_wrong_layer(failed: FailedCase) -> Place | None:
         part = part_of(model, whole, ops[:count])
         result = search.trial(part, case, f"the first {count} ops on the board")
         if search.cut_short:
-            return None
+            break
         if result is None or result.firmware is None:
             unusable.add(count)
         elif result.wrong_firmware:
             wrong = count
         else:
             right = count
-    return place_of(ops[wrong - 1].result, failed.session.root) if ops else None
+    suspects = tuple(place_of(op.result, failed.session.root) for op in ops[right:wrong])
+    if len(suspects) > 1:
+        return replace(run, suspects=suspects, search_problem=_why_unfinished(search))
+    return replace(run, first_wrong=next(iter(suspects), None))
+
+
+def _why_unfinished(search: Search) -> str:
+    if search.inconclusive:
+        return f"On a part of the model, there was no verdict: {search.inconclusive.message}"
+    if not search.has_time():
+        return "Its time was up. A larger fix_seconds gives it more."
+    return "The parts that end between these ops fail on the host, so the board did not get them."

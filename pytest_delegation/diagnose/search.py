@@ -11,6 +11,7 @@ from ..build.case import Case
 from ..core import progress
 from ..core.faults import Status, nothing_runs
 from ..core.figures import BUDGET_FIGURES, FIGURES, all_figures, figures_of, missed_limits, shown
+from ..core.findings import StageError
 from ..core.result import Fix, Proposal, QuickTrial, Result
 from ..core.wording import counted
 from ..model.model import Model
@@ -59,8 +60,8 @@ class Search:
     ) -> None:
         # A trial was asked for beyond the budget, or came to no verdict.
         self.cut_short = False
-        # It was the latter, so another run might get further.
-        self.lacks_a_verdict = False
+        # The error, if it was the latter. Another run might then get further.
+        self.inconclusive: StageError | None = None
         # What was tried in PyTorch alone, which takes time and is no trial.
         self.quick_trials: list[QuickTrial] = []
         # Whether the whole model has passed with some change.
@@ -108,7 +109,7 @@ class Search:
             self._has_stopped = True
             return None
         if result and result.error and result.error.inconclusive:
-            self._has_stopped = self.lacks_a_verdict = True
+            self._has_stopped, self.inconclusive = True, result.error
             return None
         return result
 

@@ -69,7 +69,7 @@ def test_a_trial_ends_with_the_search_at_its_next_stage(monkeypatch):
 
     search = Search(PASSED, trial, TrialBudget(9, 10))
     assert (search.trial(None, None, "it"), search.cut_short) == (None, True)
-    assert (stages, search.lacks_a_verdict) == (["exporting", "quantizing"], False)
+    assert (stages, search.inconclusive) == (["exporting", "quantizing"], None)
 
 
 def test_a_trial_without_a_verdict_ends_the_search():

@@ -176,6 +176,13 @@ def in_firmware(result: Result) -> Iterator[list[str]]:
     yield [lead, *indented((run.problem or "").splitlines())]
     if place := run.first_wrong:
         yield [f"It first goes wrong at {place.title}", *indented([verbatim(place.source_line)])]
+    if run.suspects:
+        yield [
+            f"It first goes wrong in one of {counted(len(run.suspects), 'op')}:",
+            *indented([f"from {run.suspects[0].title}", f"to {run.suspects[-1].title}"]),
+        ]
+        lines = (run.search_problem or "").splitlines()
+        yield ["The search on the board got no further:", *indented(lines)]
     if run.runner in _ADVICE and not result.device_faults:
         yield [_ADVICE[run.runner]]
 

@@ -63,6 +63,34 @@ def test_the_board_runs_every_time_and_a_difference_fails(check):
     assert describe_failure(result).startswith("Conv goes wrong on the board for ethos-u55-128")
 
 
+def only_the_whole_model(program, inputs):
+    return [bytes(4 * 3 * 6 * 8)]
+
+
+def raises_on_a_part(program, inputs):
+    if load(program).outputs()[0].shape[1] != 3:
+        raise ConnectionError("no room")
+    return only_the_whole_model(program, inputs)
+
+
+@pytest.mark.parametrize(
+    ("board", "options", "reason"),
+    [
+        (only_the_whole_model, {}, "Take the sizes from the .pte that it is given"),
+        (raises_on_a_part, {}, "device raised ConnectionError: no room"),
+        (only_the_whole_model, {"fix_seconds": 1e-9}, "A larger fix_seconds"),
+    ],
+)
+def test_a_search_that_does_not_finish_blames_no_layer(check, board, options, reason):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 5, 1), nn.Conv2d(5, 3, 1)).eval()
+    result = check(model, image(), device=board, **options)
+    assert (result.status, result.firmware.first_wrong) == ("mismatch", None)
+    assert [place.module for place in result.firmware.suspects] == ["0", "1", "2"]
+    text = describe_failure(result)
+    assert "It first goes wrong in one of 3 ops" in text
+    assert reason in " ".join(text.split())
+
+
 def test_tolerance_holds_for_the_board_too(check):
     model, x = Conv(), image()
     results = (check(model, x, device=HostBoard(n), quantized_io=True, tolerance=2) for n in (2, 3))

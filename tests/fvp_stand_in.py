@@ -86,7 +86,7 @@ def outputs_of(npu, pte, inputs):
     if "STAND_IN_OUTPUT" in os.environ:
         yield Path(os.environ["STAND_IN_OUTPUT"]).read_bytes()
         return
-    from pytest_delegation.execute.firmware.prebuilt import output_sizes
+    from pytest_delegation.execute.firmware.base import output_sizes
     from pytest_delegation.execute.program import Program
 
     log, memory = on_qemu(npu, {0x90000000: pte, 0x92000000: inputs})

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from ..backends.target import Target
-from ..core.errors import DelegationSetupError, require_bool, require_known
+from ..core.errors import DelegationSetupError, require_bool, require_known, why_not_callable_with
 from ..core.options import PROGRAM_BUDGETS, SIMULATORS
 from ..core.wording import in_method
 from ..execute.firmware.device import Device
@@ -274,15 +274,11 @@ def _require_metric(metric: object, cases: Sequence[Case]) -> None:
 
 
 def _require_device(device: Any, methods: object, cases: Sequence[Case]) -> None:
-    try:
-        # Not every callable has a signature.
-        with suppress(ValueError):
-            inspect.signature(device).bind("program", "inputs")
-    except TypeError as error:
+    if reason := why_not_callable_with(device, "program", "inputs"):
         raise DelegationSetupError(
             "device is a function that runs a .pte on your board, and is called as "
-            f"device(program, inputs). Yours does not fit: {error}."
-        ) from None
+            f"device(program, inputs). Yours does not fit: {reason}."
+        )
     if methods is not None:
         raise DelegationSetupError("device runs only forward, so it cannot go with methods.")
     for case in cases:
@@ -307,16 +303,12 @@ def _require_callable_lower(lower: object, model: object, inputs: object, kwargs
             "For a program that is lowered already, use assert_fully_delegated."
         )
     named = {"kwargs": kwargs} if kwargs else {}
-    try:
-        # Not every callable has a signature.
-        with suppress(ValueError):
-            inspect.signature(lower).bind(model, inputs, **named)
-    except TypeError as error:
+    if reason := why_not_callable_with(lower, model, inputs, **named):
         call = "lower(model, inputs, kwargs=kwargs)" if named else "lower(model, inputs)"
         raise DelegationSetupError(
-            f"lower is called as {call}, and yours does not fit: {error}. "
+            f"lower is called as {call}, and yours does not fit: {reason}. "
             "Bind its other arguments with functools.partial or a lambda."
-        ) from None
+        )
 
 
 def _require_nothing_unused(

@@ -3,6 +3,7 @@
 import fnmatch
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -149,6 +150,17 @@ def require_fitting_call(
         positional = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
         hint = " Give the others by name." if len(args) > positional else ""
         raise DelegationSetupError(f"The call of {name} does not fit: {error}.{hint}") from None
+
+
+def why_not_callable_with(function: Any, /, *args: Any, **kwargs: Any) -> str | None:
+    """Python's words on why a function of the user's would refuse this call. It is not called."""
+    try:
+        # Not every callable has a signature.
+        with suppress(ValueError):
+            inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def with_arguments_checked(function: Callable[P, T]) -> Callable[P, T]:

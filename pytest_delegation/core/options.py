@@ -178,7 +178,7 @@ class Kind:
 TARGETS = Kind(_listed, "A,B", _words, "list")
 LAYOUTS = Kind(_layouts, "A,B", _words, "list")
 OP_COUNTS = Kind(_op_counts, "OP=N,...", _counted_ops, "list")
-NUMERICS = Kind(_numerics, "{host,qemu,fvp,off}")
+NUMERICS = Kind(_numerics, "{" + ",".join(NUMERICS_NAMES) + "}")
 FIGURE = Kind(_figure, "{ram,cycles}")
 AMOUNT = Kind(_amount, "N", _number, "number")
 WHOLE_AMOUNT = Kind(_whole_amount, "N", _number, "number")

@@ -6,13 +6,17 @@ import inspect
 import pickle
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import DelegationSetupError, require_bool, with_constructor_checked
+from ...core.errors import (
+    DelegationSetupError,
+    require_bool,
+    why_not_callable_with,
+    with_constructor_checked,
+)
 from ...execute.child import Child
 from ...upstream.blame import call_out
 from ..target import Lowered, Programs, Target, Traits, Workspace, of_another_backend
@@ -55,12 +59,8 @@ def _require_function(role: str, given: Any, method: str) -> None:
     # A partitioner can itself be called. Each lowering needs a new one, since they keep state.
     if not callable(given) or (hasattr(given, method) and not inspect.isclass(given)):
         raise DelegationSetupError(f"{wanted}, not {type(given).__name__}.")
-    try:
-        # Not every callable has a signature.
-        with suppress(ValueError):
-            inspect.signature(given).bind()
-    except TypeError as error:
-        raise DelegationSetupError(f"{wanted}: {error}.") from None
+    if reason := why_not_callable_with(given):
+        raise DelegationSetupError(f"{wanted}: {reason}.")
 
 
 class CustomTarget(Target):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...core.errors import ToolError, Uncacheable
 from ...core.findings import FirmwareRun
-from ..layouts import from_bytes, to_bytes
+from ..layouts import from_bytes, size_in_bytes, to_bytes
 from ..program import Program
 from ..runner import Runner, Trace
 
@@ -22,6 +22,11 @@ class Inference(NamedTuple):
     outputs: Sequence[bytes]
     # What the firmware has measured.
     figures: FirmwareRun
+
+
+def output_sizes(program: Program) -> list[int]:
+    """The length of each of an inference's `outputs`."""
+    return [size_in_bytes(each) if each else 0 for each in program.outline.outputs_of(METHOD)]
 
 
 class CannotTake(ToolError):

@@ -9,9 +9,8 @@ from ...core.errors import DelegationSetupError, ToolError
 from ...core.findings import FirmwareRun
 from ...core.wording import counted
 from ...upstream.blame import call_out
-from ..layouts import size_in_bytes
 from ..program import Program
-from .base import METHOD, Firmware, Inference
+from .base import Firmware, Inference, output_sizes
 
 
 @dataclass
@@ -23,7 +22,7 @@ class Device(Firmware):
     def infer(
         self, program: Program, calls: Sequence[Sequence[bytes]]
     ) -> Generator[Inference, None, None]:
-        sizes = [size_in_bytes(each) if each else 0 for each in program.outline.outputs_of(METHOD)]
+        sizes = output_sizes(program)
         # The function gets a copy, even of a file of the user's, so it may move or change it.
         for inputs in calls:
             with tempfile.TemporaryDirectory(prefix="delegation-") as folder:

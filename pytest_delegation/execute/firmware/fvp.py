@@ -19,7 +19,7 @@ from ..child import describe_exit, with_last_output
 from ..layouts import size_in_bytes
 from ..program import Program
 from . import prebuilt
-from .base import METHOD, CannotTake, Firmware, Inference
+from .base import METHOD, CannotTake, Firmware, Inference, output_sizes
 from .process import supervised
 
 
@@ -154,7 +154,7 @@ class WithPrebuilt(Fvp):
 
     def _infer_in(self, folder: Path, program: Program, inputs: Sequence[bytes]) -> Inference:
         prebuilt.require_runnable(program)
-        sizes, cpu = prebuilt.output_sizes(program), f"{self.corstone.subsystem_prefix}cpu0"
+        sizes, cpu = output_sizes(program), f"{self.corstone.subsystem_prefix}cpu0"
         (folder / "inputs.bin").write_bytes(b"".join(inputs))
         dump = folder / "outputs.bin"
         # Without --fast, the NPU's model counts cycles.

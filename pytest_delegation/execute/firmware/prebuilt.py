@@ -59,10 +59,6 @@ def _sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def output_sizes(program: Program) -> list[int]:
-    return [size_in_bytes(each) for each in program.outline.outputs_of(METHOD) if each]
-
-
 def require_runnable(program: Program) -> None:
     from ..arms_runner import why_not_as_forward
 

@@ -27,7 +27,7 @@ from ..npu.stream import npu_of
 from ..program import Program
 from ..runner import RunFailed
 from . import prebuilt
-from .base import CannotTake, Firmware, Inference
+from .base import CannotTake, Firmware, Inference, output_sizes
 from .gdb import LR, PC, SP, Debugger
 from .process import supervised
 
@@ -90,7 +90,7 @@ class Qemu(Firmware):
         self, program: Program, calls: Sequence[Sequence[bytes]]
     ) -> Generator[Inference, None, None]:
         prebuilt.require_runnable(program)
-        sizes = prebuilt.output_sizes(program)
+        sizes = output_sizes(program)
         with self.booted(program.pte) as board:
             for inputs in calls:
                 board.write(prebuilt.INPUTS_AT, b"".join(inputs))

@@ -11,7 +11,7 @@ import torch
 from ...core.findings import ProgramTensor
 from ...core.result import Result
 from ...execute import pte
-from ...execute.layouts import to_bytes
+from ...execute.layouts import size_in_bytes, to_bytes
 from ...execute.program import Program
 from ..templating import template
 
@@ -108,7 +108,7 @@ def _macros(tensor: ProgramTensor | None) -> dict[str, Any] | None:
     macros: dict[str, Any] = {}
     if "int" in tensor.dtype or tensor.dtype in _C_TYPES:
         macros["TYPE"] = _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t")
-    macros |= {"COUNT": count, "BYTES": count * dtype.itemsize, "RANK": len(tensor.shape)}
+    macros |= {"COUNT": count, "BYTES": size_in_bytes(tensor), "RANK": len(tensor.shape)}
     if tensor.shape:
         macros |= {"SHAPE": _braced(tensor.shape), "DIM_ORDER": _braced(tensor.dim_order)}
     if dtype.is_floating_point:

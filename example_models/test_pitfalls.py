@@ -12,7 +12,6 @@ from small_models import (
     DetectorWithTwoOutputs,
     FlattensWithReshape,
     FlattensWithView,
-    KeywordSpotter,
     PreActivationDenseBlock,
 )
 
@@ -63,14 +62,3 @@ def test_boxes_beside_scores(delegation, make_model):
 def test_resnet_pooling(delegation, pool):
     model = initialised(ResNet8(pool), ResNet8.input_shape)
     delegation.check(model, torch.randn(ResNet8.input_shape))
-
-
-@pytest.mark.fully_delegated(target="xnnpack", layouts=["channels_last"])
-@fails("as_strided_copy stays outside XNNPACK")
-def test_xnnpack_pooling(delegation):
-    delegation.check(KeywordSpotter(channels=3).eval(), torch.randn(1, 3, 49, 10))
-
-
-@pytest.mark.fully_delegated(target="xnnpack")
-def test_xnnpack_pooling_mended(delegation):
-    delegation.check(KeywordSpotter(channels=3).eval(), torch.randn(1, 3, 49, 10))

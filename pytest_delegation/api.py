@@ -24,7 +24,6 @@ from .core.errors import (
 from .core.options import (
     FUNCTION,
     MARKER,
-    NUMERICS_NAMES,
     PROGRAM_BUDGETS,
     Options,
     checked_keys,
@@ -154,12 +153,14 @@ def assert_fully_delegated(
     allow: Mapping[str, int] | None = None,
     quantized_io: bool = False,
     numerics: str | None = None,
+    ignore_warnings: Sequence[str] | None = None,
     **budgets: int | None,
 ) -> Result:
     """Judge every method of a program manager, an `ExportSession`, or a `.pte` or `.bpte` file.
 
     `budgets` are `max_ram`, `max_pte`, `max_sram`, `max_flash` and `max_delegates`. In a marked
-    test, the marker gives the defaults of these, of `target`, `allow` and `numerics`.
+    test, the marker gives the defaults of these, `target`, `allow`, `numerics` and
+    `ignore_warnings`.
 
     Raises `DelegationError` if an op that `allow` does not cover is outside the target's delegates,
     if a delegate was compiled for another board, or if a budget is exceeded. Unless `numerics` is
@@ -178,8 +179,9 @@ def assert_fully_delegated(
         options = replace(own, allow=marked.allow) if allow is None else own
         if numerics is None:
             numerics = _inherited_numerics(test.options.numerics, board)
-        numerics = require_known("numerics", numerics, NUMERICS_NAMES)
-        case = Case(target=board, layout="given", options=replace(options, numerics=numerics))
+        accepted = test.options.ignore_warnings if ignore_warnings is None else ignore_warnings
+        options = options.updated(checked_keys({"numerics": numerics, "ignore_warnings": accepted}))
+        case = Case(target=board, layout="given", options=options)
         with _own_or_new(test.session, Options()) as session:
             result = run_program(
                 program,
@@ -246,7 +248,7 @@ def _program_options(allow: object, quantized_io: bool, budgets: Mapping[str, ob
             raise DelegationSetupError(
                 f"{name} cannot be checked on a finished program. {USE_LOWER}."
             )
-        others = ("target", "allow", "quantized_io", "numerics")
+        others = ("target", "allow", "quantized_io", "numerics", "ignore_warnings")
         require_known("argument", name, (*others, *PROGRAM_BUDGETS))
     if quantized_io not in (True, False, None):
         raise DelegationSetupError(f"quantized_io must be True or False, not {quantized_io!r}.")

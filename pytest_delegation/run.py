@@ -27,6 +27,7 @@ from .core import progress
 from .core.errors import DelegationSetupError, SearchStopped, StageFailure
 from .core.findings import Findings
 from .core.result import Result, failure_identity
+from .core.warning_codes import CaseWarning, WarningCode
 from .diagnose import diagnose
 from .diagnose.failure import FailedCase
 from .execute.firmware.device import Device
@@ -41,7 +42,7 @@ from .upstream.global_state import global_state_restored
 from .upstream.output import muted
 from .upstream.shortcuts import fewer_collections, shortcuts, with_room_on_the_stack
 
-_AFTER_TIMEOUT = (
+_AFTER_TIMEOUT = WarningCode.AFTER_TIMEOUT.saying(
     "pytest-timeout stopped an earlier test in this process, which can leave PyTorch broken. "
     "Run this test alone to confirm the failure."
 )
@@ -86,7 +87,8 @@ def run_case(
             except Exception:
                 raise
             except BaseException as cause:
-                result, stop = result.with_warnings(_STOPPED.format(type(cause).__name__)), cause
+                warning = WarningCode.SEARCH_STOPPED.saying(_STOPPED.format(type(cause).__name__))
+                result, stop = result.with_warnings(warning), cause
         if not result.passed and had_timeout and not result.reused:
             result = result.with_warnings(_AFTER_TIMEOUT)
         if against_baseline:
@@ -142,7 +144,7 @@ def run_program(
     *,
     quantized_io: bool,
     optional_budgets: Mapping[str, float] | None = None,
-    warnings: Sequence[str] = (),
+    warnings: Sequence[CaseWarning] = (),
     against_baseline: BaselineComparison | None = None,
     bundles: Bundles | None = None,
 ) -> Result:
@@ -162,7 +164,7 @@ def run_program(
         with _refused_as(f"{name} could not be checked."), bugs_as_internal_errors():
             findings = _findings(build)
         options = replace(case.options, budgets={**(optional_budgets or {}), **required})
-        result = judge(findings, options, target=target.id, device=target.traits.device)
+        result = judge(findings, options, target)
         require_measured_budgets(result, required)
         result = replace(result, model=name).with_warnings(*warnings)
         if against_baseline:

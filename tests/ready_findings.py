@@ -17,6 +17,7 @@ from pytest_delegation.core.findings import (
     Estimates,
     Findings,
     Numerics,
+    ProgramRun,
     StageError,
 )
 from records import accuracy
@@ -42,8 +43,10 @@ def findings_for(model, case):
         if case.target.name.startswith("ethos-u")
         else None,
     )
+    ran = ProgramRun(runner="commands", matches=True)
     return {
         "Captioner": passing,
+        "Complete": replace(passing, accuracy=accuracy(40.0), program_run=ran),
         "Conv": passing,
         "Costly": passing,
         "TwoInTwoOut": passing,

@@ -10,6 +10,7 @@ from dataclasses import replace
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
+from pytest_delegation.backends import resolve_target
 from pytest_delegation.core.faults import Status
 from pytest_delegation.core.figures import Recorded, figures_of
 from pytest_delegation.core.findings import (
@@ -37,6 +38,7 @@ from pytest_delegation.report import json, markdown, terminal
 from pytest_delegation.report.baseline.compare import Lookup, hold_against
 from pytest_delegation.report.run import Entry, Report
 
+U55 = resolve_target("ethos-u55-128")
 HOSTILE = "<script>alert(1)</script> | ``` `x` ../größe </details> **b**"
 
 
@@ -53,6 +55,9 @@ def entry(name="test_a", layout="given", **fields):
         "status": "delegated",
         "model": "Net",
         "delegates": 1,
+        "why_not_checked": {},
+        "accuracy_limits": {"min_sqnr": 3.0},
+        "warning_codes": ("poor-sqnr",) * len(fields.get("warnings", ())),
     }
     fields = defaults | fields
     # A later release may write a status that this one lacks.
@@ -82,6 +87,7 @@ def accuracy(sqnr_db, *, proves_little=False, values=10_000, text="head", **fiel
     layer = LayerLoss(op="aten.cat.default", module=text, module_class="Head", sqnr_db=1.0)
     layer = replace(layer, output_sqnr_db=1.0)
     defaults = {"data": "evaluation", "samples": 10, "agreement": 0.9, "worst_layers": (layer,)}
+    defaults["has_classes"] = True
     defaults["layers"] = (LayerLoss(op="input x", sqnr_db=40.0, output_sqnr_db=50.0), layer)
     return Accuracy(sqnr_db=sqnr_db, outputs=(output,), **defaults | fields)
 
@@ -127,7 +133,7 @@ def as_page(renderer, run):
 
 def as_text(renderer, run):
     if renderer is terminal:
-        return " ".join(" ".join(terminal.render(run)).split())
+        return " ".join(" ".join(terminal.render(run, verbose=True)).split())
     if renderer is json:
         return json.render(run)
     return BeautifulSoup(as_page(renderer, run), "html.parser").get_text()

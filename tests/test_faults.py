@@ -8,12 +8,13 @@ from pytest_delegation.checks.verdict import judge
 from pytest_delegation.core.findings import AgainstModel, CpuOp, Findings, ProgramRun, StageError
 from pytest_delegation.core.options import Options
 from pytest_delegation.report.failure import headline
+from records import U55
 
 SORT = CpuOp(op="aten.sort.default", source="m.py:3", reason="no", method="decode")
 
 
 def judged(**findings):
-    return judge(Findings(**{"delegates": 1, **findings}), Options(), target="npu", device="NPU")
+    return judge(Findings(**{"delegates": 1, **findings}), Options(), U55)
 
 
 def run_with(at_fault):

@@ -29,6 +29,10 @@ class Coarse(Conv):
     """For ready findings, which give it a poor SQNR."""
 
 
+class Complete(Conv):
+    """For ready findings, which give it every check."""
+
+
 class Costly(Conv):
     """For ready findings, which take its cycles from an environment variable."""
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 from ..core.errors import DelegationSetupError
 from ..core.findings import CompilerFault, DelegateMemory, LayerCost, ProgramRun
 from ..core.options import LAYOUT_NAMES
+from ..core.warning_codes import CaseWarning
 from .roles import Delegate
 
 if TYPE_CHECKING:
@@ -117,6 +118,10 @@ class Traits:
     script_template: str | None = None
     # What a report calls the runner of `numerics="host"`.
     host_runner: str = "runtime"
+    # False if that runner runs the lowered graph, and not the `.pte`.
+    host_runs_the_file: bool = True
+    # The user has described the backend, so a wrong lowering need not be ExecuTorch's.
+    is_users: bool = False
     default_layouts: tuple[str, ...] = LAYOUT_NAMES
     # A failure in any other layout is checked again in this one.
     best_layout: str = "contiguous"
@@ -211,7 +216,7 @@ class HasCosts(ABC):
     @abstractmethod
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None
-    ) -> tuple[DelegateMemory, list[str]]:
+    ) -> tuple[DelegateMemory, list[CaseWarning]]:
         """What the delegates of a `.pte` need beyond its planned buffers, and warnings of it."""
 
 
@@ -240,8 +245,9 @@ Schedule = Literal["speed", "size"] | int
 class ChangedTarget:
     target: Target
     summary: str
-    # What `target=` takes for it.
+    # What `target=` takes for it, and what that needs.
     code: str
+    imports: tuple[str, ...]
     # Whether a check for the board as it was accepts a program that was compiled like this.
     suits_the_board: bool
 

@@ -92,7 +92,7 @@ def _read_methods(
         try:
             found[name] = read(name, method_of(model, name), inputs, **own)
         except DelegationSetupError as error:
-            raise DelegationSetupError(*in_method(name, [str(error)])) from error.__cause__
+            raise DelegationSetupError(in_method(name, str(error))) from error.__cause__
     if not any(method.example.tensors for method in found.values()):
         next(iter(found.values())).example.require_usable()
     return found

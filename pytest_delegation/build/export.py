@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from ..core.errors import DelegationSetupError, StageFailure
 from ..core.findings import Cause
+from ..core.warning_codes import CaseWarning, WarningCode
 from ..execute.graphs.exported import (
     all_nodes,
     buffer_writes,
@@ -42,7 +43,7 @@ from .training_mode import (
 
 # What PyTorch's attention layers turn into without gradients. No backend takes them.
 _FUSED_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-_NEEDS_GRADIENTS = (
+_NEEDS_GRADIENTS = WarningCode.NEEDS_GRADIENTS.saying(
     "Under torch.no_grad(), this model's attention is exported as one fused op that no backend "
     "takes. It was exported with gradients on instead. Do the same in your export script."
 )
@@ -193,10 +194,12 @@ def _require_measurable(model: Model, case: Case, exported: ExportedProgram) -> 
             raise DelegationSetupError(f"{cause} leaves {name} unused. Drop one of them.")
 
 
-def _unbounded_dims(exported: ExportedProgram) -> list[str]:
+def _unbounded_dims(exported: ExportedProgram) -> list[CaseWarning]:
     return [
-        f"Dim {dim} of input {position} has no max, so ExecuTorch picks one, which can be as low "
-        "as the example's size. No larger size was compared. Give its Dim a max."
+        WarningCode.UNBOUNDED_DIM.saying(
+            f"Dim {dim} of input {position} has no max, so ExecuTorch picks one, which can be as "
+            "low as the example's size. No larger size was compared. Give its Dim a max."
+        )
         for position, dims in enumerate(size_ranges(exported))
         for dim, sizes in dims.items()
         if sizes.most is None

@@ -7,6 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from ..core.findings import Place
+from ..core.warning_codes import CaseWarning
 from ..execute.graphs.quantization import Originals
 from ..execute.graphs.runnable import GraphRunner, RunnableGraph, StatelessGraph
 from ..execute.runner import Buffers
@@ -27,7 +28,7 @@ class Exported:
     # Each write to a buffer, with the buffer's name. Lowering can lose a write.
     writes: Sequence[tuple[Place, str]]
     updated_buffers: frozenset[str]
-    warnings: tuple[str, ...]
+    warnings: tuple[CaseWarning, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Quantized:
     unrounded: RunnableGraph | None = None
     originals: Originals = field(default_factory=Originals)
     # A warning for each setting of the quantizer that matches nothing in this method.
-    unused_settings: tuple[str, ...] = ()
+    unused_settings: tuple[CaseWarning, ...] = ()
 
     @property
     def reference(self) -> RunnableGraph | None:

@@ -18,6 +18,7 @@ from ..backends.target import HasSchedules, Lowered, Memo, Workspace
 from ..core import progress
 from ..core.errors import StageFailure, ToolError
 from ..core.findings import Cause, Stage
+from ..core.warning_codes import CaseWarning
 from ..execute.firmware.base import Firmware, FirmwareRunner
 from ..execute.float_io import Boundary, Conversions, FloatIO
 from ..execute.layouts import is_float_tensor
@@ -128,7 +129,7 @@ class Build(ABC):
         """Around a check that reads the `.pte`. It says whose fault an error in there is."""
 
     @property
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[CaseWarning, ...]:
         """The warnings of the stages that have run."""
         return ()
 
@@ -162,7 +163,7 @@ class SourceBuild(Build):
         return self.blamed_on("serialize")
 
     @property
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[CaseWarning, ...]:
         exported = self.exported.values() if self.has_finished("exported") else ()
         quantized = self.quantized.values() if self.has_finished("quantized") else ()
         # A setting for one method's layer is unused in the others, and that is no mistake.

@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ..backends.target import PreparesForQuantizing, Target
 from ..core.errors import DelegationSetupError
+from ..core.warning_codes import CaseWarning, WarningCode
 from ..execute.graphs.exported import as_module, schema_of
 from ..execute.graphs.quantization import Originals, clipped_only
 from ..execute.graphs.runnable import RunnableGraph
@@ -163,7 +164,7 @@ def _buffers_read_by(module: GraphModule) -> dict[str, Tensor]:
 
 def unused_settings(
     quantizer: Any, exported: RunnableGraph, converted: GraphModule
-) -> tuple[str, ...]:
+) -> tuple[CaseWarning, ...]:
     """A warning for each. One quantizer may serve several models, so it is no error."""
     stacks = (node.meta.get("nn_module_stack") or {} for node in exported.fx.nodes)
     paths = (path.removeprefix("L['self'].") for stack in stacks for path, _ in stack.values())
@@ -190,13 +191,15 @@ def _names_in(quantizer: Any) -> Iterator[tuple[str, str]]:
             yield from _names_in(inner)
 
 
-def _warning(kind: str, name: object, existing: Collection[str]) -> str:
+def _warning(kind: str, name: object, existing: Collection[str]) -> CaseWarning:
     names = [each for each in existing if each]
     # The likeliest slip is to leave out the modules around it.
     nearest = [each for each in names if each.endswith(f".{name}")]
     nearest += get_close_matches(str(name), names, n=1, cutoff=0)
     advice = f" The nearest is {nearest[0]!r}." if nearest else ""
-    return f"set_{kind}_name({name!r}) does nothing: no {kind} that runs has this name.{advice}"
+    return WarningCode.UNUSED_QUANTIZER_SETTING.saying(
+        f"set_{kind}_name({name!r}) does nothing: no {kind} that runs has this name.{advice}"
+    )
 
 
 # Keep what converting discards: the float values of the constants, and the observers' floors.

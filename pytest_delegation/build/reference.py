@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..backends.target import Call
 from ..core.errors import ToolError
+from ..core.warning_codes import CaseWarning, WarningCode
 from ..core.wording import of_method
 from ..execute.compare import Tolerance, agree, decibels, energy
 from ..execute.graphs.exported import called_op, named_arguments, traced_shape
@@ -137,7 +138,7 @@ class Expected:
     # The program is called on them in this order, which matters if it has state.
     samples: tuple[Sample, ...] = ()
     sqnr_db: float | None = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[CaseWarning, ...] = ()
 
 
 def expected_of(
@@ -168,8 +169,10 @@ def expected_of(
     first = list(given.values())[:_LEAST_SAMPLES]
     steps = {index: expected.step for index, expected in samples[0].expected.items()}
     warnings = [
-        f"Output {index} is constant: it hardly depends on the input, so the comparison proves "
-        "little. Use trained weights and real calibration data."
+        WarningCode.CONSTANT_OUTPUT.saying(
+            f"Output {index} is constant: it hardly depends on the input, so the comparison proves "
+            "little. Use trained weights and real calibration data."
+        )
         for index in constant_outputs(graph, first, steps)
     ]
     later = 1 if graph.state else _LEAST_SAMPLES

@@ -10,6 +10,7 @@ from ..backends.roles import Delegate, delegate_in
 from ..backends.target import HasCosts, executorch_release
 from ..build.producers import Build, SourceBuild
 from ..core.findings import DelegateMemory, Findings, GroupCost, LayerCost, Memory
+from ..core.warning_codes import CaseWarning
 from ..core.wording import module_name
 from ..execute.pte import is_float, kernel_calls, op_of, shared_arenas, size_of
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 def check_memory(build: Build, findings: Findings) -> Findings:
     program, target = build.program, build.case.target
-    needs, warnings = DelegateMemory(), list[str]()
+    needs, warnings = DelegateMemory(), list[CaseWarning]()
     with build.reading_the_program():
         parsed = program.outline.program
         if isinstance(target, HasCosts):

@@ -54,4 +54,4 @@ def measure(build: Build, checks: Sequence[Check] = CHECKS) -> Findings:
             findings = check(build, findings)
     except StageFailure as failure:
         findings = findings.with_error(failure.error)
-    return replace(findings, warnings=(*build.warnings, *findings.warnings))
+    return findings.with_warnings(*build.warnings)

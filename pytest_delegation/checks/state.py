@@ -7,6 +7,7 @@ from typing import Any
 from ..build.graphs import shared_buffers
 from ..build.producers import Build, SourceBuild
 from ..core.findings import FedBack, Findings, UnsharedBuffer
+from ..core.warning_codes import CaseWarning, WarningCode
 from ..core.wording import how_to_keep_values
 from ..execute import pte
 from ..execute.graphs.exported import buffers_without_values
@@ -42,8 +43,8 @@ def _with_initial_values(build: SourceBuild, findings: Findings) -> Findings:
     return replace(findings, lost_initial_values=lost).with_warnings(*warnings)
 
 
-def _zero_buffer_warning(name: str) -> str:
-    return (
+def _zero_buffer_warning(name: str) -> CaseWarning:
+    return WarningCode.ZERO_BUFFER.saying(
         f"The buffer {name} starts at zero, and the .pte does not say so. Have the firmware "
         f"zero the planned memory, or {how_to_keep_values([name])}."
     )

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
+from ..backends.target import Target
 from ..build.case import Case
 from ..core.errors import DelegationSetupError
 from ..core.faults import FaultCode, Status, faults_in
@@ -30,8 +31,9 @@ from ..core.findings import (
 )
 from ..core.options import SOUND_SQNR, Options
 from ..core.result import Result
-from ..core.wording import in_method
+from ..core.warning_codes import CaseWarning, WarningCode
 from .accuracy.limits import poor_accuracy_warnings, require_measured, shortfalls
+from .coverage import limits_in_force, why_not_checked
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,31 +49,36 @@ _MADE_STATIC = (
 
 def judge_case(findings: Findings, model: Model, case: Case) -> Result:
     """The case's result. A limit whose figure was not measured is a setup error, not a pass."""
-    target, options = case.target, case.options
+    target, options, recipe = case.target, case.options, model.recipe
     options = replace(options, budgets={**options.budgets, **target.budgets})
     findings = with_numerics(findings, options.tolerance, options.min_sqnr)
     if model.has_dynamic_shapes and not target.traits.takes_dynamic_shapes:
-        findings = findings.with_warnings(_MADE_STATIC.format(target.id))
+        findings = findings.with_warnings(
+            WarningCode.MADE_STATIC.saying(_MADE_STATIC.format(target.id))
+        )
     if findings.accuracy:
         require_measured(findings.accuracies, options.accuracy_limits)
     result = replace(
-        judge(findings, options, target=target.id, device=target.traits.device),
+        judge(findings, options, target),
         layout=case.layout,
         model=model.name,
         inputs=model.described_in(case.layout),
         best_layout=target.traits.best_layout,
+        has_own_lowering=bool(recipe.lower or recipe.transform_passes or target.traits.is_users),
     )
     require_measured_budgets(result, options.budgets)
     return result
 
 
-def judge(findings: Findings, options: Options, *, target: str, device: str) -> Result:
+def judge(findings: Findings, options: Options, target: Target) -> Result:
+    device = target.traits.device
     findings = replace(findings, cpu_ops=_mark_allowed(findings.cpu_ops, options.allow))
     misplaced = (FaultCode.CPU_OP, FaultCode.NO_DELEGATE, FaultCode.DEVICE_FAULT)
     is_explained = any(fault.code in misplaced for fault in faults_in(findings, (), (), device))
     if is_explained and findings.error and findings.error.stage == "numerics":
         # Runners often fail on such a program. Report its ops, which are the real fault.
-        warning = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
+        text = f"The numbers were not compared: {findings.error.message.splitlines()[0]}"
+        warning = WarningCode.NUMBERS_NOT_COMPARED.saying(text)
         findings = replace(findings, error=None).with_warnings(warning)
     budgets = measured_budgets(findings, options.budgets)
     missed: tuple[Shortfall, ...] = ()
@@ -79,19 +86,22 @@ def judge(findings: Findings, options: Options, *, target: str, device: str) -> 
         found = shortfalls(accuracy, options.accuracy_limits)
         missed += tuple(replace(each, method=accuracy.method) for each in found)
         warnings = poor_accuracy_warnings(accuracy, options.accuracy_limits)
-        findings = findings.with_warnings(*in_method(accuracy.method, warnings))
+        findings = findings.with_warnings(*warnings, method=accuracy.method)
     first_fault = next(faults_in(findings, missed, budgets, device), None)
     # Findings that do not say where the ops run have not been checked.
     without_fault = Status.ERROR if findings.delegates is None else Status.DELEGATED
     return Result(
         **{each.name: getattr(findings, each.name) for each in fields(Facts)},
-        target=target,
+        target=target.id,
         device=device,
         layout=None,
         status=first_fault.code.status if first_fault else without_fault,
         allow=dict(options.allow or {}),
         budgets=budgets,
         shortfalls=missed,
+        accuracy_limits=limits_in_force(findings, options),
+        why_not_checked=why_not_checked(findings, options, target.traits),
+        ignore_warnings=options.ignore_warnings,
     )
 
 
@@ -180,9 +190,7 @@ def with_numerics(
         if tolerance is None and not numerics.layers_compared:
             capped = {e.comparison.output for e in measurement.outputs if e.limit_was_capped}
             warnings = map(_capped_limit_warning, sorted(capped))
-            findings = findings.with_warnings(
-                *in_method(name if findings.methods else None, warnings)
-            )
+            findings = findings.with_warnings(*warnings, method=name if findings.methods else None)
     return replace(
         findings,
         numerics=max(found, key=_badness, default=findings.numerics),
@@ -220,9 +228,11 @@ def _numerics(
     divergence = _layer_under(tolerance, fault) if fault else None
     if divergence is None and worst.is_fault and worst.sample in tables:
         divergence = tables[worst.sample].divergence
+    matches = not worst.is_fault and fault is None
+    is_too_tight = not matches and tolerance is not None
     return Numerics(
         runner=measurement.runner,
-        matches=not worst.is_fault and fault is None,
+        matches=matches,
         max_steps=worst.max_steps,
         limit_steps=worst.limit_steps,
         sqnr_db=measurement.sqnr_db,
@@ -230,6 +240,7 @@ def _numerics(
         layers_compared=divergence.layers_before + 1 if divergence else measurement.layers.compared,
         layers_total=measurement.layers.total,
         first_divergence=divergence,
+        is_rounding=is_too_tight and _numerics(measurement, None, min_sqnr).matches,
     )
 
 
@@ -269,8 +280,8 @@ def _layer_under(tolerance: float | None, fault: LayerFault) -> Divergence:
     )
 
 
-def _capped_limit_warning(output: int) -> str:
-    return (
+def _capped_limit_warning(output: int) -> CaseWarning:
+    return WarningCode.CAPPED_LIMIT.saying(
         f"Output {output}: quantization's own error is so large that the limit was capped at a "
         "quarter of the output's range, so the comparison proves little."
     )

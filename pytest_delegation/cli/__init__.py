@@ -1,5 +1,6 @@
 """The `pytest-delegation` command. It imports torch only once there is a model to check."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,10 +11,23 @@ from .check import run_check
 from .diff import run_diff
 from .mend import run_mend
 
-_PASSED, _FAILED, _MISUSE, _INTERRUPTED = 0, 1, 2, 130
+# The last two are what a shell reports for SIGINT and SIGPIPE.
+_PASSED, _FAILED, _MISUSE, _INTERRUPTED, _PIPE_CLOSED = 0, 1, 2, 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain in its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = build_parser()
     try:
         parsed = parser.parse_args(arguments)

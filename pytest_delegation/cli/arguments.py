@@ -91,7 +91,9 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="For a command's options and examples: pytest-delegation COMMAND --help",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=version("pytest-delegation"))
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {version('pytest-delegation')}"
+    )
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     check = commands.add_parser(
         "check",
@@ -105,9 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("model", metavar="MODEL", help="what to check; see above")
     program = "judge this finished .pte or .bpte, and hold it against MODEL"
     check.add_argument("--program", type=Path, metavar="FILE.pte", help=program)
-    add_flags(check.add_argument, COMMAND)
-    _add_recipe(check)
-    _add_board(check)
+    _add_shared(check)
     mend = commands.add_parser(
         "mend",
         help="write an export script with which a model passes",
@@ -121,9 +121,7 @@ def build_parser() -> argparse.ArgumentParser:
     mend.add_argument("--out", type=Path, required=True, metavar="FILE.py", help="the script")
     mend.set_defaults(program=None)
     add_flags(mend.add_argument, MEND)
-    add_flags(mend.add_argument, COMMAND)
-    _add_recipe(mend)
-    _add_board(mend)
+    _add_shared(mend)
     diff = commands.add_parser(
         "diff",
         help="show what has changed between two baselines or JSON reports",
@@ -134,6 +132,14 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_diff(diff)
     return parser
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    verbose = "print each case as it ends, and all notes"
+    parser.add_argument("-v", "--verbose", action="store_true", default=None, help=verbose)
+    add_flags(parser.add_argument, COMMAND)
+    _add_recipe(parser)
+    _add_board(parser)
 
 
 def _add_diff(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`pytest-delegation check`: print each case as it ends, and then the reports."""
+"""`pytest-delegation check`: run the cases, and print and write the reports."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from ..core.faults import Status
 from ..core.options import COMMAND, PROGRAM_BUDGETS, REPORT_FORMATS, Options, read_flags
 from ..core.progress import Listener, ignore
 from ..core.result import Result
+from ..core.warning_codes import WarningCode
 from ..report import terminal
 from ..report.bundle.folders import Bundles
 from ..report.figures import target_table
@@ -41,9 +42,10 @@ from .arguments import ModelSource, per_method, read_state, require_readable
 
 _BOARD_OPTIONS = tuple(each.name for each in fields(EthosU) if each.kw_only)
 _PTE_OPTIONS = ("command", "model", "target", "allow", "quantized_io", *PROGRAM_BUDGETS)
+_PTE_OPTIONS += ("ignore_warnings", "verbose")
 _PTE_OPTIONS += ("numerics", "timeout", "progress", "bundle", *_BOARD_OPTIONS, *REPORT_FORMATS)
 _DATA = ("calibration", "evaluation")
-_PTE_WARNING = (
+_PTE_WARNING = WarningCode.NUMBERS_NOT_COMPARED.saying(
     "Its numbers were not compared with a model's. For that, give the model as MODEL and this "
     "file as --program."
 )
@@ -98,12 +100,17 @@ def run_check(arguments: Namespace, results_of: Cases | None = None) -> bool:
         with closing(results_of(arguments, source, options, watcher)) as results:
             for result in results:
                 entries.append(_entry(arguments.model, result))
-                print(_case_line(entries[-1]), flush=True)
+                if arguments.verbose:
+                    print(_case_line(entries[-1]), flush=True)
         complete = True
     except SearchStopped as stopped:
         entries.append(_entry(arguments.model, stopped.result))
-        print("", *terminal.failures_and_verdict(so_far()), sep="\n")
+        _print_summary(so_far(), options, arguments)
         raise stopped.cause from None
+    except KeyboardInterrupt:
+        if entries:
+            _print_summary(so_far(), options, arguments)
+        raise
     except DelegationSetupError as error:
         unchecked = Result(target=None, layout=None, status=Status.NOT_CHECKED)
         entries.append(_entry(arguments.model, unchecked, str(error)))
@@ -111,9 +118,7 @@ def run_check(arguments: Namespace, results_of: Cases | None = None) -> bool:
     finally:
         display.close()
         unwritten = write_reports(run := so_far(), files)
-    ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
-    by_size = [target for _, target in ranked]
-    print("", *target_table(entries, by_size), "", *terminal.failures_and_verdict(run), sep="\n")
+    _print_summary(run, options, arguments)
     # Without a folder for the cache, no rerun is quick.
     slow = terminal.not_cached(run) if options.cache_dir else ()
     for line in (*slow, *describe_written(files, unwritten)):
@@ -126,6 +131,14 @@ def run_check(arguments: Namespace, results_of: Cases | None = None) -> bool:
     if unwritten:
         raise DelegationSetupError(f"--{next(iter(unwritten))}: the report could not be written.")
     return run.verdict == "passed"
+
+
+def _print_summary(run: Report, options: Options, arguments: Namespace) -> None:
+    ranked = sorted((each.size, each.id) for each in resolve_targets(options.target) if each.size)
+    # A run that has stopped early cannot tell which NPU is the smallest that passes.
+    table = target_table(run.entries, [target for _, target in ranked if run.complete])
+    rest = terminal.failures_and_verdict(run, verbose=bool(arguments.verbose))
+    print(*[""] * bool(arguments.verbose), *table, "", *rest, sep="\n")
 
 
 def _check_methods_option(arguments: Namespace, model: Any, inputs: Any) -> None:

@@ -13,6 +13,7 @@ from ..core.errors import DelegationSetupError
 from ..core.figures import FIGURES
 from ..core.options import MEND, MINIMIZED, Options, read_flags
 from ..core.result import Result
+from ..core.wording import Paragraph
 from ..report import terminal
 from ..report.files import require_writable_folder
 from ..report.paragraphs.costs import cost_by_group, trade_off_table
@@ -53,7 +54,7 @@ def _mended(
 
 
 def _print_costs(result: Result, search: Result, options: Options) -> None:
-    paragraphs = [["Tried, the best first:", *trade_off_table(search)]]
+    paragraphs: list[Paragraph] = [["Tried, the best first:", trade_off_table(search)]]
     if options.minimize and result.passed:
         figure = FIGURES[MINIMIZED[options.minimize]].made_of[0]
         paragraphs.append(["Where the cost is now:", *cost_by_group(result, figure)])

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Self
 
-from .findings import Budget, Facts, Place, Shortfall, StageError
+from .findings import Budget, Culprit, Facts, Place, Shortfall, StageError
 from .wording import of_method
 
 
@@ -52,9 +52,6 @@ class Status(StrEnum):
         return self in (Status.FALLBACK, Status.MISMATCH, Status.ERROR)
 
 
-# Who has to mend a fault. "file" is a finished program, of which the check does not know the maker.
-Culprit = Literal["model", "executorch", "vela", "file"]
-
 _WOULD_NOT_WORK, _LOSES_STATE = "would not work on", "loses its state on"
 _COMPILED_WRONGLY = "is compiled wrongly for"
 
@@ -75,7 +72,7 @@ class FaultCode(StrEnum):
     WRONG_FILE = "wrong_file", Status.MISMATCH, "executorch", _COMPILED_WRONGLY
     FAILED_RUN = "failed_run", Status.MISMATCH, "file", _WOULD_NOT_WORK
     WRONG_VECTORS = "wrong_vectors", Status.MISMATCH, "file", "fails its own test vectors on"
-    WRONG_IN_FIRMWARE = "wrong_in_firmware", Status.MISMATCH, None, "goes wrong {subject} for"
+    WRONG_IN_FIRMWARE = "wrong_in_firmware", Status.MISMATCH, "firmware", "goes wrong {subject} for"
     OTHER_MODEL = "other_model", Status.MISMATCH, "file", "does not match {subject} on"
     ACCURACY = "accuracy", Status.DEGRADED, "model"
     BUDGET = "budget", Status.OVER_BUDGET, "model"
@@ -165,7 +162,7 @@ def _placement_faults(facts: Facts, device: str | None) -> Iterator[Fault]:
             place=step,
             method=step.method,
             subject=f"{step.title}: {step.kind}",
-            culprit="vela" if step.kind == "interface" and facts.compiler_fault else None,
+            culprit="settings" if step.kind == "core" else step.culprit,
         )
 
 
@@ -200,7 +197,14 @@ def _numerics_faults(facts: Facts) -> Iterator[Fault]:
     """Their subjects leave out the place, since a wrong op may show only some layers later."""
     if facts.numerics and not facts.numerics.matches:
         wrong = (m.name for m in facts.methods if m.numerics and not m.numerics.matches)
-        yield _wrong(FaultCode.WRONG_NUMBERS, "wrong numbers", facts.wrong_layer, next(wrong, None))
+        fault = _wrong(
+            FaultCode.WRONG_NUMBERS, "wrong numbers", facts.wrong_layer, next(wrong, None)
+        )
+        if facts.numerics.is_rounding:
+            fault = replace(fault, culprit="tolerance")
+        elif facts.wrong_layer and facts.wrong_layer.is_coarse_table:
+            fault = replace(fault, culprit="model")
+        yield fault
     if run := facts.wrong_run:
         code = _RUN_CODES[run.at_fault or "commands"]
         yield _wrong(code, "compiled wrongly", facts.compiler_fault, run.method)

@@ -182,8 +182,7 @@ class Recorded:
 
 def figures_of(result: Result) -> Figures:
     estimates, memory, accuracy = result.estimates, result.memory, result.accuracy
-    judged = [output for output in accuracy.outputs if not output.proves_little] if accuracy else []
-    worst = min(judged, key=lambda output: output.sqnr_db, default=None)
+    worst = accuracy.judged_output if accuracy else None
     return Figures(
         status=str(result.own_status),
         delegates=result.delegates,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from .wording import module_name
+from .warning_codes import CaseWarning
+from .wording import in_method, module_name
 
 Stage = Literal[
     "setup", "internal", "eager", "export", "quantize", "lower", "serialize", "numerics"
@@ -13,6 +14,11 @@ Stage = Literal[
 # A tensor that the NPU does not exchange as its call does; a dim order that a kernel cannot take;
 # code that was made for another core or NPU; and any other reason for which a kernel refuses.
 FaultKind = Literal["interface", "layout", "core", "kernel"]
+# Who has to mend a fault. "file" is a finished program, of which the check does not know the maker.
+# "lowering" is ExecuTorch or the user's own passes, function or backend, which ran inside it.
+Culprit = Literal[
+    "model", "executorch", "vela", "file", "firmware", "lowering", "settings", "tolerance"
+]
 # What takes longest in an operation of the NPU: to compute, to fetch weights, or to move tensors.
 Bottleneck = Literal["arithmetic", "weights", "activations"]
 
@@ -106,6 +112,8 @@ class DeviceFault(Place):
 
     kind: FaultKind
     problem: str
+    # For a fault of the kind "core", the settings are to blame whatever this says.
+    culprit: Culprit = "executorch"
     decomposed_from: str | None = None
     method: str = "forward"
 
@@ -191,6 +199,8 @@ class Numerics:
     layers_compared: int = 0
     layers_total: int = 0
     first_divergence: Divergence | None = None
+    # The numbers match by the default limits, and miss only the user's `tolerance`.
+    is_rounding: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -400,6 +410,8 @@ class Accuracy:
     # The lowest SQNR among `outputs`.
     sqnr_db: float | None
     agreement: float | None
+    # The first output is a softmax or an argmax. Scores alone could as well be coordinates.
+    has_classes: bool = False
     metric_float: float | None = None
     metric_quantized: float | None = None
     outputs: tuple[OutputAccuracy, ...] = ()
@@ -409,6 +421,12 @@ class Accuracy:
     calibration_problem: str | None = None
     # In a program with several methods, the one that this is of.
     method: str | None = None
+
+    @property
+    def judged_output(self) -> OutputAccuracy | None:
+        """The output whose SQNR stands for the model's: the worst of those that prove anything."""
+        judged = (output for output in self.outputs if not output.proves_little)
+        return min(judged, key=lambda output: output.sqnr_db, default=None)
 
     @property
     def charted_layers(self) -> list[LayerLoss]:
@@ -604,6 +622,8 @@ class Facts:
     # of the method that fares worst.
     methods: tuple[MethodFindings, ...] = ()
     warnings: tuple[str, ...] = ()
+    # The code of each warning, in the same order.
+    warning_codes: tuple[str, ...] = ()
     program_inputs: tuple[ProgramTensor | None, ...] = ()
     program_outputs: tuple[ProgramTensor | None, ...] = ()
     kernels: tuple[str, ...] = ()
@@ -727,8 +747,15 @@ class Facts:
         """The first error stays, since later ones mostly follow from it."""
         return replace(self, error=self.error or error)
 
-    def with_warnings(self, *warnings: str) -> Self:
-        return replace(self, warnings=(*self.warnings, *warnings))
+    @property
+    def coded_warnings(self) -> list[CaseWarning]:
+        return list(map(CaseWarning, self.warning_codes, self.warnings))
+
+    def with_warnings(self, *warnings: CaseWarning, method: str | None = None) -> Self:
+        """A warning that is there already is not added again."""
+        new = (CaseWarning(code, in_method(method, text)) for code, text in warnings)
+        codes = {text: code for code, text in (*self.coded_warnings, *new)}
+        return replace(self, warnings=tuple(codes), warning_codes=tuple(codes.values()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from typing import Any, Literal, Self, get_args
 from .errors import DelegationSetupError, require_bool, require_known
 from .figures import BUDGET_FIGURES, FIGURES, Unit
 from .findings import op_family
+from .warning_codes import WarningCode
 
 LAYOUT_NAMES = (
     *("given", "contiguous", "permute", "repacked", "channels_last", "transpose"),
@@ -51,6 +52,13 @@ def _listed(name: str, value: Any) -> tuple[Any, ...]:
 
 def _layouts(name: str, value: Any) -> tuple[str, ...]:
     return tuple(require_known("layout", each, LAYOUT_NAMES) for each in _listed(name, value))
+
+
+def _warning_codes(name: str, value: Any) -> tuple[str, ...]:
+    """An empty list is allowed, so that a test can accept less than the ini file does."""
+    codes = () if value in (None, [], ()) else _listed(name, value)
+    known = [each.value for each in WarningCode]
+    return tuple(require_known("warning code", each, known) for each in codes)
 
 
 def _op_counts(name: str, value: object) -> dict[str, int]:
@@ -177,6 +185,7 @@ class Kind:
 
 TARGETS = Kind(_listed, "A,B", _words, "list")
 LAYOUTS = Kind(_layouts, "A,B", _words, "list")
+WARNING_CODES = Kind(_warning_codes, "A,B", _words, "list")
 OP_COUNTS = Kind(_op_counts, "OP=N,...", _counted_ops, "list")
 NUMERICS = Kind(_numerics, "{" + ",".join(NUMERICS_NAMES) + "}")
 FIGURE = Kind(_figure, "{ram,cycles}")
@@ -277,6 +286,12 @@ class Options:
     )
     strict: bool = _option(
         False, SWITCH, INI | FLAG, "fail a case that has a warning, and a run that checks nothing"
+    )
+    ignore_warnings: tuple[str, ...] = _option(
+        (),
+        WARNING_CODES,
+        _ANY_CHECK | INI | FLAG,
+        "codes of the warnings that you accept. They do not fail a strict run",
     )
 
     # These say what happens after a failure.

@@ -1,13 +1,21 @@
 """The verdict on one case, with all that was found out about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from .faults import Fault, FaultCode, Status, faults_in
-from .findings import Accuracy, Budget, Cause, Facts, Place, Shortfall
+from .findings import Accuracy, Budget, Cause, Culprit, Facts, Place, Shortfall
+from .warning_codes import CaseWarning
 from .wording import of_method
 
 _WORTH_ITS_CODE_DB = 3.0
+# The checks that need no limit from the user: their names in `not_checked`, and in a report's text.
+CHECKS = {
+    "placement": "placement",
+    "numerics": "numerics",
+    "program_run": ".pte run",
+    "accuracy": "accuracy",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +191,15 @@ class Result(Facts):
     model: str | None = None
     inputs: tuple[ExampleTensor, ...] = ()
     allow: dict[str, int] = field(default_factory=dict, hash=False)
+    ignore_warnings: tuple[str, ...] = ()
+    # The limits on accuracy that were in force, the default `min_sqnr` included.
+    accuracy_limits: dict[str, float] = field(default_factory=dict, hash=False)
+    # For each of `CHECKS` that has no part in the verdict, the reason.
+    why_not_checked: dict[str, str] = field(
+        default_factory=lambda: dict.fromkeys(CHECKS, "the case did not run"), hash=False
+    )
+    # The user's own passes, function or backend took part in lowering.
+    has_own_lowering: bool = False
     budgets: tuple[Budget, ...] = ()
     shortfalls: tuple[Shortfall, ...] = ()
     changes: tuple[Change, ...] = ()
@@ -208,12 +225,34 @@ class Result(Facts):
     def faults(self) -> tuple[Fault, ...]:
         """Why the case fails. The first fault decides the status."""
         faults = tuple(faults_in(self, self.shortfalls, self.budgets, self.device))
+        if self.has_own_lowering:
+            faults = tuple(map(_with_own_lowering, faults))
         if self.lacks_entry:
             return (*faults, Fault(FaultCode.NO_BASELINE_ENTRY, "no entry in the baseline"))
         if self.baseline and self.status == Status.REGRESSED:
             summary = f"worse than the baseline: {', '.join(self.baseline.worse)}"
             return (*faults, Fault(FaultCode.REGRESSION, summary))
         return faults
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        """The checks that have no part in the verdict, such as "accuracy"."""
+        return tuple(self.why_not_checked)
+
+    @property
+    def mismatch(self) -> Fault | None:
+        """The first fault for which the program computes wrong numbers, or would not run."""
+        return next((each for each in self.faults if each.code.status == Status.MISMATCH), None)
+
+    @property
+    def culprit(self) -> Culprit | None:
+        """Whose fault it is, if the case is a `mismatch`."""
+        return self.mismatch.culprit if self.mismatch and self.status == Status.MISMATCH else None
+
+    @property
+    def unaccepted_warnings(self) -> list[CaseWarning]:
+        """The warnings that fail a strict run."""
+        return [each for each in self.coded_warnings if each.code not in self.ignore_warnings]
 
     @property
     def method_at_fault(self) -> str | None:
@@ -256,6 +295,12 @@ class Result(Facts):
         """The status that it would have without a baseline."""
         is_baselines_verdict = self.status == Status.REGRESSED or self.lacks_entry
         return Status.DELEGATED if is_baselines_verdict else self.status
+
+
+def _with_own_lowering(fault: Fault) -> Fault:
+    """A kernel that refuses its operands is ExecuTorch's, whoever has lowered the model."""
+    is_open = fault.culprit == "executorch" and fault.code != FaultCode.DEVICE_FAULT
+    return replace(fault, culprit="lowering") if is_open else fault
 
 
 def gains_accuracy(before: Accuracy | None, after: Accuracy | None) -> bool:

@@ -1,7 +1,7 @@
 """Pieces of text that failures and reports share."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -27,8 +27,8 @@ def of_method(text: str, method: str | None) -> str:
     return f"{text} of {method}" if method else text
 
 
-def in_method(method: str | None, sentences: Iterable[str]) -> list[str]:
-    return [f"In the method {method}: {each}" if method else each for each in sentences]
+def in_method(method: str | None, sentence: str) -> str:
+    return f"In the method {method}: {sentence}" if method else sentence
 
 
 def tallied(counts: Mapping[str, int]) -> str:
@@ -52,8 +52,39 @@ class Snippet:
     language: str = "python"
 
 
+@dataclass(frozen=True)
+class Table:
+    """Rows of figures. A report with markup keeps the columns, and a terminal aligns them."""
+
+    head: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    # The columns that hold words. They are aligned to the left, and numbers to the right.
+    words: Container[int] = ()
+    # The row that the text around the table speaks of.
+    marked: int | None = None
+
+    @property
+    def columns(self) -> list[int]:
+        """A column without any value is left out."""
+        return [n for n in range(len(self.head)) if any(row[n] for row in self.rows)]
+
+    def lines(self, *, has_margin: bool = True) -> list[str]:
+        """The margin has room for the mark."""
+        rows = [self.head, *self.rows]
+        widths = {n: max(len(row[n]) for row in rows) for n in self.columns}
+        lines: list[str] = []
+        for position, row in enumerate(rows, start=-1):
+            cells = (
+                row[n].ljust(width) if n in self.words else row[n].rjust(width)
+                for n, width in widths.items()
+            )
+            margin = "> " if position == self.marked else "  " * has_margin
+            lines.append(Verbatim((margin + "  ".join(cells)).rstrip()))
+        return lines
+
+
 # Each string is a line of prose, unless it is `Verbatim`.
-Paragraph = Sequence[str | Snippet]
+Paragraph = Sequence[str | Snippet | Table]
 
 
 def verbatim(line: str | None) -> Verbatim | None:

@@ -14,6 +14,7 @@ from ..core.errors import InternalError
 from ..core.faults import Status
 from ..core.findings import CompilerFault, TransientError
 from ..core.result import Fix, QuickTrial, Result, Shrunk
+from ..core.warning_codes import WarningCode
 from ..model.example import Inputs
 from ..model.model import Model
 from ..upstream.blame import bugs_as_internal_errors
@@ -76,9 +77,11 @@ def diagnose(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
         return _diagnosed(failed, announce)
     limits = options.allow, options.budgets, options.accuracy_limits, options.tolerance
     search = options.fixes, options.fix_seconds, options.shrink
-    key = digest(rerun.key, repr(replace(failed.result, reused=False)), limits, search)
+    key = digest(
+        rerun.key, repr(replace(failed.result, reused=False, ignore_warnings=())), limits, search
+    )
     if rerun.was_found and (stored := store.get(key, None, Result)):
-        return Diagnosis(replace(stored, reused=True))
+        return Diagnosis(replace(stored, reused=True, ignore_warnings=options.ignore_warnings))
     diagnosis = _diagnosed(failed, announce)
     if diagnosis.is_final:
         # A fix quotes and edits whole files, of which the key has only the model's code.
@@ -112,7 +115,8 @@ def _diagnosed(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
                 found = find_fixes(failed, TrialBudget(MOST_TRIALS, seconds))
     except InternalError as error:
         # The verdict stands, and is worth more to the user than our traceback alone.
-        result = result.with_warnings(f"Looking further into the failure crashed. {error}")
+        text = f"Looking further into the failure crashed. {error}"
+        result = result.with_warnings(WarningCode.SEARCH_STOPPED.saying(text))
         return Diagnosis(result, part if options.shrink else None, is_final=False)
     result = replace(
         result, fixes=found.fixes, quick_trials=found.quick_trials, fixes_cut_short=found.cut_short

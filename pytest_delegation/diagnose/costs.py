@@ -19,7 +19,11 @@ from .inputs import layout_step
 from .search import IN_THE_CHECK, IN_THE_MARKER, Candidate, Search
 from .source.cheaper import cheaper_forms
 
-_IN_BOTH = "Put the first line in the marker, and the second among the arguments of the check"
+_IN_BOTH = (
+    "Write the first line in the fully_delegated marker, and the second among the arguments of the "
+    "check, in place of any key of the same name. A target without a keyword counts as target="
+)
+_PLACES = ("in the marker, in place of its own", "among the arguments of the check")
 _OF_MEMORY = {"ram_bytes", "scratch_bytes", "sram_bytes", "dram_bytes"}
 _OF_TIME = {"cycles", "milliseconds"}
 # A figure has to fall by this share, for a change to be worth making.
@@ -167,6 +171,7 @@ class CostTrials:
         """None if the target has that schedule already."""
         model, case = self._failed.model, self._failed.case
         summaries, marker, steps = [], [], list[ScriptStep]()
+        imports: tuple[str, ...] = ()
         pasted = None
         if settings.cheaper_ops and self._cheaper:
             model, pasted = self._cheaper.model, self._cheaper.proposal
@@ -188,6 +193,7 @@ class CostTrials:
             case = replace(case, target=changed.target)
             summaries.append(changed.summary)
             marker.append(f"target={changed.code}")
+            imports = changed.imports
             is_scriptable &= changed.suits_the_board
         lines = [", ".join(marker), "quantized_io=True" * settings.integer_io]
         goes = _IN_BOTH if all(lines) else IN_THE_MARKER if marker else IN_THE_CHECK
@@ -196,12 +202,12 @@ class CostTrials:
             summary=", ".join(summaries),
             code="\n".join(filter(None, lines)),
             goes=goes,
+            definitions=imports,
         )
         if pasted:
-            code = "\n".join(filter(None, [pasted.code, *(f"# And: {x}" for x in lines if x)]))
-            proposal = replace(
-                proposal, code=code, goes=pasted.goes, definitions=pasted.definitions
-            )
+            more = (f"# And {place}: {x}" for place, x in zip(_PLACES, lines, strict=True) if x)
+            code, definitions = "\n".join([pasted.code, *more]), (*imports, *pasted.definitions)
+            proposal = replace(proposal, code=code, goes=pasted.goes, definitions=definitions)
         return Candidate(proposal, model, case, steps=tuple(steps) if is_scriptable else None)
 
     def _best(self) -> Settings:

@@ -17,8 +17,14 @@ from ..core.wording import counted
 from ..model.model import Model
 from .code import ScriptStep
 
-IN_THE_CHECK = "Add this to the arguments of the check, and do the same in your export script"
-IN_THE_MARKER = "Put this in the fully_delegated marker. Without pytest, it is an option of check"
+IN_THE_CHECK = (
+    "Write this among the arguments of the check, in place of any of the same name, and do the "
+    "same in your export script"
+)
+IN_THE_MARKER = (
+    "Write this in the fully_delegated marker, in place of any key of the same name. A target "
+    "without a keyword counts as target=. Without pytest, each key is an option of check"
+)
 
 
 @dataclass(frozen=True)

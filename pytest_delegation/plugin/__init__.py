@@ -19,6 +19,7 @@ from .baseline import Baseline, ExistingTests, note_shared_fixture, open_baselin
 from .collector import Collector
 from .fixture import Delegation
 from .fixture_watch import FixtureWatch
+from .folding import Folding
 from .marked_test import MarkedTest, bundles_of, finish_bundles
 from .options import (
     CASE_PARAMETER,
@@ -32,7 +33,7 @@ from .options import (
     read_options,
 )
 from .outcome import fail_without_verdict, show_diagnosis_alone
-from .payload import Announcer, attach, payload_of
+from .payload import Announcer, attach, payload_of, with_raised
 from .progress import PROGRESS, Receiver, Sender
 from .timeout_alarm import wrap_alarm
 
@@ -76,6 +77,7 @@ def pytest_configure(config: pytest.Config) -> None:
             require_writable_folder(options.mend, "--delegation-mend")
             collector = Collector(options, baseline, existing, config.rootpath)
             config.pluginmanager.register(collector, "delegation-collector")
+            config.pluginmanager.register(Folding(collector), "delegation-folding")
             config.stash[PROGRESS] = Receiver(config, collector.keep, is_shown=options.progress)
             config.pluginmanager.register(config.stash[PROGRESS], "delegation-progress")
         else:
@@ -213,8 +215,8 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     marked_test = item.stash.get(_MARKED_TEST, None)
-    if not item.config.getoption("fulltrace", False):
-        show_diagnosis_alone(report, call)
+    is_full = item.config.getoption("fulltrace", False)
+    diagnosis = None if is_full else show_diagnosis_alone(report, call)
     fail_without_verdict(report, call, marked_test.take_undecided() if marked_test else None)
     test = item.stash.get(_RUNNING_TEST, None)
     if test:
@@ -222,7 +224,10 @@ def pytest_runtest_makereport(
     results = [*test.results, *test.shared_results] if test else []
     if marked_test or results:
         parameter = marked_test.parameter if marked_test else None
-        attach(report, payload_of(item, parameter.case if parameter else None, results))
+        payload = payload_of(item, parameter.case if parameter else None, results)
+        if call.excinfo and diagnosis and report.longrepr is diagnosis:
+            payload = with_raised(payload, call.excinfo.value)
+        attach(report, payload)
     if report.when == "teardown":
         item.stash[_MARKED_TEST] = item.stash[_RUNNING_TEST] = None
     return report

@@ -15,6 +15,7 @@ from ..core.errors import DelegationSetupError
 from ..core.figures import Recorded, figures_of
 from ..core.options import Options
 from ..core.result import Result
+from ..core.warning_codes import WarningCode
 from ..core.wording import tallied
 from ..report.baseline.compare import Lookup, hold_against, releases
 from ..report.baseline.file import (
@@ -30,7 +31,7 @@ from ..report.files import require_apart, require_writable_folder
 from ..report.run import Entry
 from .payload import function_id
 
-_IN_SHARED_FIXTURE = (
+_IN_SHARED_FIXTURE = WarningCode.BASELINE_NOT_COMPARED.saying(
     "Not compared with the baseline: the check is in a wider-scoped fixture, which belongs to no "
     "one test. Call assert_fully_delegated in a test."
 )

@@ -30,6 +30,8 @@ class _Seen:
     payload: Payload
     outcome: PytestOutcome | None = None
     message: str | None = None
+    # As in the payload of the report that gave the outcome.
+    raised: int | None = None
 
 
 class Collector:
@@ -53,7 +55,7 @@ class Collector:
         self._writing = threading.Lock()
         self._announced = AnnouncedCases()
         self._collection_failed = False
-        self._run: Report | None = None
+        self.run: Report | None = None
         self._unwritten: dict[str, str] = {}
         # Each of these problems fails the run, even if all its tests have passed.
         self._problems: list[str] = []
@@ -88,7 +90,7 @@ class Collector:
     def keep(self, nodeid: str, payload: Payload) -> None:
         """Put a failure into the report files at once, in case the run is killed."""
         with self._writing:
-            if self._run is None:
+            if self.run is None:
                 self._early[nodeid] = payload
                 run = self._run_so_far(pytest.ExitCode.INTERRUPTED)
                 write_partial_reports(run, self._options.report_files)
@@ -120,7 +122,7 @@ class Collector:
         seen = self._seen.setdefault(report.nodeid, _Seen(payload, None if outcome else earlier))
         seen.payload = payload
         if outcome and seen.outcome != "failed":
-            seen.outcome, seen.message = outcome, _message(report)
+            seen.outcome, seen.message, seen.raised = outcome, _message(report), payload.raised
 
     def pytest_sessionstart(self) -> None:
         begin_reports(self._options.report_files)
@@ -130,7 +132,7 @@ class Collector:
         self, session: pytest.Session, exitstatus: int
     ) -> Generator[None, None, None]:
         with self._writing:
-            run = self._run = self._with_baseline(self._run_so_far(exitstatus))
+            run = self.run = self._with_baseline(self._run_so_far(exitstatus))
         self._unwritten = write_reports(run, self._options.report_files)
         try:
             yield
@@ -176,6 +178,7 @@ class Collector:
                 outcome=seen.outcome,
                 message=seen.message,
                 root=self._root,
+                was_raised=index == seen.raised and seen.outcome == "failed",
             )
             for nodeid, seen in sorted(tests.items(), key=lambda pair: order.get(pair[0], 0))
             if seen.outcome
@@ -189,14 +192,18 @@ class Collector:
             narrowed_to=self._options.only_layouts,
         )
 
+    @property
+    def prints_failures(self) -> bool:
+        # After an early end, pytest lacks some tests' reports, so nobody else would print them.
+        return self._options.report or bool(self._early)
+
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._run is None:
+        if self.run is None:
             return
-        full = self._options.report
-        lines = terminal.render(self._run) if full else terminal.notices(self._run)
-        if not full and self._early:
-            # The run ended before pytest had these tests' reports, so nobody else prints them.
-            lines = terminal.render(self._run)
+        if self.prints_failures:
+            lines = terminal.render(self.run, verbose=terminalreporter.verbosity > 0)
+        else:
+            lines = terminal.notices(self.run)
         lines += self._problems
         if lines:
             terminalreporter.write_sep("=", "delegation")

@@ -22,6 +22,7 @@ from ..core.faults import Status
 from ..core.options import ACCURACY_LIMITS, BUDGETS, Options
 from ..core.progress import watched
 from ..core.result import Result, Script
+from ..core.warning_codes import CaseWarning
 from ..report.baseline.file import key_of
 from ..report.bundle.folders import Bundles
 from ..report.failure import describe_failure, require_passed
@@ -153,7 +154,7 @@ class MarkedTest:
         return undecided
 
     def run(
-        self, model: Any, inputs: Any, warnings: Sequence[str] = (), **arguments: Any
+        self, model: Any, inputs: Any, warnings: Sequence[CaseWarning] = (), **arguments: Any
     ) -> Result:
         """Run this test's case on a model. Raises `DelegationError` unless it passes."""
         __tracebackhide__ = True

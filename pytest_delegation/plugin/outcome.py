@@ -10,12 +10,14 @@ _HIDDEN = "The test hid a setup error, or a check that came to no verdict:"
 _NOT_EXCUSED = "xfail does not excuse a check that came to no verdict."
 
 
-def show_diagnosis_alone(report: pytest.TestReport, call: pytest.CallInfo[Any]) -> None:
-    """Drop the traceback through the plugin, which would bury the diagnosis."""
+def show_diagnosis_alone(report: pytest.TestReport, call: pytest.CallInfo[Any]) -> object:
+    """Drop the traceback through the plugin, which would bury the diagnosis. Returns the rest."""
     if call.excinfo and isinstance(call.excinfo.value, DelegationError | DelegationSetupError):
         report.longrepr = bare = call.excinfo.getrepr(style="value", chain=False)
         if bare.reprcrash and isinstance(call.excinfo.value, DelegationError):
             bare.reprcrash.message = str(call.excinfo.value)
+        return bare
+    return None
 
 
 def fail_without_verdict(

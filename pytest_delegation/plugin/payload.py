@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..build.case import Case
+from ..core.errors import DelegationError, DelegationSetupError
 from ..core.faults import Status
 from ..core.result import Result
 from ..report.failure import signature
@@ -29,6 +30,8 @@ class Payload:
     target: str | None
     layout: str | None
     results: tuple[Result, ...] = ()
+    # The position of the entry whose error is all that the report says, if there is one.
+    raised: int | None = None
 
     @property
     def entries(self) -> tuple[Result, ...]:
@@ -44,6 +47,18 @@ def payload_of(item: pytest.Item, case: Case | None, results: Sequence[Result] =
         layout=case.layout if case else None,
         results=tuple(results),
     )
+
+
+def with_raised(payload: Payload, error: BaseException | None) -> Payload:
+    """`error` is one of ours, if the report shows nothing else."""
+    for position, result in enumerate(payload.entries):
+        if isinstance(error, DelegationError) and error.result is result:
+            return replace(payload, raised=position)
+    last = payload.entries[-1]
+    has_no_verdict = not payload.results or (last.error and last.error.inconclusive)
+    if isinstance(error, DelegationSetupError) and has_no_verdict:
+        return replace(payload, raised=len(payload.entries) - 1)
+    return payload
 
 
 def attach(report: pytest.TestReport, payload: Payload) -> None:
@@ -88,6 +103,7 @@ def _junit_properties(result: Result) -> list[tuple[str, object]]:
         ("delegation_model", signature(result)),
         ("delegation_reused", str(result.reused).lower()),
         *(("delegation_warning", warning) for warning in result.warnings),
+        *(("delegation_warning_code", code) for code in result.warning_codes),
     ]
 
 

@@ -7,6 +7,7 @@ from ..core.faults import Status
 from ..core.figures import (
     BUDGET_FIGURES,
     FIGURES,
+    LIMIT_FIGURES,
     MILLISECONDS_NOTE,
     NOT_IN_A_BASELINE,
     all_figures,
@@ -14,9 +15,9 @@ from ..core.figures import (
     missed_limits,
     shown,
 )
-from ..core.findings import Budget
+from ..core.findings import Accuracy, Budget
 from ..core.result import Result
-from ..core.wording import counted, of_method
+from ..core.wording import Table, counted, of_method
 from .run import Entry, Report, Row
 
 
@@ -29,8 +30,22 @@ class Cell:
     is_better: bool = False
     # The name of the budget or the limit that it misses.
     missed: str = ""
+    # The limit that it meets, as in `max_ram 65,536`.
+    limit: str = ""
     # What the figure leaves out.
     note: str = ""
+    # What the figure was measured on, if its label does not say: `output 1`, `100 samples`.
+    of: str = ""
+    # False if `value` says why there is no figure.
+    is_measured: bool = True
+
+    @property
+    def text(self) -> str:
+        return f"{self.value} ({self.of})" if self.of else self.value
+
+
+# On fewer samples than this, an agreement says next to nothing.
+_LEAST_SAMPLES = 10
 
 
 def cell_of(
@@ -44,7 +59,12 @@ def cell_of(
         shown(figure, measured[figure]),
         missed="" if method else missed_limits(result).get(figure, ""),
         note=f"without {counted(left_out, 'CPU op')}" if is_partial else "",
+        limit="" if method else _met_limits(figure, result),
     )
+    if figure in LIMIT_FIGURES.values() and result.accuracy:
+        cell = _as_accuracy(cell, figure, result.accuracy, result)
+        if not (cell.value and cell.is_measured):
+            return cell
     figure, against = of_method(figure, method), result.baseline
     if (
         against is None
@@ -55,6 +75,40 @@ def cell_of(
     change = next((delta(each) for each in result.changes if each.key == figure), "same")
     is_worse, is_better = figure in against.worse, figure in against.better
     return replace(cell, change=change, is_worse=is_worse, is_better=is_better)
+
+
+def _met_limits(figure: str, result: Result) -> str:
+    limits = {budget.name: budget.limit for budget in result.budgets} | result.accuracy_limits
+    figures, missed = BUDGET_FIGURES | LIMIT_FIGURES, missed_limits(result).values()
+    return ", ".join(
+        f"{name} {shown(figure, limit)}"
+        for name, limit in limits.items()
+        if figures[name] == figure and name not in missed
+    )
+
+
+def _as_accuracy(cell: Cell, figure: str, accuracy: Accuracy, result: Result) -> Cell:
+    """A figure of accuracy stands only where a reader can rely on it."""
+    if figure == "agreement" and not _agreement_means_something(accuracy, result):
+        return Cell()
+    if result.mismatch:
+        # It is the quantized model's figure, and the program does not compute that model.
+        return Cell("mismatch", is_measured=False)
+    if figure == "agreement":
+        return replace(cell, of=counted(accuracy.samples, "sample"))
+    if figure == "sqnr_db" and "min_sqnr" not in result.accuracy_limits:
+        return Cell("not checked", note=f"{cell.value}, and min_sqnr is off", is_measured=False)
+    if figure == "sqnr_db" and accuracy.judged_output:
+        is_one_of_several = len(accuracy.outputs) > 1 or accuracy.method
+        output = of_method(accuracy.judged_output.name, accuracy.method)
+        return replace(cell, of=output if is_one_of_several else "")
+    return cell
+
+
+def _agreement_means_something(accuracy: Accuracy, result: Result) -> bool:
+    is_judged = "min_agreement" in result.accuracy_limits
+    is_worse = result.baseline is not None and "agreement" in result.baseline.worse
+    return is_judged or is_worse or (accuracy.has_classes and accuracy.samples >= _LEAST_SAMPLES)
 
 
 # What each test's model costs on each target.
@@ -117,16 +171,18 @@ class FigureTable:
         return note
 
 
+def cells_of(result: Result, names: Iterable[str]) -> tuple[Cell, ...]:
+    # A budget can be on a figure that the case has in no other place.
+    limited = {BUDGET_FIGURES[budget.name]: budget.figure for budget in result.budgets}
+    measured = limited | all_figures(result)
+    return tuple(cell_of(name, measured, result) for name in names)
+
+
 def _figure_rows(row: Row, names: Sequence[str]) -> list[FigureRow]:
     groups: dict[tuple[Cell, ...], list[Entry]] = {}
     for entry in row.entries:
         if entry.memory or entry.estimates:
-            # A budget can be on a figure that the case has in no other place.
-            measured = {BUDGET_FIGURES[b.name]: b.figure for b in entry.budgets} | all_figures(
-                entry
-            )
-            cells = tuple(cell_of(name, measured, entry) for name in names)
-            groups.setdefault(cells, []).append(entry)
+            groups.setdefault(cells_of(entry, names), []).append(entry)
     return [
         FigureRow(row, entries, dict(zip(names, cells, strict=True)))
         for cells, entries in groups.items()
@@ -160,6 +216,8 @@ def case_figures(result: Result) -> list[Line]:
         elif budget:
             cell = Cell(shown(name, budget.figure))
         else:
+            continue
+        if not cell.value:
             continue
         label = figure.heading
         if name == "milliseconds" and result.estimates:
@@ -199,13 +257,13 @@ def target_table(results: Sequence[Result], by_size: Sequence[str] = ()) -> list
     figures = [
         key for key, each in FIGURES.items() if each.by_target and any(_values(key, results))
     ]
-    rows = [["Target", "Status", "Layouts", *(FIGURES[name].label for name in figures)]]
+    head, rows = ["Target", "Status", "Layouts", *(FIGURES[name].label for name in figures)], []
     for target, by_status in groups.items():
         total = sum(map(len, by_status.values()))
         for status, alike in by_status.items():
             layouts = f"{len(alike)} of {total}" if alike[0].layout else "-"
             rows.append([target, status, layouts, *(_span(name, alike) for name in figures)])
-    lines, notes = _aligned(rows), ["Sizes are in bytes."] if figures else []
+    table, notes = Table(head, rows, words=(0, 1)), ["Sizes are in bytes."] if figures else []
     if "cycles" in figures:
         notes[0] += " Cycles are the NPU's, estimated. Ranges span the layouts."
     if "milliseconds" in figures:
@@ -213,10 +271,11 @@ def target_table(results: Sequence[Result], by_size: Sequence[str] = ()) -> list
     if len(by_size) > 1:
         passing = (target for target in by_size if list(groups[target]) == [Status.DELEGATED])
         smallest = next(passing, None)
-        marks = ("> " if row[0] == smallest else "  " for row in rows)
-        lines = [mark + line for mark, line in zip(marks, lines, strict=True)]
+        table = replace(
+            table, marked=[row[0] for row in rows].index(smallest) if smallest else None
+        )
         notes.append(f"> The smallest that passes: {smallest}" if smallest else "No NPU passes.")
-    return [*lines, *notes]
+    return [*table.lines(has_margin=len(by_size) > 1), *notes]
 
 
 def _values(name: str, results: Iterable[Result]) -> list[float]:
@@ -226,15 +285,3 @@ def _values(name: str, results: Iterable[Result]) -> list[float]:
 def _span(name: str, results: Iterable[Result]) -> str:
     ordered = sorted(_values(name, results))
     return "-".join(dict.fromkeys(shown(name, end) for end in ordered[:1] + ordered[-1:])) or "-"
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    """The target and the status to the left, and numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if position < 2 else cell.rjust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]

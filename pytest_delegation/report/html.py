@@ -4,20 +4,15 @@ import textwrap
 from dataclasses import dataclass
 
 from ..core.figures import FIGURES
-from ..core.result import Result
+from ..core.result import CHECKS, Result
 from ..core.wording import module_name
-from .baseline.file import describe_keys
-from .failure import signature
+from .blocks import blocks_of
+from .failure import signature, worded_warnings
 from .figures import FigureTable, case_figures
-from .run import (
-    HOW_TO_PRUNE,
-    Report,
-    blocks_of,
-    cheaper_layouts,
-    list_places,
-    moved_from_baseline,
-    word_for,
-)
+from .notes import sections_of
+from .paragraphs.costs import cost_groups, cost_table
+from .paragraphs.numerics import comparisons_of
+from .run import Report, word_for
 from .templating import template
 
 
@@ -28,16 +23,17 @@ def render(run: Report) -> str:
         number_of=lambda entry: numbers[entry.nodeid, entry.index],
         table=FigureTable(run),
         figures=FIGURES,
-        moved=moved_from_baseline(run),
-        cheaper=cheaper_layouts(run),
-        gone=describe_keys(run.unused_entries),
-        how_to_prune=HOW_TO_PRUNE,
+        sections=sections_of(run),
+        checks=CHECKS,
         word_for=word_for,
         blocks_of=blocks_of,
         boxes_of=boxes_of,
         case_figures=case_figures,
         signature=signature,
-        list_places=list_places,
+        worded_warnings=worded_warnings,
+        cost_groups=cost_groups,
+        cost_table=cost_table,
+        comparisons_of=comparisons_of,
     )
 
 

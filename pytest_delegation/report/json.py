@@ -26,6 +26,10 @@ def render(run: Report) -> str:
 
 def _case(entry: Entry) -> dict[str, Any]:
     fields = asdict(entry)
-    del fields["root"]
-    derived = {"faults": [*map(asdict, entry.faults)], "diagnosis": entry.diagnosis}
+    del fields["root"], fields["was_raised"]
+    derived = {
+        "not_checked": entry.not_checked,
+        "faults": [*map(asdict, entry.faults)],
+        "diagnosis": entry.diagnosis,
+    }
     return {"nodeid": entry.nodeid, "name": entry.key.test, **fields, **derived}

@@ -8,27 +8,17 @@ from itertools import groupby
 
 from ..core.figures import FIGURES
 from ..core.wording import backticks, code, code_cell, table_head, table_line
-from .baseline.file import describe_keys
+from .blocks import Block, blocks_of
 from .figures import Cell, FigureRow, FigureTable
-from .run import (
-    Block,
-    Entry,
-    Failure,
-    Report,
-    Row,
-    blocks_of,
-    cheaper_layouts,
-    list_places,
-    moved_from_baseline,
-    word_for,
-)
+from .notes import Section, sections_of
+from .run import Entry, Failure, Report, Row, first_places, places_of, word_for
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
 _MATRIX_BYTES = 16_000
 _FIGURE_BYTES = 12_000
 _FAILURE_BYTES = 22_000
-_NOTE_BYTES = 2_500
-_KERNEL_BYTES = 800
+# For all sections of notes together.
+_NOTE_BYTES = 13_000
 _CAUSE_CHARACTERS = 2_500
 _FIX_CHARACTERS = 6_000
 _LEFT_OUT = Block("prose", "Some of this failure is left out; the HTML report has all.")
@@ -41,33 +31,22 @@ def render(run: Report) -> str:
         legend = (f"`{word_for(mark)}`: {text}" for mark, text in run.legend.items())
         parts += [_matrix(run), "; ".join(legend)]
     failures = [f"{_folded(failure)}\n" for failure in run.failures]
-    warnings = [_note(code(warning), entries) for warning, entries in run.warnings.items()]
-    kernels = [_note(code(line), entries) for line, entries in run.kernels_to_bring.items()]
-    state = [_note(code(line), entries) for line, entries in run.inferred_state.items()]
-    moved = [_note(line, entries) for line, entries in moved_from_baseline(run).items()]
-    unused = [
-        f"- {code(test)}: no case in this run needed {', '.join(map(code, ops))}"
-        for test, ops in run.unused_allow.items()
-    ]
-    cheaper = [f"- {code(place)}: {hint}" for place, hint in cheaper_layouts(run).items()]
-    gone = [f"- {code(place)}" for place in describe_keys(run.unused_entries)]
     sections = {
         "Failures": _fitted(failures, _FAILURE_BYTES),
         "Figures": _figures(FigureTable(run)),
-        "Changes that pass": _fitted(moved, _NOTE_BYTES),
-        "Cheaper layouts": _fitted(cheaper, _NOTE_BYTES),
-        "Warnings": _fitted(warnings, _NOTE_BYTES),
-        "Kernels that the firmware must bring": _fitted(kernels, _KERNEL_BYTES),
-        "State that the data shows": _fitted(state, _KERNEL_BYTES),
-        "Unused `allow` entries": _fitted(unused, _NOTE_BYTES),
-        "Baseline entries whose tests are gone": _fitted(gone, _NOTE_BYTES),
     }
+    notes = sections_of(run)
+    sections |= {each.heading: _fitted(_notes(each), _NOTE_BYTES // len(notes)) for each in notes}
     parts += [f"### {heading}\n\n{text}" for heading, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
 
 
-def _note(text: str, entries: list[Entry]) -> str:
-    return f"- {text} in {', '.join(map(code, list_places(entries, 3)))}"
+def _notes(section: Section) -> list[str]:
+    return [
+        f"- {code(text) if section.is_warning else text} in "
+        + ", ".join(map(code, first_places(places, section.most_places)))
+        for text, places in section.notes.items()
+    ]
 
 
 def _matrix(run: Report) -> str:
@@ -96,7 +75,10 @@ def _figure_row(each: FigureRow, columns: list[str]) -> str:
 
 def _figure(cell: Cell) -> str:
     change = f"**{cell.change}**" if cell.is_worse or cell.is_better else cell.change
-    value = f"**{cell.value}, misses `{cell.missed}`**" if cell.missed else cell.value
+    # The name of an output can hold that of a method or a buffer.
+    value = f"{cell.value} ({code_cell(cell.of)})" if cell.of else cell.value
+    if cell.missed:
+        value = f"**{value}, misses `{cell.missed}`**"
     return f"{value} ({change})" if change else value
 
 
@@ -113,7 +95,11 @@ def _cell(entry: Entry | None) -> str:
 
 
 def _folded(failure: Failure) -> str:
-    places = [Block("quote", "\n".join(f"in {each}" for each in list_places(failure.entries, 5)))]
+    places = [
+        Block(
+            "quote", "\n".join(f"in {each}" for each in first_places(places_of(failure.entries), 5))
+        )
+    ]
     paragraphs = _shortened([places, *blocks_of(failure.entries[0])])
     body = "\n\n".join(text for blocks in paragraphs for text in _paragraph(blocks))
     title = _as_prose(failure.title)
@@ -137,7 +123,7 @@ def _shortened(paragraphs: list[list[Block]]) -> list[list[Block]]:
 def _cut(blocks: list[Block], room: int) -> Iterator[Block]:
     for block in blocks:
         if room > 0:
-            yield replace(block, text=block.text[:room])
+            yield replace(block, text=block.text[:room] + " [...]" * (len(block.text) > room))
         room -= len(block.text)
 
 

@@ -1,23 +1,19 @@
 """The records of a whole run, and the views of them that all formats share."""
 
-import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Literal, get_args
 
 from ..core.faults import Status
-from ..core.figures import delta, label_of
 from ..core.findings import op_family
 from ..core.options import LAYOUT_NAMES
-from ..core.result import Result, failure_identity
-from ..core.wording import Paragraph, Snippet, Verbatim, counted, tallied
+from ..core.result import CHECKS, Result, failure_identity
+from ..core.wording import counted, tallied
 from .baseline.file import NO_LAYOUT, CaseKey, describe_keys, key_of
-from .failure import describe_failure, headline, paragraphs_of, signature
-from .paragraphs.numerics import inferred_state
+from .failure import describe_failure, headline, signature
 
 PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
@@ -25,16 +21,12 @@ PytestOutcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 LEGEND = {
     **{status.mark: status.legend for status in Status if status.mark},
     "NEW": "no entry in the baseline",
+    "WARN": "a warning failed it in a strict run",
     "FAIL": "the test failed outside the check",
     "xfail": "expected failure",
     "skip": "skipped",
 }
 _FAILING = set(Status) - {Status.DELEGATED, Status.NOT_CHECKED}
-HOW_TO_PRUNE = "To remove them, add --delegation-prune-baseline to an update of a complete run."
-_NO_KERNEL = (
-    "ExecuTorch has no kernel for {}, so it was not tried. "
-    "The program loads only if your firmware registers one."
-)
 
 
 def word_for(mark: str) -> str:
@@ -50,8 +42,10 @@ class Entry(Result):
     index: int
     outcome: PytestOutcome
     message: str | None
-    # pytest's root folder. No report shows it.
+    # No report shows the next two. The first is pytest's root folder.
     root: Path | None = None
+    # This check's error is all that pytest has to say of the test's failure.
+    was_raised: bool = False
 
     @property
     def key(self) -> CaseKey:
@@ -60,6 +54,20 @@ class Entry(Result):
     @property
     def check_failed(self) -> bool:
         return self.status in _FAILING
+
+    @property
+    def is_diagnosed(self) -> bool:
+        """The check failed, or a strict run has failed its warnings."""
+        return self.check_failed or (self.passed and self.was_raised)
+
+    @property
+    def identity(self) -> object:
+        """Equal for failures that need to be read only once."""
+        if self.check_failed:
+            return failure_identity(self)
+        if self.is_diagnosed:
+            return self.model, self.target, tuple(self.unaccepted_warnings)
+        return self.diagnosis
 
     @property
     def was_caught(self) -> bool:
@@ -71,7 +79,7 @@ class Entry(Result):
     @property
     def mark(self) -> str:
         if self.outcome == "failed" and not self.check_failed:
-            return "FAIL"
+            return "WARN" if self.is_diagnosed else "FAIL"
         if self.outcome == "failed":
             return "NEW" if self.lacks_entry else self.status.mark
         if self.outcome == "skipped":
@@ -90,7 +98,7 @@ class Entry(Result):
 
     @property
     def diagnosis(self) -> str | None:
-        if self.check_failed:
+        if self.is_diagnosed:
             return describe_failure(self)
         if self.outcome == "failed":
             return f"{self.title}\n\n{self.message}"
@@ -98,7 +106,7 @@ class Entry(Result):
 
     @property
     def title(self) -> str:
-        if self.check_failed:
+        if self.is_diagnosed:
             return headline(self)
         if self.passed:
             return f"{self.model} is delegated, but the test failed"
@@ -193,15 +201,52 @@ class Report:
         return [text] if self.narrowed_to else []
 
     @property
-    def summary(self) -> list[str]:
+    def caveats(self) -> list[str]:
+        """What limits the verdict. Every report has these lines right below it."""
         lines = self.narrowing
         if not self.complete:
             lines.append("This report is partial: the run was interrupted or stopped early.")
-        if total := len(self.entries):
-            lines.append(f"{counted(total, 'case')}: {tallied(self.statuses)}")
-            lines.append(f"Outcomes: {tallied(self.outcomes)}")
-        else:
+        if not self.entries:
             lines.append("No test marked fully_delegated ran, so nothing was checked.")
+        return [*lines, *self.coverage]
+
+    @cached_property
+    def coverage(self) -> list[str]:
+        """What the passes were checked for, and what not."""
+        if not (passes := [entry for entry in self.entries if entry.passed]):
+            return []
+
+        def among(count: int) -> str:
+            return f" ({count} of {len(passes)} passes)" if count < len(passes) else ""
+
+        gaps = Counter(gap for entry in passes for gap in entry.why_not_checked.items())
+        checked = [
+            label
+            for name, label in CHECKS.items()
+            if any(name not in entry.not_checked for entry in passes)
+        ]
+        limits = {
+            "budgets": sum(bool(entry.budgets) for entry in passes),
+            "baseline": sum(bool(entry.baseline and entry.baseline.has_entry) for entry in passes),
+        }
+        checked += [name + among(count) for name, count in limits.items() if count]
+        unset = ", ".join(name for name, count in limits.items() if not count)
+        return [
+            f"Checked: {', '.join(checked)}." + (f" Not set: {unset}." if unset else ""),
+            *(
+                f"Not checked: {CHECKS[name]}{among(count)}, since {reason}."
+                for (name, reason), count in gaps.items()
+            ),
+        ]
+
+    @property
+    def counts(self) -> list[str]:
+        cases = f"{counted(len(self.entries), 'case')}: {tallied(self.statuses)}"
+        return [cases, f"Outcomes: {tallied(self.outcomes)}"] if self.entries else []
+
+    @property
+    def summary(self) -> list[str]:
+        lines = [*self.caveats, *self.counts]
         if reused := sum(entry.reused for entry in self.entries):
             lines.append(f"{reused} reused an equal lowering (marked *)")
         return [*lines, self.baseline_update] if self.baseline_update else lines
@@ -231,40 +276,8 @@ class Report:
         groups: dict[object, list[Entry]] = {}
         for entry in self.entries:
             if entry.check_failed or entry.outcome == "failed":
-                identity = failure_identity(entry) if entry.check_failed else entry.diagnosis
-                groups.setdefault((identity, entry.outcome == "failed"), []).append(entry)
+                groups.setdefault((entry.identity, entry.outcome == "failed"), []).append(entry)
         return sorted(map(Failure, groups.values()), key=lambda failure: failure.expected)
-
-    @cached_property
-    def warnings(self) -> dict[str, list[Entry]]:
-        warned: dict[str, list[Entry]] = {}
-        for entry in self.entries:
-            for warning in entry.warnings:
-                warned.setdefault(warning, []).append(entry)
-        return warned
-
-    @cached_property
-    def kernels_to_bring(self) -> dict[str, list[Entry]]:
-        """A sentence for each allowed op without a kernel.
-
-        It is no warning, because a team that has such a kernel could never pass a strict run.
-        """
-        needed: dict[str, list[Entry]] = {}
-        for entry in self.entries:
-            allowed = entry.allowed_families
-            for kernel in entry.missing_kernels:
-                if op_family(kernel) in allowed:
-                    needed.setdefault(_NO_KERNEL.format(kernel), []).append(entry)
-        return needed
-
-    @cached_property
-    def inferred_state(self) -> dict[str, list[Entry]]:
-        """An inferred state is no warning, because such a model passed a strict run before."""
-        notes: dict[str, list[Entry]] = {}
-        for entry in self.entries:
-            if note := inferred_state(entry):
-                notes.setdefault(note, []).append(entry)
-        return notes
 
     @cached_property
     def unused_allow(self) -> dict[str, list[str]]:
@@ -283,118 +296,12 @@ class Report:
         return unused
 
 
-def list_places(entries: Iterable[Entry], most: int) -> list[str]:
-    lines = describe_keys(
-        CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries
-    )
-    hidden = len(lines) - most
-    return [*lines[:most], counted(hidden, "more place")] if hidden > 0 else lines
+def places_of(entries: Iterable[Entry]) -> list[str]:
+    """One line for each test and target, with the layouts."""
+    keys = (CaseKey(e.row_name, e.target or "", e.layout or NO_LAYOUT) for e in entries)
+    return describe_keys(keys)
 
 
-def moved_from_baseline(run: Report) -> dict[str, list[Entry]]:
-    """The cases that pass with other figures than the baseline's, by a line that says how.
-
-    The worse come first. Only an update of the baseline lets them pass.
-    """
-    moved: dict[str, list[Entry]] = {}
-    for direction in ("worse", "better"):
-        for entry in run.entries:
-            if entry.baseline and not entry.check_failed:
-                names = getattr(entry.baseline, direction)
-                steps = [f"{label_of(c)} {delta(c)}" for c in entry.changes if c.key in names]
-                if steps:
-                    line = f"{direction.capitalize()} than the baseline: {', '.join(steps)}"
-                    moved.setdefault(line, []).append(entry)
-    return moved
-
-
-_CLEARLY_FEWER = 0.1
-
-
-def cheaper_layouts(run: Report) -> dict[str, str]:
-    """By test and target, a sentence on a layout that takes clearly fewer cycles than the first."""
-    hints = {f"{row.name} on {row.target}": _cheaper_layout(row) for row in run.rows}
-    return {place: hint for place, hint in hints.items() if hint}
-
-
-def _cheaper_layout(row: Row) -> str | None:
-    first, *others = row.entries
-    # After a fallback, fewer cycles can mean that the CPU does more.
-    if not first.estimates or first.own_status not in (Status.DELEGATED, Status.OVER_BUDGET):
-        return None
-    cycles = {
-        str(entry.layout): entry.estimates.cycles
-        for entry in others
-        if entry.estimates
-        and entry.own_status == Status.DELEGATED
-        and len(entry.cpu_ops) <= len(first.cpu_ops)
-    }
-    usual = first.estimates.cycles
-    least = min(cycles.values(), default=usual)
-    if usual - least < max(_CLEARLY_FEWER * usual, 1):
-        return None
-    cheapest = [layout for layout in cycles if cycles[layout] == least]
-    name = "channels_last" if "channels_last" in cheapest else cheapest[0]
-    hint = (
-        f"{name} takes {100 - 100 * least / usual:.0f} % fewer cycles than {first.layout} "
-        f"({least:,} against {usual:,})."
-    )
-    other = row.cells[name]
-    reordered = [
-        side
-        for side, theirs, ours in (
-            ("input", other.program_inputs, first.program_inputs),
-            ("output", other.program_outputs, first.program_outputs),
-        )
-        if [t and t.dim_order for t in theirs] != [t and t.dim_order for t in ours]
-    ]
-    if reordered:
-        hint += f" The firmware then has the {' and '.join(reordered)} in another order."
-    return hint
-
-
-# A failure as blocks of prose and code, for the reports that are not plain text.
-
-
-_LEVEL = 4
-
-
-@dataclass(frozen=True)
-class Block:
-    # A quote keeps its lines and columns. Code is for copying, and `replaced` is what it replaces.
-    kind: Literal["prose", "quote", "code", "replaced"]
-    text: str
-    depth: int = 0
-    language: str = "text"
-
-
-def blocks_of(entry: Entry) -> list[list[Block]]:
-    """By paragraph, all that stands below the entry's title."""
-    if entry.check_failed:
-        return [list(_blocks(paragraph)) for paragraph in paragraphs_of(entry)]
-    return [[Block("quote", str(entry.message))]] if entry.outcome == "failed" else []
-
-
-def _blocks(paragraph: Paragraph) -> Iterator[Block]:
-    for kind, parts in groupby(paragraph, type):
-        if kind is Verbatim:
-            lines = [str(part) for part in parts]
-            yield Block("quote", textwrap.dedent("\n".join(lines)), min(map(_depth, lines)))
-            continue
-        for part in parts:
-            if isinstance(part, Snippet):
-                yield from _to_paste(part)
-            elif part.strip():
-                yield Block("prose", part.strip(), _depth(part))
-
-
-def _to_paste(snippet: Snippet) -> Iterator[Block]:
-    if snippet.replaces:
-        yield Block("prose", "In place of", 1)
-        yield Block("replaced", snippet.replaces, 1, snippet.language)
-        yield Block("prose", "write", 1)
-    yield Block("code", snippet.code, 1, snippet.language)
-
-
-def _depth(line: str) -> int:
-    return min((len(line) - len(line.lstrip())) // _LEVEL, 2)
+def first_places(places: Sequence[str], most: int) -> list[str]:
+    hidden = len(places) - most
+    return [*places[:most], counted(hidden, "more place")] if hidden > 0 else list(places)

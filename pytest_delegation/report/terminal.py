@@ -1,30 +1,24 @@
-"""The terminal summary, in 80 columns."""
+"""The terminal summary. Its prose is wrapped at 80 columns."""
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 
 from ..core.figures import FIGURES
-from ..core.wording import Paragraph, Verbatim, at_most, counted
-from .baseline.file import describe_keys
-from .failure import as_lines, failure_body
-from .figures import BY_TEST, FigureTable
-from .run import (
-    HOW_TO_PRUNE,
-    Entry,
-    Report,
-    Row,
-    cheaper_layouts,
-    list_places,
-    moved_from_baseline,
-    word_for,
-)
+from ..core.wording import Paragraph, Table, Verbatim, counted
+from .failure import as_lines, paragraphs_of
+from .figures import BY_TEST, Cell, FigureTable, cells_of
+from .notes import Section, cheaper_layout, notes_on, notices_of, sections_of, unused_allow
+from .run import Entry, Failure, Report, Row, first_places, places_of, word_for
 
 _WIDTH = 80
 _CELL = 7
 _LABEL = 17
-_MOST_MOVED = 10
-_WIDTH_BY_UNIT = {"cycles": 12, "bytes": 11, "decibels": 9, "share": 10}
+# A longer name of a test moves its own figures to the right, and no other test's.
+_LONGEST_NAME = 50
+_MOST_NOTES = 10
 _HEADINGS = {
     "contiguous": ("conti-", "guous"),
     "permute": ("per-", "mute"),
@@ -37,31 +31,36 @@ _HEADINGS = {
 }
 
 
-def render(run: Report) -> list[str]:
-    return [
-        *_wrapped([*_matrix(run), *_figures(run)]),
-        *failures_and_verdict(run),
-        *not_cached(run),
-    ]
+def render(run: Report, *, verbose: bool = False) -> list[str]:
+    tables = [*_matrix(run), *_figures(run)] if verbose else _tests(run)
+    return [*_wrapped(tables), *failures_and_verdict(run, verbose=verbose), *not_cached(run)]
 
 
-def failures_and_verdict(run: Report) -> list[str]:
+def failures_and_verdict(run: Report, *, verbose: bool = False) -> list[str]:
     lines: list[str] = []
     for failure in run.failures:
-        first = failure.entries[0]
-        body = failure_body(first) if first.check_failed else ["", *str(first.message).splitlines()]
-        lines += ["-" * _WIDTH, *_note(failure.title, failure.entries), *body]
-    if run.failures:
-        lines += ["-" * _WIDTH]
-    lines += [*_warnings(run), *_against_baseline(run)]
-    for place, hint in cheaper_layouts(run).items():
-        lines += [f"Cheaper layout: {hint}", Verbatim(f"  in {place}")]
-    for test, ops in run.unused_allow.items():
-        lines += [
-            f"Unused allow: no case in this run needed {', '.join(ops)}",
-            Verbatim(f"  in {test}"),
-        ]
-    return _wrapped([*lines, f"Delegation: {run.verdict}", *run.summary])
+        if verbose or not failure.expected:
+            lines += ["-" * _WIDTH, *failure_lines(failure)]
+    lines += ["-" * _WIDTH] if lines else []
+    if verbose:
+        return _wrapped([*lines, *_notes(sections_of(run)), _verdict(run), *run.summary])
+    lines += _notes([*_unexpected_notices(run), unused_allow(run)])
+    counts = [] if all(entry.mark == "ok" for entry in run.entries) else run.counts
+    update = filter(None, [run.baseline_update])
+    return _wrapped([*lines, _verdict(run), *run.caveats, *counts, *update])
+
+
+def _verdict(run: Report) -> str:
+    return f"Delegation: {run.verdict}"
+
+
+def failure_lines(failure: Failure) -> list[str]:
+    """The text lacks the warnings, which the notes list once for the whole run."""
+    first = failure.entries[0]
+    body = ["", *str(first.message).splitlines()]
+    if first.is_diagnosed:
+        body = as_lines(paragraphs_of(first, with_warnings=False))
+    return [failure.title, *_places(places_of(failure.entries), 5), *body]
 
 
 def paragraphs(some: Iterable[Paragraph]) -> list[str]:
@@ -70,8 +69,8 @@ def paragraphs(some: Iterable[Paragraph]) -> list[str]:
 
 def notices(run: Report) -> list[str]:
     """What is shown even without `--delegation-report`, since a bare pass would hide it."""
-    update = [run.baseline_update] if run.baseline_update else []
-    lines = [*_caught(run), *_warnings(run), *_against_baseline(run), *update]
+    caught = Section("Caught", notes_on(run.entries, _caught), "Caught by the test: ")
+    lines = [*_notes([caught, *_unexpected_notices(run)]), *filter(None, [run.baseline_update])]
     return _wrapped([*lines, *not_cached(run), *run.narrowing])
 
 
@@ -85,62 +84,117 @@ def not_cached(run: Report) -> Iterator[str]:
         yield Verbatim(f"Not cached, {counted(count, 'case')}: {reason}{more if others else ''}")
 
 
-def _note(text: str, entries: list[Entry]) -> list[str]:
-    return [text, *(Verbatim(f"  in {place}") for place in list_places(entries, 5))]
+def _caught(entry: Entry) -> list[str]:
+    return [f"{entry.model} failed its check ({entry.status})"] if entry.was_caught else []
 
 
-def _caught(run: Report) -> Iterator[str]:
-    caught: dict[str, list[Entry]] = {}
-    for entry in run.entries:
-        if entry.was_caught:
-            caught.setdefault(f"{entry.model} failed its check ({entry.status})", []).append(entry)
-    for failure, entries in caught.items():
-        yield from _note(f"Caught by the test: {failure}", entries)
+def _unexpected_notices(run: Report) -> list[Section]:
+    """Nobody needs the warnings of a case that is expected to fail."""
+    entries = tuple(entry for entry in run.entries if entry.outcome != "xfailed")
+    return notices_of(replace(run, entries=entries))
 
 
-def _warnings(run: Report) -> Iterator[str]:
-    for warning, entries in run.warnings.items():
-        yield from _note(f"Warning: {warning}", entries)
-    for sentence, entries in (run.kernels_to_bring | run.inferred_state).items():
-        yield from _note(sentence, entries)
+def _notes(sections: Iterable[Section]) -> Iterator[str]:
+    for section in sections:
+        # No warning is left out, since it may be all that a failure of a strict run has to show.
+        notes = list(section.notes.items())[: None if section.is_warning else _MOST_NOTES]
+        for text, places in notes:
+            yield from f"{section.lead}{text}".splitlines()
+            yield from _places(places, section.most_places)
+        if hidden := len(section.notes) - len(notes):
+            yield f"and {hidden} more; the HTML and JSON reports have all."
 
 
-def _against_baseline(run: Report) -> Iterator[str]:
-    moved = list(moved_from_baseline(run).items())
-    for line, entries in moved[:_MOST_MOVED]:
-        yield from _note(line, entries)
-    if len(moved) > _MOST_MOVED:
-        yield f"and {len(moved) - _MOST_MOVED} more changes; the HTML and JSON reports have all."
-    if run.unused_entries:
-        yield "The tests of these entries in the baseline are gone:"
-        places = at_most(describe_keys(run.unused_entries), _MOST_MOVED)
-        yield from (Verbatim(f"  {place}") for place in places)
-        yield HOW_TO_PRUNE
+def _places(places: Sequence[str], most: int) -> list[str]:
+    return [Verbatim(f"  in {place}") for place in first_places(places, most)]
+
+
+# One line for each test and target.
+
+
+def _tests(run: Report) -> list[str]:
+    """The first group's title shares its line with the columns' headings."""
+    groups: dict[str, list[list[str]]] = {}
+    for row in run.rows:
+        file, _, name = row.name.partition("::")
+        cells = dict(zip(BY_TEST, cells_of(_shown_entry(row), BY_TEST), strict=True))
+        # The name of an output would widen its column for all tests.
+        output, cells["sqnr_db"] = cells["sqnr_db"].of, replace(cells["sqnr_db"], of="")
+        remarks = "; ".join(filter(None, (_outcomes(row), output and f"SQNR of {output}")))
+        figures = map(_with_change, cells.values())
+        line = [f"  {name or file}", _passing_layouts(row), *figures, remarks]
+        groups.setdefault(f"{file}, {row.target}", []).append(line)
+    if not groups:
+        return []
+    head = ["Layouts", *map(_heading, BY_TEST), ""]
+    rows = [line[1:] for lines in groups.values() for line in lines]
+    heading, *aligned = Table(head, rows, words=(len(head) - 1,)).lines()
+    names = [line[0] for lines in groups.values() for line in lines]
+    first_title = next(iter(groups))
+    width = max((len(n) for n in (first_title, *names) if len(n) <= _LONGEST_NAME), default=0)
+    lines = [] if len(first_title) <= width else [" " * width + heading]
+    for title, own in groups.items():
+        lines.append(title if lines else title.ljust(width) + heading)
+        lines += [line[0].ljust(width) + aligned.pop(0) for line in own]
+    return [*map(Verbatim, lines)]
+
+
+def _heading(name: str) -> str:
+    return "Cycles, est." if name == "cycles" else FIGURES[name].heading
+
+
+def _shown_entry(row: Row) -> Entry:
+    """The figures are those of the first layout that passes, or else of the first with any."""
+    return min(row.entries, key=lambda entry: (not entry.passed, entry.memory is None))
+
+
+def _with_change(cell: Cell) -> str:
+    return cell.text if cell.change in ("", "same") else f"{cell.text} ({cell.change})"
+
+
+def _passing_layouts(row: Row) -> str:
+    passing = sum(entry.mark == "ok" for entry in row.entries)
+    return "-" if None in row.cells else f"{passing} of {len(row.entries)}"
+
+
+def _outcomes(row: Row) -> str:
+    """How the layouts fail. They are named only where they differ."""
+    layouts: dict[str, list[str]] = {}
+    for entry in row.entries:
+        if entry.mark != "ok":
+            is_expected = entry.mark == "xfail" and entry.check_failed
+            word = f"xfail ({entry.status})" if is_expected else entry.word
+            layouts.setdefault(word, []).append(str(entry.layout))
+    if not layouts:
+        return cheaper.saving if (cheaper := cheaper_layout(row)) else ""
+    return "; ".join(
+        word if len(names) == len(row.entries) else f"{word}: {', '.join(names)}"
+        for word, names in layouts.items()
+    )
+
+
+# What -v shows in its place: each layout's outcome, and the figures of those that stand out.
 
 
 def _figures(run: Report) -> Iterator[str]:
     table = FigureTable(run)
-    # There is no room for a column for each budget that is missed.
-    columns = [name for name in table.columns if name in BY_TEST]
-
-    def line(label: str, cells: Iterable[str]) -> str:
-        figures = map(FIGURES.__getitem__, columns)
-        widths = (max(_WIDTH_BY_UNIT.get(each.unit, 8), len(each.label) + 1) for each in figures)
-        texts = (f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
-        return Verbatim((label.ljust(_LABEL + 2) + "".join(texts)).rstrip())
-
     if not table.rows:
         return
-    yield from ["", line("", (FIGURES[name].label for name in columns))]
+    # There is no room for a column for each budget that is missed.
+    columns = [name for name in table.columns if name in BY_TEST]
+    rows = []
+    for each in table.rows:
+        rows.append([each.layouts, *(each.cells[name].text or "-" for name in columns)])
+        if each.has_baseline:
+            rows.append(["  to baseline", *(each.cells[name].change for name in columns)])
+    lines = iter(Table(["", *(FIGURES[name].label for name in columns)], rows, words=(0,)).lines())
+    yield from ["", next(lines)]
     previous = None
     for each in table.rows:
         if each.row is not previous:
             yield Verbatim(f"{each.row.name} on {each.row.target}")
         previous = each.row
-        cells = [each.cells[name] for name in columns]
-        yield line(f"  {each.layouts}", (cell.value or "-" for cell in cells))
-        if each.has_baseline:
-            yield line("    to baseline", (cell.change for cell in cells))
+        yield from islice(lines, 1 + each.has_baseline)
         if each.missed:
             yield f"    misses {', '.join(each.missed)}"
     yield from [table.note, ""]

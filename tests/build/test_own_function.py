@@ -28,7 +28,7 @@ def for_xnnpack(model, inputs, kwargs=None):
 
 
 def findings(result):
-    return asdict(result) | {"reused": None, "artifacts": None}
+    return asdict(result) | {"reused": None, "artifacts": None, "has_own_lowering": None}
 
 
 @pytest.mark.parametrize(

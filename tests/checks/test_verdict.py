@@ -10,7 +10,7 @@ from pytest_delegation.backends.roles import Role
 from pytest_delegation.checks.placement.dataflow import FlowNode, find_fallbacks, op_node
 from pytest_delegation.checks.verdict import judge
 from pytest_delegation.core.options import Options, checked_keys
-from records import CpuOp, Findings, Numerics, StageError, accuracy
+from records import U55, CpuOp, Findings, Numerics, StageError, accuracy
 from support import describe_failure, ops
 from tiny_models import Conv, Sorts, Split, image
 
@@ -28,7 +28,7 @@ WRONG = Numerics(
 
 def verdict(findings, allow=(), **budgets):
     options = Options(**checked_keys({"allow": dict(allow)}), budgets=budgets)
-    return replace(judge(findings, options, target="ethos-u55-128", device="NPU"), layout="given")
+    return replace(judge(findings, options, U55), layout="given")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """`pytest-delegation check`: on ready findings, but for the tests marked `real`."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 import ready_findings
+from support import ROOT
 from tiny_models import Conv, Sorts, image
 
 pytestmark = pytest.mark.plumbing
@@ -42,7 +45,9 @@ def report():
 
 
 def test_cases_then_targets_then_failures(command, checked_cases):
-    done = command("models.py:bad", "--target", f"{U55},xnnpack", "--layouts=given,channels_last")
+    done = command(
+        "models.py:bad", "--target", f"{U55},xnnpack", "--layouts=given,channels_last", "-v"
+    )
     assert (done.status, done.err) == (1, "")
     assert done.out.splitlines()[:9] == [
         "fallback      ethos-u55-128  given",
@@ -57,6 +62,29 @@ def test_cases_then_targets_then_failures(command, checked_cases):
     ]
     assert done.out.count("Sorts is not fully delegated to ethos-u55-128") == 1
     assert "in models.py:bad on xnnpack: given, channels_last" in done.out
+
+
+def test_a_pass_takes_one_line_for_each_target(command, checked_cases):
+    lines = command("models.py:good", "--target", f"{U55},xnnpack").out.splitlines()
+    assert [line.split()[:5] for line in lines if "delegated" in line] == [
+        [U55, "delegated", "9", "of", "9"],
+        ["xnnpack", "delegated", "8", "of", "8"],
+    ]
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_gone_ends_the_command_quietly(unbuffered):
+    stored = str(ROOT / "tests/stored/report-executorch-1.6.0.json")
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest_delegation", "diff", stored, stored],
+        stdout=writing,
+        stderr=subprocess.PIPE,
+        env={**os.environ, "PYTHONUNBUFFERED": unbuffered},
+    )
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_the_smallest_npu_that_passes(command, checked_cases, monkeypatch):
@@ -95,9 +123,7 @@ def test_a_target_has_a_row_for_each_status(command, checked_cases):
     assert done.status == 1
 
 
-def test_a_line_is_printed_as_its_case_ends_and_ctrl_c_leaves_a_partial_report(
-    command, monkeypatch
-):
+def test_ctrl_c_leaves_the_cases_so_far_and_a_partial_report(command, monkeypatch):
     def find(model, case):
         if case.layout == "contiguous":
             raise KeyboardInterrupt
@@ -105,7 +131,8 @@ def test_a_line_is_printed_as_its_case_ends_and_ctrl_c_leaves_a_partial_report(
 
     monkeypatch.setattr(ready_findings.SEAM, ready_findings.as_lookup(find))
     done = command("models.py:good", "--target", U55, "--json=r.json")
-    assert (done.status, done.out) == (130, "delegated     ethos-u55-128  given\n")
+    assert (done.status, done.out.splitlines()[1].split()[:2]) == (130, [U55, "delegated"])
+    assert "Delegation: partial" in done.out
     assert (report()["verdict"], len(report()["cases"])) == ("partial", 1)
 
 
@@ -307,6 +334,7 @@ def test_bad_options(command, arguments, message):
     ("arguments", "status", "text"),
     [
         ("--help", 0, "pytest-delegation COMMAND --help"),
+        ("--version", 0, f"pytest-delegation {version('pytest-delegation')}\n"),
         ("check --help", 0, "Loading one can run code"),
         ("check absent.pt2 --target xnnpack", 2, "Cannot read absent.pt2"),
     ],
@@ -353,7 +381,7 @@ def test_pt2_then_its_pte(command):
 @pytest.mark.real
 def test_only_a_cache_dir_outlasts_the_run(command):
     def first_word(*options):
-        return command("models.py:good", *ONCE, *options).out.split()[0]
+        return command("models.py:good", *ONCE, "-v", *options).out.split()[0]
 
     assert first_word() == "delegated"
     assert {path.name for path in Path().iterdir()} <= {"models.py", "__pycache__"}

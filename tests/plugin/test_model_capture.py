@@ -42,7 +42,7 @@ def captured(body):
 
 def warnings_of(body):
     with capture_of(body).found() as (_, _, warnings):
-        return " ".join(warnings)
+        return " ".join(each.text for each in warnings)
 
 
 def test_first_good_call_is_copied_with_its_strides_and_keywords():
@@ -312,7 +312,7 @@ def test_after_a_change_between_calls_the_later_model_is_checked():
 
     with capture_of(body).found() as (found, _, warnings):
         assert found.ranked
-    assert "also called Ranks with an earlier value of ranked" in warnings[0]
+    assert "also called Ranks with an earlier value of ranked" in warnings[0].text
 
 
 def test_spies_and_hooks_are_not_brought_back_but_the_modes_are():
@@ -371,4 +371,4 @@ def test_existing_tests_are_checked(run):
         ("delegated", "passed"),
         ("fallback", "failed"),
     ]
-    assert "Conv (1, 3, 6, 8)" in done.output
+    assert "Conv (1, 3, 6, 8)" in run(None, "--delegation-report", "-v").output

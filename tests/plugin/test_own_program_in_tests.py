@@ -2,12 +2,13 @@
 
 import pytest
 
+from pytest_delegation.core.warning_codes import WarningCode
 from records import CpuOp, Findings, Memory
 
 FITS = Findings(delegates=1, memory=Memory(ram_bytes=500, pte_bytes=90, planned_bytes=400))
 FILES = {
     "good.pte": FITS,
-    "warns.pte": Findings(delegates=1, warnings=("Too much scratch.",)),
+    "warns.pte": Findings(delegates=1).with_warnings(WarningCode.LARGE_SCRATCH.saying("Too much.")),
     "sorts.pte": Findings(delegates=1, cpu_ops=(CpuOp(op="aten.sort.values"),)),
 }
 U55 = 'target="ethos-u55-128"'
@@ -39,7 +40,7 @@ def test_an_unmarked_test_is_in_the_reports(run):
         def test_late(late): pass
         def test_other(): pass
         """,
-        "--delegation-report",
+        *("--delegation-report", "-v"),
         "--delegation-html=r.html",
         "--delegation-markdown=r.md",
     )
@@ -130,3 +131,7 @@ def test_strict_applies(run):
     done = run(code, "--delegation-strict")
     done.result.assert_outcomes(failed=1)
     assert "warns.pte has warnings on ethos-u55-128" in done.output
+    accepting = code.replace('.pte", ', '.pte", ignore_warnings="large-scratch", ')
+    run(accepting, "--delegation-strict").result.assert_outcomes(passed=1)
+    ini = "-odelegation_ignore_warnings=large-scratch"
+    run(code, "--delegation-strict", ini).result.assert_outcomes(passed=1)

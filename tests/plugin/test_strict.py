@@ -1,4 +1,6 @@
-"""`--delegation-strict`, and the default for `min_sqnr` in the ini file."""
+"""`--delegation-strict`, `ignore_warnings`, and the default for `min_sqnr` in the ini file."""
+
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +22,37 @@ def test_a_warning_fails_its_case(run, option):
     assert "a warning fails its case" in done.output
 
 
+@pytest.mark.parametrize(
+    ("keys", "option"),
+    [
+        ('ignore_warnings=["poor-sqnr", "zero-buffer"]', "-q"),
+        ('ignore_warnings="poor-sqnr"', "-odelegation_ignore_warnings=zero-buffer"),
+        ("", "-odelegation_ignore_warnings=zero-buffer,poor-sqnr"),
+        ("", "--delegation-ignore-warnings=poor-sqnr"),
+    ],
+)
+def test_an_accepted_warning_fails_nothing_and_is_still_listed(run, keys, option):
+    code = COARSE.replace("@once", f"@once\n    @marked({keys})")
+    done = run(code, "--delegation-strict", option, "--delegation-markdown=r.md")
+    done.result.assert_outcomes(passed=2)
+    assert done.case("test_a")["warning_codes"] == ["poor-sqnr"]
+    for text in (" ".join(done.output.split()), Path("r.md").read_text()):
+        assert text.count("[poor-sqnr] (accepted)") == 1
+
+
+@pytest.mark.parametrize("codes", ['["zero-buffer"]', "[]"])
+def test_the_marker_can_accept_less_than_the_ini_file(run, codes):
+    code = COARSE.replace("@once", f"@once\n    @marked(ignore_warnings={codes})")
+    done = run(code, "--delegation-strict", "-odelegation_ignore_warnings=poor-sqnr")
+    done.result.assert_outcomes(passed=1, failed=1)
+
+
+def test_an_unknown_code_is_refused_with_the_nearest(run):
+    done = run(COARSE, "-odelegation_ignore_warnings=system_config_name")
+    assert done.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "Did you mean 'system-config-name'" in done.output
+
+
 def test_a_run_that_checks_nothing_fails(run):
     code = """
         def test_plain(): pass
@@ -39,7 +72,7 @@ def test_a_run_that_checks_nothing_fails(run):
 )
 def test_min_sqnr_in_the_ini_file(run, pytester, value, status):
     pytester.makeini(f"[pytest]\ndelegation_min_sqnr = {value}")
-    done = run(COARSE, "--delegation-report")
+    done = run(COARSE, "--delegation-report", "-v")
     assert (done.case("test_a")["status"], done.case("test_a")["warnings"]) == (status, [])
     assert ("LOSSY" in done.output) == (status == "degraded")
 

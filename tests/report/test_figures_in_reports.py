@@ -7,7 +7,7 @@ from bs4 import BeautifulSoup
 
 from pytest_delegation.report import html, markdown, terminal
 from pytest_delegation.report.baseline.file import CaseKey
-from pytest_delegation.report.run import cheaper_layouts
+from pytest_delegation.report.notes import cheaper_layouts
 from records import (
     HOSTILE,
     Budget,
@@ -85,7 +85,7 @@ def test_the_terminals_table_fits_a_large_model():
         return costing(layout="channels_last", cycles=cycles, ram=12_345_678, accuracy=scored)
 
     lines = terminal.render(run_of(against(large(999_999_999), large(123_456_789))))
-    row = "channels_last 123,456,789 12,345,678 3,000 -12.5 dB 98.5 % 0.7654"
+    row = "test_a 1 of 1 123,456,789 (-88 %) 12,345,678 3,000 -12.5 dB 98.5 % (10 samples) 0.7654"
     assert row.split() in [line.split() for line in lines]
 
 
@@ -116,7 +116,7 @@ def test_a_clearly_cheaper_layout_is_named(renderer):
     ],
 )
 def test_a_layout_that_is_not_soundly_cheaper_is_not_named(given, other):
-    assert cheaper_layouts(run_of(costing(**given), costing(layout="permute", **other))) == {}
+    assert not cheaper_layouts(run_of(costing(**given), costing(layout="permute", **other))).notes
 
 
 @FOR_PEOPLE
@@ -138,7 +138,8 @@ def test_markdown_with_every_section_full_fits_a_comment():
 
     gone = tuple(CaseKey(f"gone_{n}", "xnnpack", "given") for n in range(500))
     text = markdown.render(run_of(*(c for n in range(500) for c in cases(n)), unused_entries=gone))
-    assert text.count("more are left out") == 8
+    assert text.count("more are left out") == 5
+    assert text.count("\n### ") == 7
     assert len(text.encode()) < 65_536
 
 
@@ -169,3 +170,4 @@ def test_html_explains_every_layout_and_term():
     explained = {tag.get_text() for tag in page.select("dt, dd b, .legend b")}
     layouts = {name.replace("_", " ") for name in LAYOUT_NAMES}
     assert explained >= {"Layout", "Steps", "SQNR", "*", "blank", "delegated", *layouts}
+    assert explained >= {"Vela", "Runner", "Dim order"}

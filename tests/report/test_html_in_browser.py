@@ -15,6 +15,7 @@ from ready_findings import numerics
 from records import (
     HOSTILE,
     Budget,
+    Fix,
     GraphNode,
     Shortfall,
     StageError,
@@ -135,7 +136,7 @@ def tab_to(page, wanted):
 def test_nothing_runs_off_the_page(show, verdict, width):
     page = show(RUNS[verdict], width)
     assert page.locator("h1").inner_text() == f"Delegation: {verdict}"
-    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    page.evaluate("document.querySelectorAll('.case').forEach(each => each.classList.add('open'))")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     too_wide = """[...document.querySelectorAll("td, th, a, p, pre, svg")]
         .filter(each => each.getBoundingClientRect().right > innerWidth)
@@ -162,19 +163,20 @@ def test_every_status_is_marked_and_failures_come_first(show):
     assert links.count() == sum(flags)
     for link in links.all():
         link.click()
-        assert link.inner_text() in page.locator("details:has(:target) .title").inner_text()
+        assert link.inner_text() in page.locator(".case:target .title").inner_text()
 
 
 @pytest.mark.parametrize("width", [360, 1200])
 @pytest.mark.parametrize("number", [3, 9], ids=["failed", "passed"])
 def test_the_keyboards_way_to_a_case_and_back(show, width, number):
     page = show(RUNS["failed"], width)
-    case = page.locator(f"details:has(#case-{number})")
+    case = page.locator(f"#case-{number}")
     assert not case.locator(".facts").is_visible()
     tab_to(page, f"cell-{number}")
     page.keyboard.press("Enter")
     case.locator(".facts").wait_for(state="visible")
-    assert is_in_view(case.locator("summary"))
+    assert is_in_view(case.locator(".heading"))
+    page.keyboard.press("Tab")
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     page.wait_for_url(f"**#cell-{number}")
@@ -182,6 +184,39 @@ def test_the_keyboards_way_to_a_case_and_back(show, width, number):
     assert is_in_view(page.locator(f"#cell-{number}"))
     page.keyboard.press("Tab")
     assert focused(page) == f"cell-{number + 1}"
+
+
+def test_a_reload_keeps_the_case_open(browser, tmp_path):
+    (file := tmp_path / "report.html").write_text(html.render(RUNS["failed"]), encoding="utf-8")
+    page = browser.new_page()
+    page.goto(file.as_uri())
+    facts = page.locator("#case-9 .facts")
+    assert not facts.is_visible()
+    page.locator("#case-9 .heading a").click()
+    page.reload()
+    assert facts.is_visible()
+    page.close()
+
+
+def test_a_phone_keeps_the_columns_of_trials_and_shows_a_whole_command(show):
+    def trial(ram, cycles):
+        figures = {"ram_bytes": ram, "cycles": cycles}
+        proposal = {"strategy": "cost", "summary": "a long summary " * 5, "code": "x", "goes": "y"}
+        return Fix(**proposal, helps=True, status=Status.DELEGATED, layout="", figures=figures)
+
+    over = {"budgets": (Budget(name="max_ram", limit=1, figure=4000),), "outcome": "failed"}
+    tried = costing(status=Status.OVER_BUDGET, fixes=(trial(1, 98_765_432), trial(20, 3)), **over)
+    worse = against(costing(), costing("test_" + "long_" * 30, cycles=3000))
+    page = show(run_of(tried, worse), 360)
+    edges = page.locator(".diagnosis .trials tr").evaluate_all(
+        """rows => rows.map(row => [...row.querySelectorAll(".number")]
+            .map(cell => cell.getBoundingClientRect().right))"""
+    )
+    assert len(edges) == 4
+    assert all(row == edges[0] == sorted(set(row)) for row in edges)
+    clipped = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert worse.baseline.command in page.locator("pre.code").all_inner_texts()
+    assert page.locator("pre, .trials td").evaluate_all(clipped) == 0
 
 
 def colour(page, selector, name):
@@ -226,13 +261,13 @@ def test_colours_are_distinct_and_legible(page):
 
 
 def test_deep_graph_stays_readable_and_text_stays_text(page):
-    page.locator("details.fine summary").click()
+    page.locator(".case.fine .heading a").click()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.locator("details.fine .picture").bounding_box()["height"] < 800
+    assert page.locator(".case.fine .picture").bounding_box()["height"] < 800
     assert page.evaluate("""[...document.querySelectorAll("svg g")].every(box =>
         box.getBBox().width <= box.querySelector("rect").getBBox().width + 1)""")
-    assert page.locator("details.fine h3", has_text="Lowered graph").is_visible()
-    first = page.locator("details.fine svg g").first.locator(".sub").all_text_contents()
+    assert page.locator(".case.fine h3", has_text="Lowered graph").is_visible()
+    first = page.locator(".case.fine svg g").first.locator(".sub").all_text_contents()
     assert " ".join(first) == ("2 convolution, 1 add, " * 5).strip()
     assert page.locator("pre").inner_text() == HOSTILE
     assert page.locator("script").count() == 0
@@ -278,6 +313,11 @@ def test_a_fix_that_is_copied_from_the_page_passes(browser, run, pytester):
         block.click()
         page.keyboard.press("ControlOrMeta+C")
         copies.append(page.evaluate("navigator.clipboard.readText()"))
+    page.locator(".case .back").first.focus()
+    for by_mouse in copies:
+        for key in ("Tab", "ControlOrMeta+A", "ControlOrMeta+C"):
+            page.keyboard.press(key)
+        assert page.evaluate("navigator.clipboard.readText()") == by_mouse
     subclass, line, *definitions = copies
     lines = [(fix.locator("pre.replaced").inner_text(), line)]
     context.close()

@@ -22,9 +22,9 @@ def test_users_text_stays_text(renderer):
     hostile = fallback(HOSTILE, text=HOSTILE, model=HOSTILE, warnings=(HOSTILE,), allow={"a.b": 1})
     page = BeautifulSoup(as_page(renderer, run_of(hostile)), "html.parser")
     assert not page.find_all("script")
-    assert len(page.find_all("details")) == 1
-    assert HOSTILE in [block.get_text().strip() for block in page.details.select("pre")]
-    assert f"Warning: {HOSTILE}" in [block.get_text() for block in page.details.select("p")]
+    (case,) = page.select("details, .case")
+    assert HOSTILE in [block.get_text().strip() for block in case.select("pre")]
+    assert f"Warning: {HOSTILE} [poor-sqnr]" in [block.get_text() for block in case.select("p")]
     row = page.tbody.tr.find_all(["th", "td"])
     assert row[0].code.get_text() == f"test_m.py::{HOSTILE}"
     assert row[-1].get_text() == "fallback"
@@ -63,7 +63,7 @@ def test_the_terminal_ends_its_lists():
     warned = [entry(f"test_{n}", warnings=("Mind this.",)) for n in range(12)]
     gone = tuple(CaseKey(f"test_gone_{n}", "t", "given") for n in range(50))
     lines = terminal.notices(run_of(*warned, unused_entries=gone))
-    assert {"  in 7 more places", "  and 40 more"} <= set(lines)
+    assert {"  in 7 more places", "  in 40 more places"} <= set(lines)
     assert len(lines) < 25
 
 
@@ -83,7 +83,7 @@ def test_terminal_wraps_only_prose_and_shows_each_failure_once():
     name, code, warning = "test_a[long " + "id " * 40 + "]", "y = " * 50 + "x", "Some prose. " * 20
     long = fallback(name, text=code, reused=True, warnings=(warning,))
     long = replace(long, cpu_ops=(replace(long.cpu_ops[0], module="pool"),))
-    lines = terminal.render(run_of(*entries, long))
+    lines = terminal.render(run_of(*entries, long), verbose=True)
     too_long = {line.strip() for line in lines if len(line) > 80}
     assert too_long == {
         code,

@@ -44,6 +44,7 @@ class CortexMTarget(Target, PreparesForQuantizing, ChecksSteps, ExplainsFallback
         repro_template="backends/cortex_m/repro.py.jinja",
         script_template="backends/cortex_m/script.py.jinja",
         host_runner="reference ops",
+        host_runs_the_file=False,
         best_layout="channels_last",
         default_layouts=("channels_last",),
         has_delegates=False,

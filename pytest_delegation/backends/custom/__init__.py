@@ -70,6 +70,7 @@ class CustomTarget(Target):
         super().__init__(backend.name)
         self.traits = Traits(
             device=f"{backend.name} backend",
+            is_users=True,
             repro_template="backends/custom/repro.py.jinja",
             # Many backends take no other dim order: Core ML refuses one, and OpenVINO ignores it.
             default_layouts=("given", "contiguous"),

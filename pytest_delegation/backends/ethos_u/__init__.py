@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...core.errors import DelegationSetupError, ToolError, require_known
 from ...core.findings import CpuOp, DelegateMemory, DeviceFault, Estimates
+from ...core.warning_codes import CaseWarning
 from ...execute.child import Child
 from ...upstream.blame import call_out
 from ...upstream.opened_files import note_read
@@ -74,6 +75,7 @@ class EthosUTarget(
     traits = Traits(
         device="NPU",
         host_runner="tosa",
+        host_runs_the_file=False,
         quantizer_code=(
             _IMPORT,
             "quantizer = arm_quantizer.EthosUQuantizer(spec)\n"
@@ -266,7 +268,8 @@ class EthosUTarget(
         suits = not device and {*" ".join(self._flags).split()} <= {
             *" ".join(target._flags).split()
         }
-        return ChangedTarget(target, ", ".join(summaries), as_code(board), suits)
+        imports = () if board == EthosU(board.name) else ("from pytest_delegation import EthosU",)
+        return ChangedTarget(target, ", ".join(summaries), as_code(board), imports, suits)
 
     def why_foreign(self, backend_id: str, compile_specs: Sequence[Any]) -> str | None:
         if backend_id != BACKEND_ID:
@@ -300,7 +303,7 @@ class EthosUTarget(
 
     def delegate_memory(
         self, delegates: Sequence[Delegate], estimates: Estimates | None
-    ) -> tuple[DelegateMemory, list[str]]:
+    ) -> tuple[DelegateMemory, list[CaseWarning]]:
         from .payload import default_limit_warnings, memory_of
 
         def ini_of(flags: Flags) -> Path:
@@ -309,7 +312,7 @@ class EthosUTarget(
         own = [each for each in delegates if each.backend_id == BACKEND_ID]
         warnings = [] if self._board.max_scratch_size else default_limit_warnings(own)
         names = (misleading_name_warning(flags_of(each.compile_specs)) for each in own)
-        warnings += dict.fromkeys(filter(None, names))
+        warnings += filter(None, names)
         return memory_of(own, estimates, ini_of), warnings
 
     def board(self, delegates: Sequence[Delegate]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Literal
 import torch
 
 from ...core.errors import DamagedProgram, MissingData
-from ...core.findings import DelegateMemory, DeviceFault, Estimates, Place, ProgramTensor
+from ...core.findings import Culprit, DelegateMemory, DeviceFault, Estimates, Place, ProgramTensor
+from ...core.warning_codes import CaseWarning, WarningCode
 from ...execute.npu.errors import ProgramFault
 from ...execute.npu.interpreter import NpuProgram, Slot
 from ...execute.npu.stream import unwrapped
@@ -136,7 +137,8 @@ def faults_of_header(
     try:
         made_for = unwrapped(commands)[0].name
     except ProgramFault as error:
-        return [DeviceFault(op=_DELEGATE, kind="interface", problem=f"the delegate {error}")]
+        problem = f"the delegate {error}"
+        return [DeviceFault(op=_DELEGATE, kind="interface", problem=problem, culprit="file")]
     problem = (
         f"its commands are for an {made_for}, so the driver of an {npu} refuses them with "
         '"NPU config mismatch"\n'
@@ -167,7 +169,8 @@ def faults_of_call(
     takes, gives = read_tables(payload)
     found = [*_problems("input", inputs, takes, npu), *_problems("output", outputs, gives, npu)]
     return [
-        DeviceFault(**vars(place), kind="interface", problem=problem) for place, problem in found
+        DeviceFault(**vars(place), kind="interface", problem=problem, culprit=culprit)
+        for place, problem, culprit in found
     ]
 
 
@@ -186,13 +189,15 @@ def why_not_bound(payload: bytes, tensors: Sequence[ProgramTensor | None]) -> st
 
 def _problems(
     side: Side, operands: Sequence[Operand], table: Sequence[TableEntry], npu: str
-) -> Iterator[tuple[Place, str]]:
+) -> Iterator[tuple[Place, str, Culprit]]:
     if len(operands) != len(table):
-        yield from _wrong_count(side, operands, table)
+        yield from ((place, why, "vela") for place, why in _wrong_count(side, operands, table))
         return
     for operand, entry in zip(operands, table, strict=True):
-        if why := _misfit(side, operand.tensor, entry) or _wrong_region(side, entry, npu):
-            yield operand.place, f"{_described(operand)} {why}"
+        if why := _misfit(side, operand.tensor, entry):
+            yield operand.place, f"{_described(operand)} {why}", "executorch"
+        elif why := _wrong_region(side, entry, npu):
+            yield operand.place, f"{_described(operand)} {why}", "settings"
 
 
 def _misfit(side: Side, tensor: ProgramTensor | None, entry: TableEntry) -> str | None:
@@ -304,15 +309,16 @@ def _total(sizes: Sequence[int | None]) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def default_limit_warnings(delegates: Sequence[Delegate]) -> list[str]:
+def default_limit_warnings(delegates: Sequence[Delegate]) -> list[CaseWarning]:
     scratch = max((read_sizes(d.payload).scratch for d in delegates if _is_limited(d)), default=0)
     if scratch <= _DEFAULT_SCRATCH_LIMIT:
         return []
-    return [
+    warning = WarningCode.LARGE_SCRATCH.saying(
         f"The NPU needs {scratch:,} bytes of scratch memory. Arm's compiler refuses more than "
         f"{_DEFAULT_SCRATCH_LIMIT:,} for a U55 with default settings, and its runner has no more. "
         "Shrink the activations, or say what your board has with EthosU(..., max_scratch_size=...)."
-    ]
+    )
+    return [warning]
 
 
 def _is_limited(delegate: Delegate) -> bool:

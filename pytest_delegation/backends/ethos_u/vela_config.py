@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from ...core.errors import DelegationSetupError, did_you_mean, require_known
+from ...core.warning_codes import CaseWarning, WarningCode
 from ...upstream.output import muted
 from .board import EthosU, Flags
 
@@ -177,11 +178,11 @@ def with_section_renamed(ini: bytes, old: str, new: str) -> bytes:
     return ini
 
 
-def misleading_name_warning(flags: Flags) -> str | None:
+def misleading_name_warning(flags: Flags) -> CaseWarning | None:
     if (better := fitting_name(flags)) is None:
         return None
     has, assumed = (8, 16) if better.startswith(_U55_PREFIX) else (16, 8)
-    return (
+    return WarningCode.SYSTEM_CONFIG_NAME.saying(
         f"The name of the system config {flags['--system-config']} misleads Vela: it schedules the "
         f"program for a bus of {assumed} bytes, and this NPU's has {has}. A check reports the "
         f"cycles for the NPU's own bus. Rename the section to {better}, so that the schedule "

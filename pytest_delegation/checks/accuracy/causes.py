@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...core.options import POOR_SQNR
+from ...core.warning_codes import CaseWarning, WarningCode
 from ...execute.compare import energy, error
 from ...execute.graphs.exported import is_dequantize, short_name
 from ...execute.graphs.quantization import Layer, Quantization, Span, quantize_behind
@@ -232,13 +233,12 @@ def calibration_warnings(
     example: Inputs,
     example_sqnr: Callable[[], float | None],
     state: Container[int] = (),
-) -> list[str]:
+) -> Iterator[CaseWarning]:
     """Warn of an example unlike the calibration data. It may be a placeholder, so it passes."""
-    warnings = []
     for position, span in float_spans([example]).items():
         theirs = calibrated[position]
         if not theirs.width:
-            warnings.append(
+            yield WarningCode.CONSTANT_CALIBRATION.saying(
                 f"Input {position} is {theirs.low + 0.0:g} throughout calibration, so its range is "
                 "unknown and this pass proves little. Calibrate with the values that it really "
                 "takes; for a recurrent state, give the check state={input: output}."
@@ -249,11 +249,10 @@ def calibration_warnings(
             cost = (
                 f" SQNR is only {sqnr:g} dB on it." if sqnr is not None and sqnr < POOR_SQNR else ""
             )
-            warnings.append(
+            yield WarningCode.EXAMPLE_OUT_OF_RANGE.saying(
                 f"Input {position} of the example spans {span}, {misfit} the calibration data's "
                 f"{theirs}.{cost} If the example is real data, calibrate with data like it."
             )
-    return warnings
 
 
 def calibration_problem(

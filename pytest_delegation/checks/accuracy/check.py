@@ -12,7 +12,7 @@ from ...core import progress
 from ...core.errors import StageFailure
 from ...core.findings import Accuracy, Findings
 from ...core.options import POOR_SQNR
-from ...core.wording import in_method
+from ...core.warning_codes import WarningCode
 from ...execute.float_io import FloatIO
 from ...execute.graphs.quantization import rounded_layers
 from ...execute.runner import NotRunnable, Runner
@@ -91,8 +91,7 @@ def _of_the_graphs(build: SourceBuild, findings: Findings) -> Findings:
             found[name] = blamed()
         else:
             lacks_blame = True
-        new = (each for each in in_method(method.label, warnings) if each not in findings.warnings)
-        findings = findings.with_warnings(*new)
+        findings = findings.with_warnings(*warnings, method=method.label)
     return replace(_with_accuracies(findings, found), lacks_blame=lacks_blame)
 
 
@@ -142,8 +141,8 @@ def _on_a_suited_example(build: FileBuild, findings: Findings) -> Findings:
         return replace(as_given, accuracy=replace(accuracy, calibration_problem=problem))
     if accuracy.sqnr_db is None or accuracy.sqnr_db >= POOR_SQNR:
         return as_given
-    warnings = in_method(accuracy.method, [f"{unsuited} {_JUDGED_IN_RANGE}"])
-    return _of_the_program(build, findings, moved).with_warnings(*warnings)
+    warning = WarningCode.EXAMPLE_OUT_OF_RANGE.saying(f"{unsuited} {_JUDGED_IN_RANGE}")
+    return _of_the_program(build, findings, moved).with_warnings(warning, method=accuracy.method)
 
 
 def _with_accuracies(findings: Findings, by_method: Mapping[str, Accuracy]) -> Findings:
@@ -151,6 +150,6 @@ def _with_accuracies(findings: Findings, by_method: Mapping[str, Accuracy]) -> F
         findings = findings.with_method(name, accuracy=accuracy)
 
     def least_sqnr(accuracy: Accuracy) -> float:
-        return min((o.sqnr_db for o in accuracy.outputs if not o.proves_little), default=math.inf)
+        return worst.sqnr_db if (worst := accuracy.judged_output) else math.inf
 
     return replace(findings, accuracy=min(by_method.values(), key=least_sqnr))

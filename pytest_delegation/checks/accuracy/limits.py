@@ -7,6 +7,7 @@ from ...core.errors import DelegationSetupError
 from ...core.findings import Accuracy, Outlier, OutputAccuracy, Shortfall
 from ...core.options import DEFAULT_MIN_SQNR, POOR_SQNR
 from ...core.result import Result
+from ...core.warning_codes import CaseWarning, WarningCode
 
 # Scores are floats, so a drop that equals its limit can come out a hair above it.
 _METRIC_DECIMALS = 9
@@ -58,7 +59,7 @@ def shortfalls(accuracy: Accuracy, limits: Mapping[str, float]) -> tuple[Shortfa
     return tuple(missed)
 
 
-def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> list[str]:
+def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> list[CaseWarning]:
     """Warn of outputs that pass with a poor SQNR, unless the user has said how much is enough."""
     if limits.get("min_sqnr", DEFAULT_MIN_SQNR) != DEFAULT_MIN_SQNR:
         return []
@@ -66,18 +67,20 @@ def poor_accuracy_warnings(accuracy: Accuracy, limits: Mapping[str, float]) -> l
     warnings = []
     if unjudged := [output for output in poor if output.proves_little]:
         faint = "constant" if accuracy.against == "float" else "too small for its range"
-        warnings.append(
+        text = (
             f"{_worst(unjudged, accuracy)} It is not judged, because the {accuracy.against} output "
             f"has itself vanished or the input is {faint}, so a pass proves little. Use trained "
             "weights and real data."
         )
+        warnings.append(WarningCode.OUTPUT_NOT_JUDGED.saying(text))
     judged = [output for output in poor if not output.proves_little]
     if judged and all(output.sqnr_db >= DEFAULT_MIN_SQNR for output in judged):
         causes = [accuracy.calibration_problem]
         for layer in accuracy.worst_layers[:1]:
             causes += [f"The most is lost at {layer.title}.", layer.cause]
         advice = "Set min_sqnr to say how much is enough."
-        warnings.append(" ".join(filter(None, (_worst(judged, accuracy), *causes, advice))))
+        text = " ".join(filter(None, (_worst(judged, accuracy), *causes, advice)))
+        warnings.append(WarningCode.POOR_SQNR.saying(text))
     return warnings
 
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from ...build.graphs import Quantized, graphs_of, stateless_methods, updates_buffers
 from ...build.reference import Leaves, measured_nodes, picks_of, worst_sqnr
 from ...core.findings import LATE_STEPS, Accuracy, FedBack, OutputAccuracy
+from ...core.warning_codes import CaseWarning
+from ...execute.graphs.exported import is_dequantize, is_quantize, short_name
 from ...execute.graphs.quantization import Quantization, Span
 from ...execute.graphs.runnable import Execution, GraphRunner, RunnableGraph
 from ...execute.runner import Runner
@@ -113,11 +115,11 @@ def _first_calls(
 
 def with_causes(
     subject: JudgedMethod, method: Method, root: Path
-) -> tuple[Accuracy, list[str], Callable[[], Accuracy]]:
+) -> tuple[Accuracy, list[CaseWarning], Callable[[], Accuracy]]:
     """The accuracy, the warnings about calibration, and what adds the layers that lose the most."""
     quantized = subject.quantized
     accuracy, outputs = subject.measured(method.label)
-    warnings, calibrated = [], {}
+    warnings, calibrated = list[CaseWarning](), {}
     if quantized.float_graph is None:
         accuracy = as_of_converted(accuracy, quantized.graph, method)
     else:
@@ -125,7 +127,7 @@ def with_causes(
         buffers = subject.data.sample(0).leaves[len(method.example.leaves) :]
         programs = quantized.float_graph, quantized.graph
         on_example = cache(partial(worst_sqnr, *programs, [(*method.example.leaves, *buffers)]))
-        warnings = calibration_warnings(calibrated, method.example, on_example, method.state or ())
+        warnings += calibration_warnings(calibrated, method.example, on_example, method.state or ())
 
     def blamed() -> Accuracy:
         if not outputs:
@@ -246,6 +248,7 @@ def measure(
         samples=samples,
         sqnr_db=min((output.sqnr_db for output in outputs), default=None),
         agreement=sum(agreeing) / len(agreeing) if agreeing else None,
+        has_classes=any(map(_gives_classes, float_graph.outputs[:1])),
         outputs=tuple(outputs),
     )
     return accuracy, outputs
@@ -275,6 +278,12 @@ def _add_masks(
         if own and len(masks := parts_of(node, shapes).values()) == len(own):
             for meter, mask in zip(own, masks, strict=True):
                 meter.masks[mask.shape] = mask
+
+
+def _gives_classes(output: Any) -> bool:
+    while is_quantize(output) or is_dequantize(output):
+        output = output.args[0]
+    return bool(picks_of(output)) or short_name(output).lstrip("_") in ("softmax", "log_softmax")
 
 
 def _agreement(exact: Any, rounded: Any, batch: int) -> list[float]:

@@ -19,7 +19,6 @@ from ...build.reference import (
 from ...build.stage_errors import method_named
 from ...core.errors import ToolError
 from ...core.findings import Comparison, Findings, MeasuredOutput, Measurement
-from ...core.wording import in_method
 from ...execute.compare import distance, score_gap
 from ...execute.graphs.method import own_name
 from ...execute.runner import Buffers, Trace
@@ -69,7 +68,7 @@ def check_numerics(build: Build, findings: Findings) -> Findings:
         if measured:
             measurement = Measurement(runner, expected[name].sqnr_db, measured, layers)
             findings = replace(findings, measurements={**findings.measurements, name: measurement})
-        findings = findings.with_warnings(*in_method(method.label, expected[name].warnings))
+        findings = findings.with_warnings(*expected[name].warnings, method=method.label)
     return findings
 
 

@@ -19,6 +19,7 @@ from ...build.reference import fixed_shapes_assumed
 from ...build.stage_errors import not_run
 from ...core.errors import DamagedProgram
 from ...core.findings import Findings, ProgramRun, ProgramTensor
+from ...core.warning_codes import WarningCode
 from ...core.wording import counted, of_method
 from ...execute import pte
 from ...execute.bpte import Vector
@@ -104,7 +105,8 @@ def _with_checked_commands(
     if is_simulated:
         run = replace(run, simulator_agrees=not difference)
         if difference:
-            findings = findings.with_warnings(_SIMULATOR_DISAGREES.format(difference))
+            text = _SIMULATOR_DISAGREES.format(difference)
+            findings = findings.with_warnings(WarningCode.SIMULATOR_DISAGREES.saying(text))
     elif run.matches and difference:
         run = replace(run, matches=False, max_steps=None, problem=f"{difference}.", at_fault="file")
     findings = replace(findings, program_run=run)
@@ -118,7 +120,8 @@ def with_program_run(findings: Findings, run: ProgramRun) -> Findings:
     if run.matches is None:
         return findings.with_error(not_run(str(run.problem)))
     if run.skipped_kernels:
-        return findings.with_warnings(_KERNELS_SKIPPED.format(", ".join(run.skipped_kernels)))
+        text = _KERNELS_SKIPPED.format(", ".join(run.skipped_kernels))
+        return findings.with_warnings(WarningCode.KERNELS_SKIPPED.saying(text))
     return findings
 
 

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from ...core.errors import DelegationSetupError
+from ...core.warning_codes import CaseWarning, WarningCode
 from ...model.example import Inputs
 from .activity import Activity
 from .model_calls import ModelCalls
@@ -38,7 +39,7 @@ class ModelCapture:
         return len(called) == 1 and not isinstance(called[0], GraphModule)
 
     @contextmanager
-    def found(self) -> Iterator[tuple[nn.Module, Inputs, list[str]]]:
+    def found(self) -> Iterator[tuple[nn.Module, Inputs, list[CaseWarning]]]:
         """The model, its inputs, and warnings of what else ran. Check it inside this block."""
         calls = self._only_model()
         self._require_all_layers_seen(calls)
@@ -116,7 +117,7 @@ class ModelCapture:
                 [_check_line("model")],
             )
 
-    def _warnings(self, calls: ModelCalls) -> list[str]:
+    def _warnings(self, calls: ModelCalls) -> list[CaseWarning]:
         assert calls.checked
         uses = self._activity.methods.values()
         unchecked = [
@@ -127,7 +128,8 @@ class ModelCapture:
         facts = [f"The test also called {'; '.join(unchecked)}."] if unchecked else []
         if maker := self._makers[id(calls.model)]:
             facts.append(f"Its input comes from {maker}.")
-        return [f"Only {calls.checked.text} was checked. {fact} {_ADVICE}." for fact in facts]
+        texts = (f"Only {calls.checked.text} was checked. {fact} {_ADVICE}." for fact in facts)
+        return list(map(WarningCode.PARTLY_CHECKED.saying, texts))
 
 
 def _check_line(variable: str) -> str:

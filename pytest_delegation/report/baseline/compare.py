@@ -21,6 +21,7 @@ from ...core.figures import (
 from ...core.findings import LayerCost, StageError
 from ...core.options import Options
 from ...core.result import AgainstBaseline, Change, LayerChange, Result, VersionChange
+from ...core.warning_codes import WarningCode
 from ...core.wording import Paragraph, Snippet, Verbatim, indented, of_method, verbatim
 from ..paragraphs.accuracy import worst_layers
 
@@ -72,8 +73,8 @@ def hold_against(result: Result, lookup: Lookup, options: Options) -> Result:
     if not is_gated:
         return result
     if one_sided := [name for name in against.uncompared if name not in ignored]:
-        warning = _UNCOMPARED.format(", ".join(one_sided))
-        result = result.with_warnings(warning)
+        text = _UNCOMPARED.format(", ".join(one_sided))
+        result = result.with_warnings(WarningCode.BASELINE_NOT_COMPARED.saying(text))
     return replace(result, status=Status.REGRESSED) if worse else result
 
 

@@ -15,6 +15,7 @@ from ...checks.numerics.program_run import seeded_inputs, varies
 from ...core.errors import DelegationSetupError, ToolError
 from ...core.figures import all_figures
 from ...core.result import Result
+from ...core.warning_codes import WarningCode
 from ...execute import pte
 from ...execute.arms_runner import method_run_by_arms_runner, why_not_on_arms_runner
 from ...execute.bpte import Vector, write_bpte
@@ -54,7 +55,8 @@ def with_bundle(
     except NotRunnable as error:
         if why_none is None:
             why_none = f"the program does not run on the host: it has {error.need}"
-            result = result.with_warnings(_NO_VECTORS.format(why_none))
+            warning = WarningCode.NO_TEST_VECTORS.saying(_NO_VECTORS.format(why_none))
+            result = result.with_warnings(warning)
     except ToolError as error:
         raise DelegationSetupError(f"The bundle's test vectors cannot be made. {error}") from None
     listed, raw = _as_files(program, vectors)

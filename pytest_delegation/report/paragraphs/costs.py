@@ -1,19 +1,18 @@
 """The paragraphs on exceeded budgets: what a figure is made of, and what would shrink it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from ...core.faults import Status
 from ...core.figures import BUDGET_FIGURES, FIGURES, MILLISECONDS_NOTE, all_figures, shown
 from ...core.findings import Budget, GroupCost, Memory
 from ...core.result import Fix, Result
-from ...core.wording import Paragraph, Snippet, Verbatim, indented
+from ...core.wording import Paragraph, Snippet, Table, Verbatim, indented
 from .diagnosis import more_cycles, needed_by
 
 _MOST_LAYERS = 3
 _MOST_GROUPS = 5
 _MOST_ROWS = 12
-_GROUP_ROW = "{:>11} {:>5} {:>10} {:>10}  {:<11}  {}"
 _LAYER_HEADINGS = {
     "cycles": "The layers that take the most cycles:",
     "sram_bytes": "The layers during which the most SRAM is in use:",
@@ -24,7 +23,7 @@ _KERNELS_TEMP = "what a CPU kernel, such as topk, needs of the temp allocator be
 _SRAM_WEIGHTS = "the NPU's weights, which this memory mode keeps in SRAM"
 
 
-def exceeded_budgets(result: Result) -> Iterator[list[str]]:
+def exceeded_budgets(result: Result) -> Iterator[Paragraph]:
     for budget in result.budgets:
         if budget.excess:
             parts = _parts(budget, result.memory) if result.memory else {}
@@ -42,28 +41,36 @@ def exceeded_budgets(result: Result) -> Iterator[list[str]]:
     yield from (cost_by_group(result, figure) for figure in dict.fromkeys(exceeded) if figure)
 
 
-def cost_by_group(result: Result, figure: str) -> list[str]:
-    """The kinds of op and the blocks that have the most of this figure."""
-    total = sum(each.cycles for each in result.op_kinds) or 1
-    lines: list[str] = []
-    for title, groups in (("kind of op", result.op_kinds), ("block", result.blocks)):
-        costliest = sorted(groups, key=attrgetter(figure), reverse=True)[:_MOST_GROUPS]
-        if len(groups) > 1:
-            lines.append(
-                Verbatim(
-                    _GROUP_ROW.format(
-                        "cycles", "", "peak SRAM", "weights", "waits for", f"By {title}:"
-                    )
-                )
-            )
-            lines += [Verbatim(_group_row(each, total)) for each in costliest]
-    return lines
+def cost_by_group(result: Result, figure: str) -> Paragraph:
+    """The blocks and the kinds of op that have the most of this figure."""
+    return [
+        cost_table(title, groups, figure, _MOST_GROUPS)
+        for title, groups in cost_groups(result).items()
+    ]
 
 
-def _group_row(group: GroupCost, total: int) -> str:
-    cycles, sram, weights = (f"{n:,}" for n in (group.cycles, group.sram_bytes, group.weight_bytes))
-    share = f"{100 * group.cycles / total:.0f} %"
-    return _GROUP_ROW.format(cycles, share, sram, weights, group.waits_for or "", group.name)
+def cost_groups(result: Result) -> dict[str, Sequence[GroupCost]]:
+    groups = {"block": result.blocks, "kind of op": result.op_kinds}
+    return {title: each for title, each in groups.items() if len(each) > 1}
+
+
+def cost_table(
+    title: str, groups: Sequence[GroupCost], figure: str = "cycles", most: int | None = None
+) -> Table:
+    total = sum(each.cycles for each in groups) or 1
+    rows = [
+        [
+            f"{each.cycles:,}",
+            f"{100 * each.cycles / total:.0f} %",
+            f"{each.sram_bytes:,}",
+            f"{each.weight_bytes:,}",
+            each.waits_for or "",
+            each.name,
+        ]
+        for each in sorted(groups, key=attrgetter(figure), reverse=True)[:most]
+    ]
+    head = ["cycles", "share", "peak SRAM", "weights", "waits for", f"By {title}:"]
+    return Table(head, rows, words=(4, 5))
 
 
 def trade_offs(result: Result) -> Iterator[Paragraph]:
@@ -76,13 +83,13 @@ def trade_offs(result: Result) -> Iterator[Paragraph]:
         if best.status == Status.DELEGATED
         else "Tried, and none is enough. The nearest first:"
     )
-    yield [title, *trade_off_table(result)]
+    yield [title, trade_off_table(result)]
     if best.helps:
         verdict = "passes" if best.status == Status.DELEGATED else "helps, but is not enough"
         yield [f"The marked one {verdict}. {best.goes}:", Snippet(best.code), *needed_by([best])]
 
 
-def trade_off_table(result: Result) -> list[str]:
+def trade_off_table(result: Result) -> Table:
     fixes = [fix for fix in result.fixes if fix.strategy == "cost"][:_MOST_ROWS]
     own = all_figures(result)
     missed = (BUDGET_FIGURES[each.name] for each in result.budgets if each.excess)
@@ -94,15 +101,13 @@ def trade_off_table(result: Result) -> list[str]:
         values = [shown(key, figures[key]) if key in figures else "" for key in keys]
         return [*values, more_cycles(own.get("cycles"), figures.get("cycles"))]
 
-    labels = [FIGURES[key].label for key in keys]
-    rows = [[*labels, ""], cells(own), *(cells(fix.figures) for fix in fixes)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    head, as_it_is, *tried = ("  ".join(map(str.rjust, row, widths)) for row in rows)
-    lines = [f"    {head}".rstrip(), f"    {as_it_is}  as it is"]
-    for fix, figures in zip(fixes, tried, strict=True):
-        mark = ">" if fix is fixes[0] and fix.helps else " "
-        lines.append(f"  {mark} {figures}  {fix.summary}{_outcome(fix, result)}")
-    return [*map(Verbatim, lines)]
+    rows = [[*cells(fix.figures), fix.summary + _outcome(fix, result)] for fix in fixes]
+    return Table(
+        [*(FIGURES[key].label for key in keys), "", ""],
+        [[*cells(own), "as it is"], *rows],
+        words=(len(keys) + 1,),
+        marked=1 if fixes[0].helps else None,
+    )
 
 
 def _outcome(fix: Fix, failure: Result) -> str:

@@ -9,14 +9,14 @@ from ...core.result import Fix, Result, gains_accuracy
 from ...core.wording import (
     Paragraph,
     Snippet,
-    Verbatim,
+    Table,
     at_most,
     counted,
     indented,
     module_name,
     verbatim,
-    with_margin,
 )
+from .culprit import worked_around
 
 _NOT_THE_LAYOUT = "The input's layout is not the cause"
 _CANONICAL_COPY = "x.clone(memory_format=torch.contiguous_format)"
@@ -203,6 +203,8 @@ def _figures(fix: Fix, failure: Result) -> str:
             f"The {failure.estimates.cycles:,} cycles of the model as it is leave out its "
             f"{counted(len(failure.cpu_ops), 'op')} on the CPU."
         )
+    if fix.kind == "rewrite" and (fault := worked_around(failure)):
+        sentences.append(f"The change only works around {fault}.")
     return " ".join(sentences)
 
 
@@ -272,9 +274,10 @@ def rescues(result: Result) -> Iterator[Paragraph]:
     trials = [trial for trial in result.quick_trials if trial.summary not in shown_above]
     if trials and not any(fix.helps for fix in fixes):
         trials.sort(key=lambda trial: -(trial.sqnr_db or 0))
-        figures = ("" if t.sqnr_db is None else f"{t.sqnr_db:5.1f} dB  " for t in trials)
-        lines = [Verbatim(f"{db}{t.summary}") for db, t in zip(figures, trials, strict=True)]
-        yield ["Tried in PyTorch alone, the best first:", *indented(at_most(lines, _MOST_TRIALS))]
+        rows = [["" if t.sqnr_db is None else f"{t.sqnr_db:.1f}", t.summary] for t in trials]
+        more = [f"and {len(rows) - _MOST_TRIALS} more"] if rows[_MOST_TRIALS:] else []
+        table = Table(["dB", ""], rows[:_MOST_TRIALS], words=(1,))
+        yield ["Tried in PyTorch alone, the best first:", table, *indented(more)]
     if fixes and _is_worth_pasting(fixes[0], result):
         yield _how(fixes[0], result)
     if result.quick_trials and result.fixes_cut_short:
@@ -292,7 +295,7 @@ def more_cycles(before: float | None, after: float | None) -> str:
     return f"{more:+} %" if more else ""
 
 
-def _table(fixes: Sequence[Fix], result: Result) -> list[str]:
+def _table(fixes: Sequence[Fix], result: Result) -> Paragraph:
     cycles = result.estimates.cycles if result.estimates else None
     ram = result.memory.ram_bytes if result.memory else None
     missed = {each.name for each in result.shortfalls}
@@ -309,24 +312,17 @@ def _table(fixes: Sequence[Fix], result: Result) -> list[str]:
             f"{own_ram:,}" if own_ram else "",
         ]
 
-    head = ["dB", "agreement", "metric", "cycles", "", "RAM"]
-    rows = [cells(result.accuracy, cycles, ram)]
-    rows += [cells(fix.accuracy, fix.cycles, fix.ram_bytes) for fix in fixes]
-    columns = [n for n in range(len(head)) if any(row[n] for row in rows)]
-    widths = {n: max(len(row[n]) for row in (head, *rows)) for n in columns}
-    heading, own, *others = (
-        "  ".join(row[n].rjust(widths[n]) for n in columns) for row in (head, *rows)
-    )
-    lines: list[str] = [Verbatim(f"  {heading}"), Verbatim(f"  {own}  as it is")]
-    for fix, figures in zip(fixes, others, strict=True):
-        mark = ">" if fix is fixes[0] and _is_worth_pasting(fix, result) else " "
-        lines.append(Verbatim(f"{mark} {figures}  {fix.summary}"))
-        lines += [Verbatim(f"{' ' * len(figures)}      {each}") for each in fix.remaining[:2]]
+    rows = [[*cells(result.accuracy, cycles, ram), "as it is"]]
+    for fix in fixes:
+        left = f" ({'; '.join(fix.remaining[:2])})" if fix.remaining else ""
+        rows.append([*cells(fix.accuracy, fix.cycles, fix.ram_bytes), fix.summary + left])
+    head = ["dB", "agreement", "metric", "cycles", "", "RAM", ""]
+    table = Table(head, rows, words=(6,), marked=1 if _is_worth_pasting(fixes[0], result) else None)
     title = "Tried, cheapest first:"
     if not any(fix.status == Status.DELEGATED for fix in fixes):
         title = "Tried, and nothing passes. These came nearest:"
     note = ["Cycles leave out the ops on the CPU."] if cycles and result.cpu_ops else []
-    return [title, *(with_margin(line, "  ") for line in (*lines, *note))]
+    return [title, table, *indented(note)]
 
 
 def _how(fix: Fix, result: Result) -> Paragraph:

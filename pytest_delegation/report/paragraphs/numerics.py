@@ -1,6 +1,7 @@
 """The paragraphs of a failure that say where the lowered program computes wrong numbers."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...core.faults import FIRMWARE_PLACES
 from ...core.findings import LATE_STEPS, Comparison, Divergence, Numerics
@@ -193,7 +194,7 @@ def another_model(result: Result) -> Iterator[list[str]]:
     if found is None or found.matches:
         return
     if found.problem:
-        yield in_method(found.method, [f"{found.problem}."])
+        yield [in_method(found.method, f"{found.problem}.")]
         yield [
             "The likely cause: it was exported from an older model, or with another example "
             "input. Export it again."
@@ -210,9 +211,9 @@ def another_model(result: Result) -> Iterator[list[str]]:
     elif found.tolerance is not None:
         steps = counted(found.max_steps or 0, "step")
         limit = f"(tolerance: {found.tolerance:g})"
-        yield in_method(
-            found.method, [f"It is up to {steps} from the model quantized anew {limit}."]
-        )
+        yield [
+            in_method(found.method, f"It is up to {steps} from the model quantized anew {limit}.")
+        ]
         yield [_OLDER_WEIGHTS, "A tolerance needs the calibration and quantizer of the export."]
     else:
         output = of_method(f"Output {found.output}", found.method)
@@ -235,6 +236,38 @@ def another_model(result: Result) -> Iterator[list[str]]:
             "evaluation. "
             "Or check with lower=your_export_function, which finds an op that is lowered wrongly."
         ]
+
+
+class StageComparison(NamedTuple):
+    """One stage on the way to the device, held against the stage before it."""
+
+    stage: str
+    against: str
+    matches: bool
+    outcome: str
+
+
+def comparisons_of(result: Result) -> Iterator[StageComparison]:
+    """Every comparison of numbers that the case has had, so that none that failed is missed."""
+    if numerics := result.numerics:
+        steps = None if numerics.matches else (result.wrong_layer or numerics).max_steps
+        stage = f"The lowered program (runner: {numerics.runner})"
+        yield _compared(stage, "the quantized model", numerics.matches, steps)
+    if (run := result.program_run) and run.matches is not None:
+        stage = f"The .pte itself, run on the host on {counted(run.samples, 'sample')}"
+        against = "its own test vectors" if run.vectors else "nothing: it only has to run"
+        against = "the lowered program" if numerics else against
+        yield _compared(stage, against, run.matches, run.max_steps)
+    if found := result.against_model:
+        yield _compared(found.program, "the model", found.matches, None)
+    if (firmware := result.firmware) and firmware.matches is not None:
+        stage = f"The .pte {FIRMWARE_PLACES[firmware.runner]}"
+        yield _compared(stage, "the host's run", firmware.matches, firmware.max_steps)
+
+
+def _compared(stage: str, against: str, matches: bool, steps: float | None) -> StageComparison:
+    wrong = f"wrong, by up to {counted(steps, 'step')}" if steps else "wrong"
+    return StageComparison(stage, against, matches, "right" if matches else wrong)
 
 
 def _wrong_numbers(numerics: Numerics, outputs: list[Comparison]) -> Iterator[list[str]]:

@@ -29,6 +29,7 @@ def test_a_name_changes_no_cycles_and_the_users_bytes_are_judged(check, tmp_path
 
     (warning,) = set(misled.warnings) - set(right.warnings)
     assert "Doorbell_U55 misleads Vela: it schedules the program for a bus of 16 bytes" in warning
+    assert dict(misled.coded_warnings)["system-config-name"] == warning
     with flatc_found():
         own = plain_recipe.lower(model, x, U55, **MISNAMED).to_executorch().buffer
     assert (tmp_path / "model.pte").read_bytes() == own

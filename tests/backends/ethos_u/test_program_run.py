@@ -229,7 +229,7 @@ def test_commands_for_another_npu_size_than_the_target(check, tmp_path, capsys):
     result = check(Conv(), image(), target=EthosU(U55, **board), numerics="off", fixes=True)
     assert (result.status, [f.kind for f in result.device_faults]) == ("mismatch", ["core"])
     assert "Its commands are for an ethos-u55-256" in describe_failure(result)
-    assert result.fixes == ()
+    assert (result.fixes, result.culprit) == ((), "settings")
     assert check(Conv(), image(), target=EthosU("ethos-u55-256", **board)).passed
 
     file = tmp_path / "model.pte"
@@ -237,7 +237,8 @@ def test_commands_for_another_npu_size_than_the_target(check, tmp_path, capsys):
     with pytest.raises(DelegationError, match="NPU config mismatch"):
         assert_fully_delegated(file, target=U55)
     assert main(["check", str(file), "--target", "ethos-u55-*"]) == 1
-    assert "delegated " not in capsys.readouterr().out.partition("\n\n")[0]
+    rows = capsys.readouterr().out.partition("Sizes are")[0].splitlines()[1:]
+    assert [row.split()[1] for row in rows] == ["fallback", "fallback", "mismatch", "fallback"]
 
 
 @pytest.mark.real

@@ -16,7 +16,7 @@ from pytest_delegation.model.data import spread
 from pytest_delegation.model.example import Inputs
 from pytest_delegation.model.model import Method
 from ready_findings import numerics
-from records import CpuOp, Findings, accuracy
+from records import U55, CpuOp, Findings, accuracy
 from support import describe_failure
 from tiny_models import Conv, image
 
@@ -36,7 +36,7 @@ def exported(function, x):
 
 def verdict(found, findings=None, **keys):
     findings = Findings(delegates=1, accuracy=found, **findings or {})
-    return judge(findings, Options().updated(checked_keys(keys)), target="npu", device="NPU")
+    return judge(findings, Options().updated(checked_keys(keys)), U55)
 
 
 def median_sqnr(exact, rounded):

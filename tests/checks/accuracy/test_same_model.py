@@ -88,7 +88,7 @@ def test_older_weights_fail_by_default(check, file_of, example):
     result = check(retrained(1.0), example, program=file_of())
     assert (result.status, result.against_model.known_by) == ("mismatch", None)
     text = describe_failure(result)
-    assert text.startswith("Classifier does not match model.pte on ethos-u55-128")
+    assert text.startswith("The file's fault: Classifier does not match model.pte on ethos-u55-128")
     assert "The likely cause: it was exported from older weights. Export it again." in text
     assert check(Classifier(), example, program=file_of()).passed
 

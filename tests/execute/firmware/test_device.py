@@ -60,7 +60,7 @@ def test_the_board_runs_every_time_and_a_difference_fails(check):
     assert (again.firmware.runner, again.firmware.matches) == ("device", True)
     result = check(model, x, device=HostBoard(steps_off=1), **options)
     assert (result.status, result.firmware.first_wrong.module) == ("mismatch", "conv")
-    assert describe_failure(result).startswith("Conv goes wrong on the board for ethos-u55-128")
+    assert "firmware's fault: Conv goes wrong on the board for" in describe_failure(result)
 
 
 def only_the_whole_model(program, inputs):

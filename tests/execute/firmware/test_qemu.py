@@ -126,7 +126,7 @@ def test_a_difference_that_only_the_firmware_shows(check, make_session, monkeypa
     result = check(Larger().eval(), inputs, numerics="qemu", **options)
     assert [fault.code for fault in result.faults] == ["wrong_in_firmware"]
     text = describe_failure(result)
-    assert text.startswith("Larger goes wrong in Arm's firmware for cortex-m55")
+    assert "firmware's fault: Larger goes wrong in Arm's firmware for cortex-m55" in text
     assert "first goes wrong at cortex_m.maximum.default in Larger, tests/" in text
 
 

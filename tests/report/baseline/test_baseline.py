@@ -252,7 +252,7 @@ def test_only_entries_whose_tests_are_gone_are_named(run, pytester):
             "test_user.py::test_shorter (check 2)",
         ]
         assert GONE in done.output
-        assert "  test_deleted.py::test_a on ethos-u55-128: given" in done.output
+        assert "  in test_deleted.py::test_a on ethos-u55-128: given" in done.output
     assert FILE.read_bytes() == content
     assert GONE not in run(None, *GATE, "-k", "shorter").output
 

@@ -25,7 +25,6 @@ nav:
       - guides/accuracy-back.md
       - guides/memory.md
       - guides/baseline.md
-      - guides/upgrade.md
       - guides/reports.md
       - guides/ci.md
       - guides/without-pytest.md

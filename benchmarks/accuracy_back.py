@@ -4,6 +4,9 @@
     python benchmarks/accuracy_back.py pretrained [NAME ...]
 
 The pretrained models need: pip install torchvision timm scikit-image scikit-learn
+
+The pretrained models are timm's, at 96 pixels. They are calibrated on 36 crops of nine sample
+photos of scikit-image and scikit-learn, and judged on 36 other crops of the same photos.
 """
 
 import argparse

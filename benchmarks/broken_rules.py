@@ -1,6 +1,10 @@
 """Break the hardware's rules in streams that Vela has compiled, and count how many breaks are seen.
 
 It works on the graphs of `random_graphs.py`. Each break leaves what the stream means as it is.
+
+The manual's figure is for `--models 200`, which gives 725 delegates. The two places where BLOCKDEP
+is not judged were chosen so that none of those raises a false alarm. Only the tests have an
+overflow and an indexed copy.
 """
 
 import argparse

@@ -2,6 +2,14 @@
 
 It prints each program that is not exact, the counts, and the values of fields that never came up.
 To sweep another Vela, install only that: an older reference model cannot read the graphs.
+
+Each delegate is compiled for a random size of NPU, memory mode and `--optimise`, as COP1 or COP2,
+and is run on three inputs. A third of the models have 16-bit activations. `random_graphs.py graphs`
+takes an hour for 520 models of each family, and this script ten minutes.
+
+Vendors' test vectors corrected three rules of the U55, which the tests hold: a 32-bit product
+saturates, a max pool and a padded average pool read no scales per channel, and a 32-bit output
+without a table gets no zero point. Nothing shows whether a 32-bit sum or a U85's product saturates.
 """
 
 import argparse

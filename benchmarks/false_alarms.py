@@ -1,6 +1,10 @@
 """Check many ordinary models, and print each one whose numbers or accuracy raise an alarm.
 
 The torchvision and pretrained models need: pip install torchvision timm
+
+It takes about an hour. The models are the examples, a transformer layer, a GRU, an LSTM, 16 rarer
+layers, 200 seeded random networks, ten torchvision models at 64 pixels with and without batch norm
+statistics, and the pretrained timm/resnet18.a1_in1k.
 """
 
 import argparse

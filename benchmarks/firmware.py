@@ -3,6 +3,10 @@
 python benchmarks/firmware.py {ops,kernels,random,speed} [--only TEXT] [--models N]
 
 It prints each case in which the two disagree or the firmware gives no verdict, and the counts.
+
+`ops` has 239 ops on a U55 in two layouts, `kernels` 26 expressions for the Cortex-M55 in seven
+shapes, and `random` 400 models on five targets. Each case runs on three inputs. The firmware lacks
+CMSIS-NN's current convolutions, pools, sums and padding, so it gives no evidence for their rules.
 """
 
 import argparse

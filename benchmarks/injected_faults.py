@@ -3,6 +3,8 @@
 Each model is lowered once. Each fault then changes one constant of the graph, and the real
 comparison runs on the result. Where a fault lies is known from a mark on the graph's nodes, which
 the comparison itself never sees.
+
+A fault changes a scale by 2 to 10 %, or zeroes or negates a weight, a bias or a channel's scale.
 """
 
 import random

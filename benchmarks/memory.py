@@ -1,4 +1,7 @@
-"""Compare how memory grows over 100 cases with upstream's own leak."""
+"""Compare how memory grows over 100 cases with upstream's own leak.
+
+The figure is the slope of resident memory from the eleventh case on, with the child process.
+"""
 
 import statistics
 import tempfile

@@ -3,6 +3,11 @@
 Each model that fails is mended. Each CNN also goes through `--minimize` for the first target.
 FOLDER keeps what each run has measured, so the same command resumes a benchmark that was stopped.
 It needs ultralytics, torchvision, timm and transformers.
+
+`FOLDER --jobs 2` takes about 90 minutes. A time is that of the whole command, imports included,
+against `check --fixes=off`. The goal is that four in five models pass, each within five checks. RAM
+is held against the default recipe, or against the mended model where that recipe fails. The
+manual's rows are from several runs. Each ratio is from one, except that of edgenext on a U55.
 """
 
 import argparse

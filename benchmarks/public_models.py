@@ -2,6 +2,10 @@
 
 The libraries build the models, and the pretrained weights come from Hugging Face. A model without
 published weights there gets seeded ones, and batch statistics from the calibration data.
+
+Images have 64 pixels, or 96 for the detectors. MiniLM has 16 tokens, and Whisper's encoder one
+second of sound. Each model is calibrated on 8 samples. The models of ultralytics and torchvision,
+mobilevit and ghostnet are untrained, so their accuracy is not judged.
 """
 
 from pathlib import Path

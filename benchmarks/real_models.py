@@ -2,6 +2,11 @@
 
 FOLDER keeps what each run has measured, so the same command resumes a benchmark that was stopped.
 It needs ultralytics, torchvision, timm and transformers.
+
+`FOLDER --jobs 2` takes about 50 minutes, with one thread for each job. The clock starts once the
+model is built, so it has the import of ExecuTorch and not that of torch or the model's library. The
+verdict counts once it stands in the JSON report. Where the plain recipe fails, its time until then
+counts.
 """
 
 import argparse

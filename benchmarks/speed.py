@@ -1,4 +1,12 @@
-"""Time the plugin against the plain loop, as whole processes, one after another."""
+"""Time the plugin against the plain loop, as whole processes, one after another.
+
+The baseline is one process that runs `example_models/plain_recipe.py` on 36 cases for
+ethos-u55-128. The plugin does the same cases, and also checks numbers and accuracy. Times include
+all imports. Memory is that of the process and its children, read ten times a second.
+
+`ratios --rounds 1` takes about 12 minutes. Without `--rounds`, it gives the median and the range of
+three rounds. `depth` times a DS-CNN of 91 convolutions against one of 9.
+"""
 
 import argparse
 import statistics

@@ -2,6 +2,10 @@
 
 Only the outputs decide here, as they do for a change that a file's weights do not show.
 Each file comes from the plain upstream recipe. Arguments pick models by name.
+
+The eight exports are calibrated on the example, on one other sample, on 32 samples, and on data
+twice and half as loud, or have integer I/O, one weight scale per tensor, or 16 bits. The check is
+told none of that. The script takes about 15 minutes.
 """
 
 import copy

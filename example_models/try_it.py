@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from small_models import DenseBlock
+from small_models import DenseBlock, Detector
 
 
 class Upsampler(nn.Module):
@@ -27,3 +27,28 @@ def upsampler():
 
 def dense_block():
     return DenseBlock().eval(), torch.randn(1, 3, 8, 8)
+
+
+def detector():
+    return Detector().eval(), torch.randn(1, 3, 8, 8)
+
+
+class SlicedSoftmax(nn.Linear):
+    """Vela forgets the slice, and takes the softmax of other values."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[:, 4:].softmax(-1)
+
+
+def sliced_softmax():
+    return SlicedSoftmax(8, 10).eval(), 4 * torch.randn(1, 8)
+
+
+def loud_channels():
+    """One channel is 100 times as large as the others, and the next layer undoes that."""
+    first, second = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 4, 1)
+    with torch.no_grad():
+        first.weight[0] *= 100
+        first.bias[0] *= 100
+        second.weight[:, 0] /= 100
+    return nn.Sequential(first, nn.ReLU(), second).eval(), torch.randn(1, 3, 16, 16)

@@ -4,14 +4,18 @@ import doctest
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+from pytest_delegation.core.warning_codes import WarningCode
 from support import OTHER_PLUGINS_OFF, ROOT, only_on
 
+WITH_AN_EXAMPLE = [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/reference/commands.md"]
 GIT_USER = {
     f"GIT_{role}_{key}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -47,20 +51,28 @@ def run_session(block, folder, variables):
         )
         is_alike = doctest.OutputChecker().check_output(expected, done.stdout, doctest.ELLIPSIS)
         assert is_alike, f"$ {command}\n{done.stdout}{done.stderr}"
-        assert done.returncode == (1 if "failed in" in expected else 0)
+        assert done.returncode == bool(re.search(r"\d failed in |Delegation: failed", done.stdout))
 
 
-@pytest.mark.system
-@only_on((1, 6))
-def test_the_tutorial_goes_as_it_is_written(tmp_path):
-    variables = {
+def blocks_of(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def variables(tmp_path):
+    return {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "HOME": str(tmp_path),
         "PYTEST_ADDOPTS": shlex.join(OTHER_PLUGINS_OFF),
         **GIT_USER,
     }
-    text = (ROOT / "docs/tutorial.md").read_text()
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+
+
+@pytest.mark.system
+@only_on((1, 6))
+def test_the_tutorial_goes_as_it_is_written(tmp_path, variables):
+    page = ROOT / "docs/tutorial.md"
+    for language, block in blocks_of(page):
         if language == "console":
             run_session(block, tmp_path, variables)
         elif language == "diff":
@@ -69,8 +81,51 @@ def test_the_tutorial_goes_as_it_is_written(tmp_path):
             save(block, tmp_path)
     # The job's last step is the command that the reader has tried.
     last_step = (tmp_path / ".github/workflows/delegation.yml").read_text().rpartition("run: ")[2]
-    assert f"$ {last_step}" in text
+    assert f"$ {last_step}" in page.read_text()
     assert (tmp_path / "summary.md").exists()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    shutil.copytree(ROOT / "example_models", tmp_path / "example_models")
+    return Path(shutil.copy(ROOT / "pyproject.toml", tmp_path)).parent
+
+
+@pytest.mark.system
+@only_on((1, 6))
+def test_the_readme_shows_what_its_commands_print(clone, variables):
+    sessions = [block for language, block in blocks_of(ROOT / "README.md") if language == "console"]
+    assert len(sessions) == 3
+    for block in sessions:
+        run_session(block, clone, variables)
+
+
+@pytest.mark.system
+@pytest.mark.slow
+@only_on((1, 6))
+@pytest.mark.parametrize("page", WITH_AN_EXAMPLE, ids=lambda page: page.stem)
+def test_a_guide_begins_with_an_example_that_runs(clone, variables, page):
+    language, block = blocks_of(page)[0]
+    if language == "python":
+        (clone / "example_models/test_guide.py").write_text(block)
+        block = "$ pytest -q example_models/test_guide.py\n...\n1 passed...\n"
+    assert block.startswith("$ ")
+    run_session(block, clone, variables)
+
+
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) <= 22_000
+
+
+def test_the_changelog_begins_with_this_version():
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert newest[1] == version("pytest-delegation")
+
+
+def test_every_warning_code_is_in_the_reference():
+    reference = (ROOT / "docs/reference/verdicts.md").read_text()
+    assert [code for code in WarningCode if f"`{code}`" not in reference] == []
 
 
 def test_every_flag_and_ini_key_is_in_the_reference(run):

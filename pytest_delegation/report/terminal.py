@@ -60,7 +60,7 @@ def failure_lines(failure: Failure) -> list[str]:
     body = ["", *str(first.message).splitlines()]
     if first.is_diagnosed:
         body = as_lines(paragraphs_of(first, with_warnings=False))
-    return [failure.title, *_places(places_of(failure.entries), 5), *body]
+    return [Verbatim(failure.title), *_places(places_of(failure.entries), 5), *body]
 
 
 def paragraphs(some: Iterable[Paragraph]) -> list[str]:

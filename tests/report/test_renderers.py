@@ -87,6 +87,7 @@ def test_terminal_wraps_only_prose_and_shows_each_failure_once():
     too_long = {line.strip() for line in lines if len(line) > 80}
     assert too_long == {
         code,
+        f"Net is not fully delegated to {target} (layout: given)",
         f"test_m.py::{name}",
         f"in test_m.py::{name} on ethos-u55-128: given",
         f"in t on {target}: {', '.join(LAYOUT_NAMES)}",

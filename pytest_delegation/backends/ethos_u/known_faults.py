@@ -1,7 +1,8 @@
 """Name a fault of Vela by the operators around the one that is wrong.
 
 The manual's list of known faults has a row for each name. A pattern alone is no fault, since Vela
-compiles most of its instances rightly. It only explains one that has been measured.
+compiles most of its instances rightly. It only explains one that has been measured. The comments
+beside the names give each cause, in Vela's `ethosu/regor/`.
 """
 
 import io
@@ -25,7 +26,9 @@ from .payload import read_tables
 from .tosa import Operator, TosaGraph
 from .vela import Compiled, NodeOrigin
 
+# Merging transposes does not ask whether the tensor between them is an output.
 DROPPED_OUTPUT = "an output that a transpose also reads is dropped"
+# `InsertTransposeCommand` leaves no room for the table. Vela prints an error, and goes on.
 TABLE_OUTSIDE_RAM = "a table that follows a transpose is loaded past the end of the NPU's RAM"
 _BATCH_SHAPE = "an activation gives the shape of its batch to the op before it"
 _LOST_RESCALE = "a rescale loses its place in a slice, cat or pad"
@@ -141,20 +144,35 @@ def _multiplies_wide_inputs(at: Suspect) -> bool:
 
 # The first that fits is named, so those with a symptom of their own come first.
 _IN_COMMANDS: dict[str, Callable[[Suspect], bool]] = {
+    # Vela chooses 48 bits for REDUCE_SUM.
     _WIDE_SUM: lambda at: at.symptom == "wide_reduce_sum",
+    # `GenerateDMA` leaves DMA0_SIZE0 as it was.
     _INDEXED_ROW: lambda at: at.symptom == "indexed_row",
+    # The last tap is split by channels, and cannot reach the sums of the taps before it.
     "a convolution with a stride over 3 loses its sums": _loses_its_sums,
+    # The tensor is allocated in one shape, and written in one that is larger in the brick format.
     "a tensor that is reshaped for a reduction gets too little memory": _reshapes_to_reduce,
+    # For the next two, `DecomposeReduce` clears the slices when it reshapes.
     "a reduction loses the slice before it": _reduces_a_slice,
     "a reduction loses its place in the cat after it": _reduces_into_a_cat,
+    # The `Decompose` functions put the padding into the offset only if there is no slice.
+    # ExecuTorch itself adds a slice where a stride leaves rows unread.
     "a convolution or pool of a slice loses its padding": _pads_a_slice,
+    # The decomposition overwrites the slice's offset.
     "a transposed convolution loses the slice before it": _spreads_a_slice,
+    # The weights are cut to the depth that the output has after the transpose.
     "a convolution that is transposed into a cat lacks weights": _is_transposed_into_a_cat,
+    # `RewriteReduceMin` and `RewriteSelect` take the tensors' shapes, and not the connections'.
     "amin or where takes its shape from a reshape beside it": _is_beside_a_reshape,
+    # The activation is fused into an op that was reshaped.
     _BATCH_SHAPE: _activates_a_batch,
+    # `RewriteRescale` drops the slice of its input, and overwrites that of its output.
     _LOST_RESCALE: _rescales_a_part,
+    # Vela makes a command for each row, and gives all one input address. We have not traced why.
     "an elementwise op reads one row of a sliced batch": _works_on_a_sliced_batch,
+    # Where the op is chained, `PackOperations` gives its output the shape of the op before it.
     "an abs loses its place in the cat or pad after it": _is_chained_into_a_cat,
+    # The tables are chained, and the NPU has room for one.
     "two 16-bit tables in a row overwrite each other": _is_between_wide_tables,
     "an int32 product that overflows saturates, where PyTorch wraps": _multiplies_wide_inputs,
 }

@@ -237,8 +237,8 @@ def test_commands_for_another_npu_size_than_the_target(check, tmp_path, capsys):
     with pytest.raises(DelegationError, match="NPU config mismatch"):
         assert_fully_delegated(file, target=U55)
     assert main(["check", str(file), "--target", "ethos-u55-*"]) == 1
-    rows = capsys.readouterr().out.partition("Sizes are")[0].splitlines()[1:]
-    assert [row.split()[1] for row in rows] == ["fallback", "fallback", "mismatch", "fallback"]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if " - " in line]
+    assert [row[1] for row in rows] == ["fallback", "fallback", "mismatch", "fallback"]
 
 
 @pytest.mark.real

@@ -376,6 +376,11 @@ class Options:
         return {key: limit for key in ACCURACY_LIMITS if (limit := getattr(self, key)) is not None}
 
     @property
+    def limits(self) -> tuple[object, ...]:
+        """All that turns findings into a status. What was found for a failure depends on it."""
+        return self.allow, self.budgets, self.accuracy_limits, self.tolerance
+
+    @property
     def report_files(self) -> dict[str, Path]:
         return {name: path for name in REPORT_FORMATS if (path := getattr(self, name))}
 

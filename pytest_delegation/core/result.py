@@ -235,6 +235,11 @@ class Result(Facts):
         return faults
 
     @property
+    def fault_summaries(self) -> tuple[str, ...]:
+        """What remains to be mended, with a line for each distinct fault."""
+        return tuple(dict.fromkeys(fault.summary for fault in self.faults))
+
+    @property
     def not_checked(self) -> tuple[str, ...]:
         """The checks that have no part in the verdict, such as "accuracy"."""
         return tuple(self.why_not_checked)

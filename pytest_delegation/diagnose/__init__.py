@@ -75,11 +75,10 @@ def diagnose(failed: FailedCase, announce: Callable[[], None]) -> Diagnosis:
         return Diagnosis(replace(failed.result, firmware=with_first_wrong_layer(run, failed)))
     if store is None or rerun is None:
         return _diagnosed(failed, announce)
-    limits = options.allow, options.budgets, options.accuracy_limits, options.tolerance
     search = options.fixes, options.fix_seconds, options.shrink
-    key = digest(
-        rerun.key, repr(replace(failed.result, reused=False, ignore_warnings=())), limits, search
-    )
+    # Neither of these two changes what a search finds.
+    failure = repr(replace(failed.result, reused=False, ignore_warnings=()))
+    key = digest(rerun.key, failure, options.limits, search)
     if rerun.was_found and (stored := store.get(key, None, Result)):
         return Diagnosis(replace(stored, reused=True, ignore_warnings=options.ignore_warnings))
     diagnosis = _diagnosed(failed, announce)

@@ -50,6 +50,11 @@ def definitions_for(code: str, source_of: Callable[[str], str | None]) -> Iterat
             yield source
 
 
+def export_call(module: str, *, strict: bool) -> str:
+    """How a fix or a script gets the graph of the variable `module`."""
+    return f"exported({module}, inputs{'' if strict else ', strict=False'})"
+
+
 def graph_passes_for(code: str) -> tuple[str, ...]:
     return standalone_code(Path(__file__).with_name("graph_passes.py"), code)
 

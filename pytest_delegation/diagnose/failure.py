@@ -23,6 +23,7 @@ from ..core.result import Result, failure_identity
 from ..execute.graphs.exported import all_nodes, as_module, size_ranges
 from ..execute.graphs.sources import frame_of
 from ..model.model import Method, Model
+from .code import export_call
 from .ops import computes
 
 Answer = TypeVar("Answer")
@@ -104,7 +105,7 @@ class FailedCase:
     @property
     def export_code(self) -> str:
         """How such a fix gets the graph."""
-        return f"exported(model, inputs{', strict=False' * (not self.as_exported.recipe.strict)})"
+        return export_call("model", strict=self.as_exported.recipe.strict)
 
     def module(self) -> GraphModule:
         """A new copy of the graph. Its nodes have the same names each time."""
@@ -165,7 +166,7 @@ class FailedCase:
             (not self.model.has_named_methods and cache.key_for_all_layouts(self.exported))
             or (self.session.run_id, self.case.check_name),
             repr(failure_identity(replace(self.result, layout_is_cause=None))),
-            (options.allow, options.budgets, options.accuracy_limits, options.tolerance),
+            options.limits,
             options.fix_seconds,
             # The answers quote and edit the user's source.
             frames,

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from ..core.faults import Status
@@ -13,11 +12,11 @@ from ..core.result import Fix, Proposal, Result
 from ..core.wording import ranges
 from ..execute.graphs.exported import is_quantized, short_name
 from ..model.example import Inputs
-from ..upstream.blame import call_out
 from . import graph_passes
 from .code import ScriptStep, graph_passes_for
 from .failure import FailedCase
 from .search import Candidate, Search
+from .shrink import values_at
 from .source.judging import is_progress
 from .source.splice import with_graph_pass
 
@@ -42,8 +41,7 @@ def _split_outputs(failed: FailedCase) -> Iterator[Candidate]:
     module = failed.module()
     outputs: Any = module.graph.output_node().args[0]
     joins = {n: node for n, node in enumerate(outputs) if node and short_name(node) == "cat"}
-    peaks = _peaks(failed, module) if joins else {}
-    operands = {n: [peaks[each] for each in node.all_input_nodes] for n, node in joins.items()}
+    operands = {n: _peaks(failed, module, node) for n, node in joins.items()}
     positions = [n for n, own in operands.items() if max(own) > _LOPSIDED * min(own)]
     if not positions:
         return
@@ -61,12 +59,9 @@ def _split_outputs(failed: FailedCase) -> Iterator[Candidate]:
     yield replace(with_graph_pass(failed, code, "outputs", summary, interface), helps=helps)
 
 
-def _peaks(failed: FailedCase, module: GraphModule) -> dict[Node, float]:
-    run = torch.fx.Interpreter(module, garbage_collect_values=False)
-    with torch.no_grad():
-        call_out(run.run, *failed.method.example.copy().leaves, enable_io_processing=False)
-    tensors = {node: x for node, x in run.env.items() if torch.is_tensor(x)}
-    return {node: float(x.double().abs().max()) if x.numel() else 0 for node, x in tensors.items()}
+def _peaks(failed: FailedCase, module: GraphModule, join: Node) -> list[float]:
+    operands = values_at(module, failed.method.example, join.all_input_nodes).tensors
+    return [float(x.double().abs().max()) if x.numel() else 0 for x in operands]
 
 
 def _rows_as_inputs(failed: FailedCase) -> Iterator[Candidate]:

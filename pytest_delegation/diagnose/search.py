@@ -141,7 +141,7 @@ class Search:
             helps=helps,
             status=result.status,
             layout=str(result.layout),
-            remaining=tuple(dict.fromkeys(fault.summary for fault in result.faults)),
+            remaining=result.fault_summaries,
             cycles=result.estimates.cycles if result.estimates else None,
             ram_bytes=result.memory.ram_bytes if result.memory else None,
             figures=all_figures(result),

@@ -150,7 +150,7 @@ def part_of(model: Model, whole: GraphModule, ops: Sequence[Op]) -> Model:
     graph.output(tuple(copies[node] for node in sorted(kept) if kept.isdisjoint(node.users)))
     (method,) = model.methods.values()
     samples = method.compared_samples().values()
-    example, *others = (_values(whole, sample, inputs) for sample in samples)
+    example, *others = (values_at(whole, sample, inputs) for sample in samples)
     part = replace(
         method,
         module=GraphModule(whole, graph).eval(),
@@ -169,7 +169,8 @@ def _is_used_pick(node: Node) -> bool:
     return node.target is operator.getitem and bool(node.users)
 
 
-def _values(whole: GraphModule, sample: Inputs, nodes: Sequence[Node]) -> Inputs:
+def values_at(whole: GraphModule, sample: Inputs, nodes: Sequence[Node]) -> Inputs:
+    """What the nodes hold when the graph runs on the sample."""
     values: dict[Node, Any] = {}
 
     class Recorder(Interpreter):

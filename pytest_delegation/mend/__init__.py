@@ -70,11 +70,12 @@ def mend(
     script = Script(
         path=str(path),
         status=result.status,
-        remaining=tuple(dict.fromkeys(fault.summary for fault in result.faults)),
+        remaining=result.fault_summaries,
         changes=mending.changes,
         interface=mending.interface,
     )
-    return Mended(replace(result, script=script), last_search)
+    # The script was checked as a `lower` function, but its lowering is our recipe.
+    return Mended(replace(result, script=script, has_own_lowering=False), last_search)
 
 
 def _search(model: Model, case: Case, session: Session) -> tuple[Mending, Result]:

@@ -14,7 +14,14 @@ from ..core.figures import FIGURES, all_figures, delta, shown
 from ..core.findings import CpuOp, ProgramTensor
 from ..core.result import Change, Result, ScriptChange
 from ..core.wording import at_most, counted
-from ..diagnose.code import ScriptStep, comment, graph_passes_for, imports_first, names_in
+from ..diagnose.code import (
+    ScriptStep,
+    comment,
+    export_call,
+    graph_passes_for,
+    imports_first,
+    names_in,
+)
 from ..execute.graphs.exported import is_quantize
 from ..model.model import Model
 from ..report.templating import template
@@ -147,9 +154,7 @@ class Mending:
 
     def _mending(self) -> Iterator[str]:
         yield from (step.code for step in self.first_steps)
-        export = (
-            f"module = exported(module, inputs{', strict=False' * (not self.model.recipe.strict)})"
-        )
+        export = f"module = {export_call('module', strict=self.model.recipe.strict)}"
         for number, each in enumerate(self.rounds, start=1):
             own = [step for step in each.steps if step.changes != "quantizer"]
             yield from ["", f"# Change {number}"] if own else []
@@ -167,9 +172,7 @@ class Mending:
         yield f"Exports {self.model.name} for {self.case.target.name}. pytest-delegation wrote it."
         if not result.passed:
             yield from ["", "THE MODEL DOES NOT PASS WITH IT YET. What remains:"]
-            yield from at_most(
-                [*dict.fromkeys(f"  {fault.summary}" for fault in result.faults)], 10
-            )
+            yield from at_most([f"  {each}" for each in result.fault_summaries], 10)
         if self.interface:
             yield from ["", "THE INPUTS OR OUTPUTS ARE NOT THE MODEL'S OWN:"]
             yield from (f"  {each}" for each in self.interface)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ...core.errors import DelegationSetupError
 from ...core.faults import Status
 from ...core.figures import FIGURES, Figures, Recorded, figures_of
-from ...core.findings import FaultKind, Stage
+from ...core.findings import Culprit, FaultKind, Stage
 from ...core.result import Change, LayerChange, Result, VersionChange
 from ...core.wording import code, counted, indented, module_name, table_head, table_line, tallied
 from .compare import (
@@ -358,7 +358,7 @@ def _structured(document: Mapping[str, Any], path: Path) -> _Report:
     converter = make_converter()
     # Later releases may add to these.
     converter.register_structure_hook_func(
-        lambda kind: kind in (FaultKind, Stage), lambda v, _: str(v)
+        lambda kind: kind in (Culprit, FaultKind, Stage), lambda v, _: str(v)
     )
     converter.register_structure_hook(
         Status, lambda v, _: Status(v) if v in list(Status) else str(v)

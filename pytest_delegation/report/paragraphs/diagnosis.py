@@ -167,7 +167,11 @@ def _tried(fixes: Sequence[Fix], result: Result) -> Paragraph:
         )
         parts += indented([f"{fix.summary}  {place}".rstrip(), fix.goes and f"{fix.goes}:"])
         parts.append(Snippet(fix.code, fix.replaces, depth=1 if fix.replaces else 2))
-    return [*parts, *needed_by(fixes), *indented([_figures(first, result), *_remaining(first)])]
+    return [
+        *parts,
+        *needed_by(fixes),
+        *indented([_figures(first, result), *what_remains(first.remaining)]),
+    ]
 
 
 def needed_by(fixes: Sequence[Fix]) -> Paragraph:
@@ -208,9 +212,8 @@ def _figures(fix: Fix, failure: Result) -> str:
     return " ".join(sentences)
 
 
-def _remaining(fix: Fix) -> list[str]:
-    lines = at_most(fix.remaining, _MOST_REMAINING)
-    return ["What remains:", *indented(lines)] if fix.remaining else []
+def what_remains(faults: Sequence[str]) -> list[str]:
+    return ["What remains:", *indented(at_most(faults, _MOST_REMAINING))] if faults else []
 
 
 # What mends a failure only by changing the model's inputs or outputs, and so cannot be tried.

@@ -2,9 +2,8 @@
 
 from ...core.faults import Status
 from ...core.result import Result
-from ...core.wording import Verbatim, at_most, indented
-
-_MOST_REMAINING = 5
+from ...core.wording import Verbatim, indented
+from .diagnosis import what_remains
 
 
 def export_script(result: Result) -> list[str]:
@@ -22,6 +21,4 @@ def export_script(result: Result) -> list[str]:
         )
     if script.interface:
         lines += ["Its inputs or outputs are not the model's own:", *indented(script.interface)]
-    if script.remaining:
-        lines += ["What remains:", *indented(at_most(script.remaining, _MOST_REMAINING))]
-    return lines
+    return [*lines, *what_remains(script.remaining)]

@@ -60,6 +60,7 @@ def failure_lines(failure: Failure) -> list[str]:
     body = ["", *str(first.message).splitlines()]
     if first.is_diagnosed:
         body = as_lines(paragraphs_of(first, with_warnings=False))
+        body += ["", "  The warnings of this case are listed below."] if first.warnings else []
     return [Verbatim(failure.title), *_places(places_of(failure.entries), 5), *body]
 
 

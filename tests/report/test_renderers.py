@@ -90,7 +90,7 @@ def test_terminal_wraps_only_prose_and_shows_each_failure_once():
         f"Net is not fully delegated to {target} (layout: given)",
         f"test_m.py::{name}",
         f"in test_m.py::{name} on ethos-u55-128: given",
-        f"in t on {target}: {', '.join(LAYOUT_NAMES)}",
+        f"in t on {target}: all nine layouts",
     }
     assert sum(line.strip() == "x = self.pool(x)" for line in lines) == 1
     assert ["CPU"] * 9 in [line.split() for line in lines]

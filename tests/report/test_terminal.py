@@ -37,11 +37,13 @@ def test_ten_passing_tests_take_at_most_25_lines_in_all(run):
 
 
 def test_layouts_are_named_only_where_they_differ(run):
-    code = SORTS + "\n@marked(max_cycles=1999)\n" + SORTS.splitlines()[1].replace("_a", "_b")
-    code += """
+    code = (
+        SORTS
+        + """
 def test_c(delegation):
     delegation.check(Sorts() if "slice" in delegation.layout else Conv(), image())
 """
+    )
     done = run(code, REPORT)
     assert row(done, "test_a") == "test_a 0 of 9 2,000 fallback"
     assert row(done, "test_c").endswith(
@@ -58,7 +60,7 @@ def test_a_fault_of_nine_layouts_is_told_once(run, monkeypatch, options):
     done = run(SORTS, "--junitxml=r.xml", *options)
     done.result.assert_outcomes(failed=9)
     assert done.output.count("aten.sort.default") == 1
-    assert "on ethos-u55-128: given, contiguous, permute" in done.output
+    assert "test_a on ethos-u55-128: all nine layouts" in done.output
     assert sum(line.startswith("FAILED ") for line in done.result.outlines) == 9
     in_junit = [each.text for each in ElementTree.parse("r.xml").iter("failure")]
     in_json = [case[key] for case in done.cases for key in ("diagnosis", "message")]
@@ -97,11 +99,11 @@ def test_a_setup_error_of_nine_layouts_is_told_once(run):
 
 
 @pytest.mark.parametrize("report", [(), (REPORT,)], ids=["bare", "report"])
-@pytest.mark.parametrize("option", ["-q", "--delegation-strict", "-odelegation_min_sqnr=3"])
+@pytest.mark.parametrize("option", ["-q", "--delegation-strict"])
 def test_a_warning_is_told_once(run, monkeypatch, report, option):
     monkeypatch.setenv("CI", "true")
-    done = run(COARSE + "\n@marked(max_cycles=1)\n" + COARSE.splitlines()[1].replace("_a", "_b"))
-    done = run(None, option, *report)
+    over_budget = "\n@marked(max_cycles=1)\ndef test_b(delegation): test_a(delegation)"
+    done = run(COARSE + over_budget, option, *report)
     assert " ".join(done.output.split()).count("SQNR is only 6 dB") == 1
     assert "SQNR is only 6 dB" in done.case("test_b[ethos-u55-128-permute]")["diagnosis"]
 

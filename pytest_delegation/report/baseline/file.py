@@ -264,4 +264,8 @@ def describe_keys(keys: Iterable[CaseKey]) -> list[str]:
     for key in keys:
         name = f"{key.test} on {key.target}" if key.target else key.test
         layouts.setdefault(name, []).extend([key.layout] if key.layout != NO_LAYOUT else [])
-    return [f"{name}: {', '.join(names)}" if names else name for name, names in layouts.items()]
+    return [f"{name}: {_listed(names)}" if names else name for name, names in layouts.items()]
+
+
+def _listed(layouts: list[str]) -> str:
+    return "all nine layouts" if {*layouts} == {*LAYOUT_NAMES} else ", ".join(layouts)

@@ -175,7 +175,7 @@ def test_pytest_with_lower_its_reports_and_its_bundle(run, pytester):
     firmware, none = (case["firmware"] for case in done.cases)
     assert (firmware["matches"], none) == (True, None)
     count = f"{firmware['cpu_instructions']:,}"
-    done.result.stdout.fnmatch_lines(["*Cycles*CPU instructions*RAM*", f"*given* {count} *"])
+    done.result.stdout.fnmatch_lines(["*Cycles*CPU instructions*RAM*", f"*test_a * {count} *"])
     (folder,) = pytester.path.glob("out/*u55*")
     for pool in ("method_pool_bytes", "temp_pool_bytes"):
         assert (

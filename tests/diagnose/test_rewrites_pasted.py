@@ -243,6 +243,7 @@ def test_the_printed_code_passes_once_it_is_pasted(check, tmp_path, monkeypatch,
     monkeypatch.setattr(
         "pytest_delegation.diagnose.source.Rewriter.make_cheaper", lambda self: None
     )
+    monkeypatch.setattr("pytest_delegation.diagnose.source.folded_constants", lambda failed: None)
     faults = GROUPS[group]
     source = faults.source()
     inputs = torch.randn(faults.shape)

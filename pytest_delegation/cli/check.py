@@ -138,7 +138,10 @@ def _print_summary(run: Report, options: Options, arguments: Namespace) -> None:
     # A run that has stopped early cannot tell which NPU is the smallest that passes.
     table = target_table(run.entries, [target for _, target in ranked if run.complete])
     rest = terminal.failures_and_verdict(run, verbose=bool(arguments.verbose))
-    print(*[""] * bool(arguments.verbose), *table, "", *rest, sep="\n")
+    if arguments.verbose:
+        # Each case has had a line of its own above.
+        print()
+    print(*table, "", *rest, sep="\n")
 
 
 def _check_methods_option(arguments: Namespace, model: Any, inputs: Any) -> None:

@@ -252,7 +252,8 @@ class Result(Facts):
     @property
     def culprit(self) -> Culprit | None:
         """Whose fault it is, if the case is a `mismatch`."""
-        return self.mismatch.culprit if self.mismatch and self.status == Status.MISMATCH else None
+        fault = self.mismatch if self.status == Status.MISMATCH else None
+        return fault.culprit if fault else None
 
     @property
     def unaccepted_warnings(self) -> list[CaseWarning]:

@@ -41,7 +41,9 @@ def _split_outputs(failed: FailedCase) -> Iterator[Candidate]:
     module = failed.module()
     outputs: Any = module.graph.output_node().args[0]
     joins = {n: node for n, node in enumerate(outputs) if node and short_name(node) == "cat"}
-    operands = {n: _peaks(failed, module, node) for n, node in joins.items()}
+    parts = [each for node in joins.values() for each in node.all_input_nodes]
+    peaks = _peaks(failed, module, parts) if joins else {}
+    operands = {n: [peaks[each] for each in node.all_input_nodes] for n, node in joins.items()}
     positions = [n for n, own in operands.items() if max(own) > _LOPSIDED * min(own)]
     if not positions:
         return
@@ -59,9 +61,9 @@ def _split_outputs(failed: FailedCase) -> Iterator[Candidate]:
     yield replace(with_graph_pass(failed, code, "outputs", summary, interface), helps=helps)
 
 
-def _peaks(failed: FailedCase, module: GraphModule, join: Node) -> list[float]:
-    operands = values_at(module, failed.method.example, join.all_input_nodes).tensors
-    return [float(x.double().abs().max()) if x.numel() else 0 for x in operands]
+def _peaks(failed: FailedCase, module: GraphModule, nodes: list[Node]) -> dict[Node, float]:
+    values = zip(nodes, values_at(module, failed.method.example, nodes).tensors, strict=True)
+    return {node: float(x.double().abs().max()) if x.numel() else 0 for node, x in values}
 
 
 def _rows_as_inputs(failed: FailedCase) -> Iterator[Candidate]:

@@ -11,7 +11,7 @@ from ..core.wording import backticks, code, code_cell, table_head, table_line
 from .blocks import Block, blocks_of
 from .figures import Cell, FigureRow, FigureTable
 from .notes import Section, sections_of
-from .run import Entry, Failure, Report, Row, first_places, places_of, word_for
+from .run import Entry, Failure, Report, Row, first_places, word_for
 
 # GitHub takes 65,536 characters in a comment, and 1 MiB in a step summary.
 _MATRIX_BYTES = 16_000
@@ -95,11 +95,7 @@ def _cell(entry: Entry | None) -> str:
 
 
 def _folded(failure: Failure) -> str:
-    places = [
-        Block(
-            "quote", "\n".join(f"in {each}" for each in first_places(places_of(failure.entries), 5))
-        )
-    ]
+    places = [Block("quote", "\n".join(f"in {each}" for each in failure.places))]
     paragraphs = _shortened([places, *blocks_of(failure.entries[0])])
     body = "\n\n".join(text for blocks in paragraphs for text in _paragraph(blocks))
     title = _as_prose(failure.title)

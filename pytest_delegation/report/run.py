@@ -156,6 +156,11 @@ class Failure:
         return f"Expected: {title}" if self.expected else title
 
     @property
+    def places(self) -> list[str]:
+        """The first few tests and targets that have this failure, and a count of the rest."""
+        return first_places(places_of(self.entries), 5)
+
+    @property
     def others(self) -> str:
         """What follows the first entry's name."""
         more = len(self.entries) - 1

@@ -11,7 +11,7 @@ from ..core.wording import Paragraph, Table, Verbatim, counted
 from .failure import as_lines, paragraphs_of
 from .figures import BY_TEST, Cell, FigureTable, cells_of
 from .notes import Section, cheaper_layout, notes_on, notices_of, sections_of, unused_allow
-from .run import Entry, Failure, Report, Row, first_places, places_of, word_for
+from .run import Entry, Failure, Report, Row, first_places, word_for
 
 _WIDTH = 80
 _CELL = 7
@@ -61,7 +61,7 @@ def failure_lines(failure: Failure) -> list[str]:
     if first.is_diagnosed:
         body = as_lines(paragraphs_of(first, with_warnings=False))
         body += ["", "  The warnings of this case are listed below."] if first.warnings else []
-    return [Verbatim(failure.title), *_places(places_of(failure.entries), 5), *body]
+    return [Verbatim(failure.title), *_places(failure.places), *body]
 
 
 def paragraphs(some: Iterable[Paragraph]) -> list[str]:
@@ -101,13 +101,13 @@ def _notes(sections: Iterable[Section]) -> Iterator[str]:
         notes = list(section.notes.items())[: None if section.is_warning else _MOST_NOTES]
         for text, places in notes:
             yield from f"{section.lead}{text}".splitlines()
-            yield from _places(places, section.most_places)
+            yield from _places(first_places(places, section.most_places))
         if hidden := len(section.notes) - len(notes):
             yield f"and {hidden} more; the HTML and JSON reports have all."
 
 
-def _places(places: Sequence[str], most: int) -> list[str]:
-    return [Verbatim(f"  in {place}") for place in first_places(places, most)]
+def _places(places: Sequence[str]) -> list[str]:
+    return [Verbatim(f"  in {place}") for place in places]
 
 
 # One line for each test and target.

@@ -20,7 +20,7 @@ from ...build.stage_errors import not_run
 from ...core.errors import DamagedProgram
 from ...core.findings import Findings, ProgramRun, ProgramTensor
 from ...core.warning_codes import WarningCode
-from ...core.wording import counted, of_method
+from ...core.wording import counted, in_method, of_method
 from ...execute import pte
 from ...execute.bpte import Vector
 from ...execute.compare import Tolerance, agree, compare
@@ -215,8 +215,8 @@ def _run_alone(program: Program, host: Runner, cpu: SkippingCpu) -> ProgramRun:
             if isinstance(failure, RunFailed) and (
                 failure.is_certain or len(errors) == len(samples)
             ):
-                method = f"In the method {plan.name}: " if len(plans) > 1 else ""
-                return replace(run, matches=False, problem=f"{method}{failure}", at_fault="run")
+                problem = in_method(plan.name if len(plans) > 1 else None, str(failure))
+                return replace(run, matches=False, problem=problem, at_fault="run")
         if len(errors) == len(samples):
             raise errors[0]
     if cpu.skipped:
